@@ -1,0 +1,16 @@
+//! Scalar formulas: nothing here loops over a tensor.
+
+mod cost;
+mod moments;
+mod noise;
+mod running;
+mod summary;
+
+pub use cost::{Cost, Costs};
+pub use moments::Moments;
+pub use running::{Estimator, Momentum, Preset};
+pub use summary::Summary;
+
+pub(crate) use noise::Noise;
+pub(crate) use running::Running;
+pub(crate) use summary::Counting;

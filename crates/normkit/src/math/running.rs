@@ -1,0 +1,123 @@
+//! Running statistics, and the conventions that systems keep them by.
+
+use super::Moments;
+use crate::problem::{Output, Result, ensure};
+
+/// How a batch's statistic enters the running one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Momentum {
+    /// `running = (1 - m) * running + m * batch`.
+    New(f64),
+    /// `running = m * running + (1 - m) * batch`.
+    Old(f64),
+    /// The plain average of all batches. A [`Layer`](crate::Layer) counts them itself.
+    Cumulative {
+        /// The batches averaged before this one.
+        batches_seen: u64,
+    },
+}
+
+impl Momentum {
+    /// The weights of the running value and of the batch's.
+    fn weights(self) -> (f64, f64) {
+        let new = match self {
+            Self::Old(old) => return (old, 1.0 - old),
+            Self::New(new) => new,
+            Self::Cumulative { batches_seen } => 1.0 / (batches_seen as f64 + 1.0),
+        };
+        (1.0 - new, new)
+    }
+}
+
+/// What a square sum is divided by to give a variance.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Estimator {
+    /// The count.
+    Biased,
+    /// One less than the count.
+    Unbiased,
+}
+
+/// The BatchNorm conventions and defaults of one system.
+///
+/// ```
+/// use normkit::{BatchNorm, Momentum, Preset};
+///
+/// let slow_keras = Preset { momentum: Momentum::Old(0.999), ..Preset::KERAS };
+/// let layer = BatchNorm::<f32>::new(64).with_preset(slow_keras);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Preset {
+    /// Added to the variance under the square root.
+    pub eps: f64,
+    /// How a batch enters the running statistics.
+    pub momentum: Momentum,
+    /// Which variance enters the running variance.
+    pub running_variance: Estimator,
+}
+
+impl Preset {
+    /// `torch.nn.BatchNorm2d`.
+    pub const PYTORCH: Self = Self::of(1e-5, Momentum::New(0.1), Estimator::Unbiased);
+    /// `candle_nn::BatchNorm`.
+    pub const CANDLE: Self = Self::PYTORCH;
+    /// SparseConvNet for Lua Torch.
+    pub const SPARSECONVNET_LUA: Self = Self::of(1e-5, Momentum::Old(0.9), Estimator::Unbiased);
+    /// SparseConvNet for PyTorch.
+    pub const SPARSECONVNET_PYTORCH: Self = Self::of(1e-4, Momentum::Old(0.99), Estimator::Unbiased);
+    /// ONNX's `BatchNormalization`.
+    pub const ONNX: Self = Self::of(1e-5, Momentum::Old(0.9), Estimator::Biased);
+    /// Keras's `BatchNormalization`.
+    pub const KERAS: Self = Self::of(1e-3, Momentum::Old(0.99), Estimator::Biased);
+
+    const fn of(eps: f64, momentum: Momentum, running_variance: Estimator) -> Self {
+        Self { eps, momentum, running_variance }
+    }
+}
+
+/// Running statistics that a call is to update.
+#[derive(Debug)]
+pub(crate) struct Running<'a> {
+    pub mean: Output<'a>,
+    pub variance: Output<'a>,
+    pub momentum: Momentum,
+    pub estimator: Estimator,
+}
+
+impl Running<'_> {
+    pub fn check(&self, channels: usize) -> Result<()> {
+        if let Momentum::New(momentum) | Momentum::Old(momentum) = self.momentum {
+            ensure!((0.0..=1.0).contains(&momentum), "momentum", "0 to 1", "{momentum}");
+        }
+        self.mean.as_input().check_vector("running_mean", channels)?;
+        self.variance.as_input().check_vector("running_var", channels)
+    }
+
+    /// `moments` is `[samples, channels]`; a channel takes the average over its samples.
+    pub fn update(&mut self, moments: &[Moments], remove_mean: bool) {
+        let channels = self.mean.as_input().len();
+        let (old, new) = self.momentum.weights();
+        let blend = |running: &mut Output, fewest: f64, statistic: &dyn Fn(&Moments) -> f64| {
+            // A narrow buffer saturates, since an infinity would never leave it again.
+            let largest = running.as_input().dtype().max();
+            running.modify(|channel, value| {
+                let (mut sum, mut samples, mut finite) = (0.0, 0.0, true);
+                for sample in moments.iter().skip(channel).step_by(channels) {
+                    finite &= sample.is_finite();
+                    if sample.count >= fewest {
+                        sum += statistic(sample);
+                        samples += 1.0;
+                    }
+                }
+                if !finite || samples == 0.0 {
+                    return value;
+                }
+                (old * value + new * sum / samples).clamp(-largest, largest)
+            });
+        };
+        if remove_mean {
+            blend(&mut self.mean, 1.0, &Moments::mean);
+        }
+        blend(&mut self.variance, 2.0, &|sample| sample.estimate(self.estimator));
+    }
+}

@@ -1,0 +1,176 @@
+//! DataNorm's summary of all the batches so far.
+
+use super::Moments;
+use crate::problem::{Result, ensure, try_resize};
+
+/// DataNorm's three sums for each column, or one batch's increment to them.
+///
+/// `S` is whatever holds the `f64` values: vectors by default, or borrowed slices.
+///
+/// ```
+/// use normkit::{Engine, Forward, Layout, Norm, Summary};
+///
+/// let (mut summary, mut increment) = (Summary::new(1), Summary::default());
+/// let mut y = [0.0f32; 2];
+/// let call = Forward::new(&[1.0f32, 3.0], &mut y).summary(&summary).increment(&mut increment);
+/// Norm::data(&[2, 1], Layout::ChannelsLast)?.forward(&mut Engine::new(), call)?;
+/// // With several workers, `add` their increments together here.
+/// summary.absorb(&increment, Summary::DECAY)?;
+/// assert_eq!(summary.batch_sum, [4.0]);
+/// # Ok::<(), normkit::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Summary<S = Vec<f64>> {
+    /// The decayed count.
+    pub batch_size: S,
+    /// The decayed sum of the values.
+    pub batch_sum: S,
+    /// The decayed sum of their squared distances from the mean of the time.
+    pub batch_square_sum: S,
+}
+
+/// How a batch becomes an increment.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Counting {
+    Rows,
+    Steps,
+    Slots,
+}
+
+impl Summary {
+    /// Paddle's default decay.
+    pub const DECAY: f64 = 0.999_999_9;
+
+    /// Paddle's starting summary, whose means are 0 and whose scales are 1.
+    pub fn new(columns: usize) -> Self {
+        Self {
+            batch_size: vec![1e4; columns],
+            batch_sum: vec![0.0; columns],
+            batch_square_sum: vec![1e4; columns],
+        }
+    }
+
+    pub(crate) fn resize(&mut self, columns: usize) -> Result<()> {
+        try_resize(&mut self.batch_size, columns)?;
+        try_resize(&mut self.batch_sum, columns)?;
+        try_resize(&mut self.batch_square_sum, columns)
+    }
+
+    /// Becomes the increment of a batch with these moments to the summary `old`.
+    pub(crate) fn set_increment(
+        &mut self,
+        batch: &[Moments],
+        old: &[Moments],
+        counting: Counting,
+        eps: f64,
+    ) {
+        for (column, (batch, old)) in batch.iter().zip(old).enumerate() {
+            let count = batch.count;
+            let spread = batch.variance() + batch.mean_minus(old).powi(2);
+            let increment = match counting {
+                _ if count == 0.0 => [0.0; 3],
+                Counting::Rows => [count, count * batch.mean, count * (spread + eps)],
+                Counting::Steps => [1.0, batch.mean, spread + eps],
+                Counting::Slots => [1.0, batch.mean, spread + count * eps],
+            };
+            self.set(column, increment);
+        }
+    }
+}
+
+impl<S: AsRef<[f64]>> Summary<S> {
+    /// Each column's mean, `batch_sum / batch_size`.
+    pub fn means(&self) -> impl Iterator<Item = f64> {
+        self.columns().map(|[size, sum, _]| sum / size)
+    }
+
+    /// Each column's scale, `sqrt(batch_size / batch_square_sum)`.
+    pub fn scales(&self) -> impl Iterator<Item = f64> {
+        self.columns().map(|[size, _, square_sum]| (size / square_sum).sqrt())
+    }
+
+    pub(crate) fn borrowed(&self) -> Summary<&[f64]> {
+        Summary {
+            batch_size: self.batch_size.as_ref(),
+            batch_sum: self.batch_sum.as_ref(),
+            batch_square_sum: self.batch_square_sum.as_ref(),
+        }
+    }
+
+    fn columns(&self) -> impl Iterator<Item = [f64; 3]> {
+        let Summary { batch_size, batch_sum, batch_square_sum } = self.borrowed();
+        let columns = batch_size.iter().zip(batch_sum).zip(batch_square_sum);
+        columns.map(|((&size, &sum), &square_sum)| [size, sum, square_sum])
+    }
+
+    fn check_lengths(&self, columns: usize) -> Result<()> {
+        let Summary { batch_size, batch_sum, batch_square_sum } = self.borrowed();
+        for (name, found) in [
+            ("batch_size", batch_size.len()),
+            ("batch_sum", batch_sum.len()),
+            ("batch_square_sum", batch_square_sum.len()),
+        ] {
+            ensure!(found == columns, name, "{columns} values", "{found}");
+        }
+        Ok(())
+    }
+
+    /// Checks the summary, and writes it as moments whose variance is `1 / scale^2`.
+    pub(crate) fn to_moments(&self, moments: &mut [Moments]) -> Result<()> {
+        self.check_lengths(moments.len())?;
+        for (column, [count, sum, square_sum]) in self.columns().enumerate() {
+            for (name, value) in [("batch_size", count), ("batch_square_sum", square_sum)] {
+                ensure!(
+                    value > 0.0 && value.is_finite(),
+                    name,
+                    "finite values above 0",
+                    "{value} in column {column}"
+                );
+            }
+            ensure!(sum.is_finite(), "batch_sum", "finite values", "{sum} in column {column}");
+            let mean = sum / count;
+            let mean_low = (-mean).mul_add(count, sum) / count;
+            moments[column] = Moments { count, mean, mean_low, square_sum };
+        }
+        Ok(())
+    }
+}
+
+impl<S: AsRef<[f64]> + AsMut<[f64]>> Summary<S> {
+    /// `self = decay * self + increment`, but for the columns where that is not finite.
+    pub fn absorb(&mut self, increment: &Summary<impl AsRef<[f64]>>, decay: f64) -> Result<()> {
+        ensure!((0.0..=1.0).contains(&decay), "decay", "0 to 1", "{decay}");
+        self.combine(increment, |old, new| {
+            let next = [0, 1, 2].map(|part| decay * old[part] + new[part]);
+            // Without history, an empty batch would leave a summary that no later call accepts.
+            let usable = next.iter().all(|value| value.is_finite()) && next[0] > 0.0 && next[2] > 0.0;
+            if usable { next } else { old }
+        })
+    }
+
+    /// Adds another worker's increment to this one.
+    pub fn add(&mut self, other: &Summary<impl AsRef<[f64]>>) -> Result<()> {
+        self.combine(other, |ours, theirs| [0, 1, 2].map(|part| ours[part] + theirs[part]))
+    }
+
+    fn combine(
+        &mut self,
+        other: &Summary<impl AsRef<[f64]>>,
+        rule: impl Fn([f64; 3], [f64; 3]) -> [f64; 3],
+    ) -> Result<()> {
+        let columns = self.batch_size.as_ref().len();
+        self.check_lengths(columns)?;
+        other.check_lengths(columns)?;
+        for (column, theirs) in other.columns().enumerate() {
+            let parts = [&self.batch_size, &self.batch_sum, &self.batch_square_sum];
+            self.set(column, rule(parts.map(|part| part.as_ref()[column]), theirs));
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, column: usize, [size, sum, square_sum]: [f64; 3]) {
+        self.batch_size.as_mut()[column] = size;
+        self.batch_sum.as_mut()[column] = sum;
+        self.batch_square_sum.as_mut()[column] = square_sum;
+    }
+}

@@ -1,0 +1,122 @@
+//! The four element types.
+
+use std::fmt::{self, Debug, Display};
+use std::str::FromStr;
+
+use half::{bf16, f16};
+
+use super::Error;
+
+/// An element type, as a value. Half types are storage only: arithmetic on them is in `f32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum DType {
+    /// IEEE single precision.
+    F32,
+    /// IEEE double precision.
+    F64,
+    /// IEEE half precision.
+    F16,
+    /// Brain floating point: the upper half of an `f32`.
+    BF16,
+}
+
+/// Evaluates the body with `$element` naming the Rust type of a [`DType`].
+macro_rules! with_element {
+    ($dtype:expr, $element:ident => $body:expr) => {
+        match $dtype {
+            $crate::DType::F32 => { type $element = f32; $body }
+            $crate::DType::F64 => { type $element = f64; $body }
+            $crate::DType::F16 => { type $element = $crate::f16; $body }
+            $crate::DType::BF16 => { type $element = $crate::bf16; $body }
+        }
+    };
+}
+pub(crate) use with_element;
+
+impl DType {
+    /// Every type.
+    pub const ALL: [Self; 4] = [Self::F32, Self::F64, Self::F16, Self::BF16];
+
+    /// Bytes in one element.
+    pub const fn size(self) -> usize {
+        with_element!(self, T => size_of::<T>())
+    }
+
+    /// The name of the Rust type, which [`FromStr`] reads back.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F64 => "f64",
+            Self::F16 => "f16",
+            Self::BF16 => "bf16",
+        }
+    }
+
+    /// The largest finite value.
+    pub(crate) fn max(self) -> f64 {
+        with_element!(self, T => Element::to_f64(T::MAX))
+    }
+}
+
+impl Display for DType {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for DType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        match name.trim().to_ascii_lowercase().as_str() {
+            "f32" | "fp32" | "float32" => Ok(Self::F32),
+            "f64" | "fp64" | "float64" => Ok(Self::F64),
+            "f16" | "fp16" | "float16" => Ok(Self::F16),
+            "bf16" | "bfloat16" => Ok(Self::BF16),
+            _ => Err(Error::Invalid {
+                argument: "dtype",
+                expected: "f32, f64, f16 or bf16".into(),
+                found: format!("{name:?}"),
+            }),
+        }
+    }
+}
+
+/// A type that tensors and parameters can hold: `f32`, `f64`, [`f16`](struct@f16) or [`bf16`].
+pub trait Element: Copy + Debug + Default + PartialOrd + Send + Sync + Sealed + 'static {
+    /// This type, as a value.
+    const DTYPE: DType;
+
+    /// The value of this type nearest to `value`.
+    fn from_f64(value: f64) -> Self;
+
+    /// This value, exactly.
+    fn to_f64(self) -> f64;
+}
+
+pub trait Sealed {}
+
+macro_rules! element {
+    ($type:ty, $dtype:ident, $narrow:expr) => {
+        impl Sealed for $type {}
+
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+
+            #[inline]
+            fn from_f64(value: f64) -> Self {
+                $narrow(value)
+            }
+
+            #[inline]
+            fn to_f64(self) -> f64 {
+                self.into()
+            }
+        }
+    };
+}
+
+element!(f32, F32, |value| value as f32);
+element!(f64, F64, |value| value);
+element!(f16, F16, f16::from_f64);
+element!(bf16, BF16, bf16::from_f64);

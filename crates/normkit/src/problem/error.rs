@@ -1,0 +1,60 @@
+//! The one error type.
+
+/// Why a call was refused. A refused call has changed nothing.
+///
+/// ```
+/// use normkit::{Layout, Norm};
+///
+/// let error = Norm::group(&[2, 6, 5], Layout::ChannelsFirst, 4).unwrap_err();
+/// assert_eq!(error.to_string(), "groups: expected a divisor of the 6 channels, found 4");
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An argument is wrong.
+    #[error("{argument}: expected {expected}, found {found}")]
+    Invalid {
+        /// The argument's name.
+        argument: &'static str,
+        /// What it had to be.
+        expected: String,
+        /// What it was.
+        found: String,
+    },
+    /// The request is sound, but this machine cannot serve it.
+    #[error("{0} is not supported on this machine")]
+    Unsupported(String),
+    /// Memory for statistics, scratch or an output could not be had.
+    #[error("cannot allocate {bytes} bytes")]
+    OutOfMemory {
+        /// The size of the allocation that failed.
+        bytes: usize,
+    },
+}
+
+/// A result whose error is [`Error`].
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Returns [`Error::Invalid`] unless the condition holds. The last two arguments are format strings.
+macro_rules! ensure {
+    ($holds:expr, $argument:expr, $expected:literal, $found:literal) => {
+        let holds: bool = $holds;
+        if !holds {
+            return Err($crate::Error::Invalid {
+                argument: $argument,
+                expected: format!($expected),
+                found: format!($found),
+            });
+        }
+    };
+}
+pub(crate) use ensure;
+
+/// `Vec::resize` that reports a failed allocation instead of aborting.
+pub(crate) fn try_resize<T: Clone + Default>(values: &mut Vec<T>, len: usize) -> Result<()> {
+    let bytes = len.saturating_mul(size_of::<T>());
+    let more = len.saturating_sub(values.len());
+    values.try_reserve_exact(more).map_err(|_| Error::OutOfMemory { bytes })?;
+    values.resize(len, T::default());
+    Ok(())
+}

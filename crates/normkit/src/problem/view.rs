@@ -1,0 +1,189 @@
+//! Every input seen as `[samples, outer, channels, inner]`.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::{Error, Result, ensure};
+
+pub(crate) type Shape = SmallVec<[usize; 6]>;
+
+/// Which axis of a shape holds the channels. Shapes always list their axes in memory order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Layout {
+    /// `[batch, channels, ...]`, such as NCHW.
+    #[default]
+    ChannelsFirst,
+    /// `[batch, ..., channels]`, such as NHWC.
+    ChannelsLast,
+}
+
+impl Layout {
+    pub(crate) fn channel_axis(self, shape: &[usize]) -> Result<usize> {
+        ensure!(shape.len() >= 2, "shape", "at least 2 axes", "{shape:?}");
+        Ok(match self {
+            Self::ChannelsFirst => 1,
+            Self::ChannelsLast => shape.len() - 1,
+        })
+    }
+}
+
+/// The number of elements in `shape`. It also proves that no product of some of its axes overflows.
+pub(crate) fn checked_product(shape: &[usize]) -> Result<usize> {
+    // Leaves room to count the bytes of an f64 tensor in an `isize`.
+    const LIMIT: usize = isize::MAX as usize / 8;
+    let bound = shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size.max(1)));
+    match bound {
+        Some(0..=LIMIT) => Ok(shape.iter().product()),
+        _ => Err(Error::Invalid {
+            argument: "shape",
+            expected: format!("at most {LIMIT} elements"),
+            found: format!("{shape:?}"),
+        }),
+    }
+}
+
+/// The sizes of a [`View`]. A statistic belongs to a sample and a group of channels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Axes {
+    pub samples: usize,
+    /// The sum of `outer` over all samples.
+    pub total_outer: usize,
+    pub channels: usize,
+    pub inner: usize,
+    pub groups: usize,
+    /// Channel `c` is in group `c % groups`, instead of in a run of neighbours.
+    pub strided_groups: bool,
+    /// Layer and RMS norm: each "channel" is a row, and the parameters run along `inner`.
+    pub inner_parameters: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct View<'a> {
+    pub axes: Axes,
+    /// Where each sample starts along `outer`, when they differ in length.
+    pub offsets: Option<&'a [usize]>,
+}
+
+impl<'a> View<'a> {
+    /// One statistic a channel.
+    pub fn across_batch(shape: &[usize], layout: Layout) -> Result<Self> {
+        let axis = layout.channel_axis(shape)?;
+        checked_product(shape)?;
+        let axes = Axes {
+            samples: 1,
+            total_outer: shape[..axis].iter().product(),
+            channels: shape[axis],
+            inner: shape[axis + 1..].iter().product(),
+            groups: shape[axis],
+            ..Axes::default()
+        };
+        Ok(Self { axes, offsets: None })
+    }
+
+    /// One statistic for each sample and group; without `groups`, each channel is a group.
+    pub fn per_sample(shape: &[usize], layout: Layout, groups: Option<usize>) -> Result<Self> {
+        let mut view = Self::across_batch(shape, layout)?;
+        view.axes.samples = shape[0];
+        if let Some(groups) = groups {
+            let channels = view.axes.channels;
+            ensure!(
+                groups > 0 && channels.is_multiple_of(groups),
+                "groups",
+                "a divisor of the {channels} channels",
+                "{groups}"
+            );
+            view.axes.groups = groups.min(channels);
+        }
+        Ok(view)
+    }
+
+    /// One statistic for each run of the last `normalized_axes` axes.
+    pub fn per_row(shape: &[usize], normalized_axes: usize) -> Result<Self> {
+        let rank = shape.len();
+        ensure!(rank >= 1, "shape", "at least 1 axis", "{shape:?}");
+        ensure!(
+            (1..=rank).contains(&normalized_axes),
+            "normalized_axes",
+            "1 to {rank} for the shape {shape:?}",
+            "{normalized_axes}"
+        );
+        checked_product(shape)?;
+        let (leading, normalized) = shape.split_at(rank - normalized_axes);
+        let rows = leading.iter().product();
+        let axes = Axes {
+            samples: 1,
+            total_outer: 1,
+            channels: rows,
+            inner: normalized.iter().product(),
+            groups: rows,
+            strided_groups: false,
+            inner_parameters: true,
+        };
+        Ok(Self { axes, offsets: None })
+    }
+
+    /// Splits the rows of a matrix into samples.
+    pub fn packed(mut self, offsets: &'a [usize]) -> Result<Self> {
+        let rows = self.axes.total_outer;
+        ensure!(!offsets.is_empty(), "offsets", "one more entry than samples", "none");
+        let (first, last) = (offsets[0], offsets[offsets.len() - 1]);
+        ensure!(first == 0, "offsets", "0 as the first entry", "{first}");
+        for (index, pair) in offsets.windows(2).enumerate() {
+            let (before, after, next) = (pair[0], pair[1], index + 1);
+            ensure!(
+                before <= after,
+                "offsets",
+                "entries that never decrease",
+                "{before} at index {index}, then {after} at index {next}"
+            );
+        }
+        ensure!(last == rows, "offsets", "the row count {rows} as the last entry", "{last}");
+        self.axes.samples = offsets.len() - 1;
+        checked_product(&[self.axes.samples, self.axes.channels])?;
+        self.offsets = Some(offsets);
+        Ok(self)
+    }
+
+    /// The same elements with one statistic a channel, as running statistics have it.
+    pub fn pooled(self) -> Self {
+        Self { axes: Axes { samples: 1, ..self.axes }, offsets: None }
+    }
+
+    pub fn elements(&self) -> usize {
+        self.rows() * self.row_len()
+    }
+
+    /// The number of rows that a row stride separates.
+    pub fn rows(&self) -> usize {
+        if self.axes.inner_parameters { self.axes.channels } else { self.axes.total_outer }
+    }
+
+    pub fn row_len(&self) -> usize {
+        self.axes.inner * if self.axes.inner_parameters { 1 } else { self.axes.channels }
+    }
+
+    pub fn parameters(&self) -> usize {
+        if self.axes.inner_parameters { self.axes.inner } else { self.axes.channels }
+    }
+
+    pub fn statistics(&self) -> usize {
+        self.axes.samples * self.axes.groups
+    }
+
+    /// The channels in one group.
+    pub fn group_size(&self) -> usize {
+        self.axes.channels.checked_div(self.axes.groups).unwrap_or(1)
+    }
+
+    /// The part of `0..total_outer` that a sample covers.
+    pub fn outer(&self, sample: usize) -> Range<usize> {
+        match self.offsets {
+            Some(offsets) => offsets[sample]..offsets[sample + 1],
+            None => {
+                let len = self.axes.total_outer / self.axes.samples;
+                sample * len..(sample + 1) * len
+            }
+        }
+    }
+}
