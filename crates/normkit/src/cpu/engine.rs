@@ -75,7 +75,8 @@ impl Engine {
 
     /// The scratch memory held. A [clone](Clone) has the same settings and starts with none.
     pub fn scratch_bytes(&self) -> usize {
-        let spare = self.spare_record.bytes() + self.spare_moments.capacity() * size_of::<Moments>();
+        let spare =
+            self.spare_record.bytes() + self.spare_moments.capacity() * size_of::<Moments>();
         self.single.bytes() + self.double.bytes() + spare
     }
 }

@@ -13,7 +13,12 @@ pub(crate) struct Noise {
 impl Noise {
     pub fn check(self) -> Result<()> {
         let noise = self.strength;
-        ensure!(noise >= 0.0 && noise.is_finite(), "noise", "a finite number of at least 0", "{noise}");
+        ensure!(
+            noise >= 0.0 && noise.is_finite(),
+            "noise",
+            "a finite number of at least 0",
+            "{noise}"
+        );
         Ok(())
     }
 

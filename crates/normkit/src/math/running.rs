@@ -64,7 +64,8 @@ impl Preset {
     /// SparseConvNet for Lua Torch.
     pub const SPARSECONVNET_LUA: Self = Self::of(1e-5, Momentum::Old(0.9), Estimator::Unbiased);
     /// SparseConvNet for PyTorch.
-    pub const SPARSECONVNET_PYTORCH: Self = Self::of(1e-4, Momentum::Old(0.99), Estimator::Unbiased);
+    pub const SPARSECONVNET_PYTORCH: Self =
+        Self::of(1e-4, Momentum::Old(0.99), Estimator::Unbiased);
     /// ONNX's `BatchNormalization`.
     pub const ONNX: Self = Self::of(1e-5, Momentum::Old(0.9), Estimator::Biased);
     /// Keras's `BatchNormalization`.

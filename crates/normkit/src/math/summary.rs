@@ -143,7 +143,8 @@ impl<S: AsRef<[f64]> + AsMut<[f64]>> Summary<S> {
         self.combine(increment, |old, new| {
             let next = [0, 1, 2].map(|part| decay * old[part] + new[part]);
             // Without history, an empty batch would leave a summary that no later call accepts.
-            let usable = next.iter().all(|value| value.is_finite()) && next[0] > 0.0 && next[2] > 0.0;
+            let usable =
+                next.iter().all(|value| value.is_finite()) && next[0] > 0.0 && next[2] > 0.0;
             if usable { next } else { old }
         })
     }

@@ -68,7 +68,8 @@ impl<'a> Norm<'a> {
         scale: impl Into<Input<'a>>,
         offset: impl Into<Input<'a>>,
     ) -> Result<Self> {
-        let (scale, offset, view) = (scale.into(), offset.into(), View::across_batch(shape, layout)?);
+        let (scale, offset, view) =
+            (scale.into(), offset.into(), View::across_batch(shape, layout)?);
         scale.check_vector("scale", view.parameters())?;
         offset.check_vector("offset", view.parameters())?;
         Ok(Self::new(Family::Folded, shape, layout, view).weight(scale).bias(offset))
@@ -239,7 +240,12 @@ impl<'a> Norm<'a> {
 
     pub(super) fn require(&self, argument: &'static str, families: &[Family]) -> Result<()> {
         let family = self.family;
-        ensure!(families.contains(&family), argument, "one of the norms {families:?}", "{family:?}");
+        ensure!(
+            families.contains(&family),
+            argument,
+            "one of the norms {families:?}",
+            "{family:?}"
+        );
         Ok(())
     }
 

@@ -28,6 +28,8 @@ pub struct Input<'a> {
     len: usize,
     dtype: DType,
     row_stride: Option<usize>,
+    /// Set when the gaps are not ours, so that neither the stride nor the rows' length may change.
+    row_len: Option<usize>,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -46,17 +48,23 @@ impl<'a> Input<'a> {
     /// during `'a`; the gaps that a [row stride](Self::row_stride) leaves are never touched.
     pub unsafe fn from_raw_parts(start: *const u8, len: usize, dtype: DType) -> Self {
         let start = if len == 0 { std::ptr::dangling::<f64>().cast() } else { start };
-        Self { start, len, dtype, row_stride: None, borrow: PhantomData }
+        Self { start, len, dtype, row_stride: None, row_len: None, borrow: PhantomData }
     }
 
     /// Sets the distance in elements from one row to the next, for rows that do not touch.
     ///
     /// A row is the channels of one position (channels last, and any matrix), one whole sample
     /// (channels first), or the normalised values (layer and RMS norm). The buffer must reach the
-    /// end of the last row, and may go on past it.
+    /// end of the last row, and may go on past it. Columns of an array keep their own stride.
     #[must_use]
     pub fn row_stride(self, stride: usize) -> Self {
-        Self { row_stride: Some(stride), ..self }
+        if self.row_len.is_some() { self } else { Self { row_stride: Some(stride), ..self } }
+    }
+
+    /// Confines it to rows of exactly `len` elements, `stride` apart.
+    #[cfg(feature = "ndarray")]
+    pub(crate) fn columns(self, stride: usize, len: usize) -> Self {
+        Self { row_stride: Some(stride), row_len: Some(len), ..self }
     }
 
     /// The element type.
@@ -114,6 +122,15 @@ impl<'a> Input<'a> {
         let Some(stride) = self.row_stride else {
             return self.check_vector(name, view.elements());
         };
+        if let Some(len) = self.row_len {
+            let held = (found - len) / stride + 1;
+            ensure!(
+                (held, len) == (rows, width),
+                name,
+                "{rows} rows of {width}",
+                "{held} of {len}"
+            );
+        }
         if view.elements() > 0 {
             ensure!(stride >= width, name, "a row stride of at least {width}", "{stride}");
             let needed = (rows as u128 - 1) * stride as u128 + width as u128;
@@ -165,6 +182,11 @@ impl Output<'_> {
     #[must_use]
     pub fn row_stride(self, stride: usize) -> Self {
         Self { memory: self.memory.row_stride(stride), ..self }
+    }
+
+    #[cfg(feature = "ndarray")]
+    pub(crate) fn columns(self, stride: usize, len: usize) -> Self {
+        Self { memory: self.memory.columns(stride, len), ..self }
     }
 
     pub(crate) fn as_input(&self) -> Input<'_> {

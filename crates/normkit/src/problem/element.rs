@@ -24,10 +24,22 @@ pub enum DType {
 macro_rules! with_element {
     ($dtype:expr, $element:ident => $body:expr) => {
         match $dtype {
-            $crate::DType::F32 => { type $element = f32; $body }
-            $crate::DType::F64 => { type $element = f64; $body }
-            $crate::DType::F16 => { type $element = $crate::f16; $body }
-            $crate::DType::BF16 => { type $element = $crate::bf16; $body }
+            $crate::DType::F32 => {
+                type $element = f32;
+                $body
+            }
+            $crate::DType::F64 => {
+                type $element = f64;
+                $body
+            }
+            $crate::DType::F16 => {
+                type $element = $crate::f16;
+                $body
+            }
+            $crate::DType::BF16 => {
+                type $element = $crate::bf16;
+                $body
+            }
         }
     };
 }

@@ -18,7 +18,7 @@ pub(crate) use error::{ensure, try_resize};
 pub(crate) use mask::Mask;
 pub(crate) use view::{Axes, Shape, View, checked_product};
 
-use crate::math::Noise;
+use crate::math::{Estimator, Noise};
 
 /// Everything about a norm but its tensors.
 #[derive(Clone, Debug)]
@@ -58,6 +58,15 @@ impl<'a> Problem<'a> {
         self.mask.is_some() || self.slot_dim.is_some()
     }
 
+    pub fn has_slopes(&self) -> bool {
+        self.activation == Activation::Prelu
+    }
+
+    /// The variance that normalises.
+    pub fn estimator(&self) -> Estimator {
+        if self.unbiased { Estimator::Unbiased } else { Estimator::Biased }
+    }
+
     /// Checks the settings that the builder methods took on trust.
     pub fn check(&self) -> Result<()> {
         let eps = self.eps;
@@ -67,7 +76,7 @@ impl<'a> Problem<'a> {
         for (name, values) in [("weight", self.weight), ("bias", self.bias)] {
             values.map_or(Ok(()), |values| values.check_vector(name, count))?;
         }
-        if self.activation == Activation::Prelu {
+        if self.has_slopes() {
             let found = self.slopes.map_or(0, |slopes| slopes.len());
             ensure!(
                 self.slopes.is_some() && (found == 1 || found == count),

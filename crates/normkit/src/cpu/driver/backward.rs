@@ -1,0 +1,267 @@
+//! The backward pass: sum the gradients, then apply them.
+
+use std::array;
+use std::ops::Range;
+
+use super::bits::{self, Signs};
+use super::pass::{Partial, Pass, Sweeps};
+use super::scratch::{Scratch, Tables, grow};
+use super::tables::Table;
+use super::tiles::{Operand, Operands, Sweep, Tiler};
+use super::{Machine, Normalizer};
+use crate::cpu::Engine;
+use crate::cpu::kernel::{GradientApply, GradientSums, SUMS, Walk};
+use crate::cpu::parallel::SharedSlice;
+use crate::cpu::schedule::{Piece, Schedule, Unit};
+use crate::cpu::simd::Real;
+use crate::math::Estimator;
+use crate::problem::{Activation, DType, Input, Output, Problem, Result};
+
+/// Tensors that have been checked against the problem.
+#[derive(Debug)]
+pub(crate) struct BackwardTensors<'a> {
+    pub x: Input<'a>,
+    pub dy: Input<'a>,
+    pub residual: Option<Input<'a>>,
+    /// From a forward pass over the same problem and type.
+    pub signs: Option<&'a Signs>,
+}
+
+/// The gradients that are wanted.
+#[derive(Debug, Default)]
+pub(crate) struct Gradients<'a> {
+    pub dx: Option<Output<'a>>,
+    pub dresidual: Option<Output<'a>>,
+    pub dweight: Option<Output<'a>>,
+    pub dbias: Option<Output<'a>>,
+    pub dslopes: Option<Output<'a>>,
+}
+
+impl Gradients<'_> {
+    /// How many of a kernel's sums the parameters need.
+    fn parameter_sums(&self) -> usize {
+        match (&self.dslopes, self.dweight.is_some() || self.dbias.is_some()) {
+            (Some(_), _) => 3,
+            (None, true) => 2,
+            (None, false) => 0,
+        }
+    }
+
+    /// Writes the parameters' gradients from `sums`, which is `[sum, parameter]`.
+    fn write_parameters(&mut self, problem: &Problem, sums: &[f64]) {
+        let count = problem.view.parameters();
+        if let Some(dbias) = &mut self.dbias {
+            dbias.fill(|index| sums[index]);
+        }
+        match (&mut self.dweight, problem.noise) {
+            (Some(dweight), None) => dweight.fill(|index| sums[count + index]),
+            (Some(dweight), Some(noise)) => {
+                let mut draws = noise.draws();
+                dweight.fill(|index| {
+                    let (gain, shift) = draws.next().expect("the draws never end");
+                    gain * sums[count + index] + shift * sums[index]
+                });
+            }
+            (None, _) => {}
+        }
+        if let Some(dslopes) = &mut self.dslopes {
+            let (sums, shared) = (&sums[2 * count..3 * count], dslopes.as_input().len() != count);
+            dslopes.fill(|index| if shared { sums.iter().sum() } else { sums[index] });
+        }
+    }
+}
+
+impl Engine {
+    /// With `frozen`, no gradient flows through the statistics.
+    pub(crate) fn backward(
+        &mut self,
+        problem: &Problem,
+        tensors: BackwardTensors,
+        mut gradients: Gradients,
+        normalizer: Normalizer,
+        frozen: bool,
+    ) -> Result<()> {
+        if problem.view.elements() == 0 {
+            let Gradients { dweight, dbias, dslopes, .. } = &mut gradients;
+            [dweight, dbias, dslopes].into_iter().flatten().for_each(|output| output.fill(|_| 0.0));
+            return Ok(());
+        }
+        let machine = Machine { level: self.level, executor: &*self.executor };
+        match tensors.x.dtype() {
+            DType::F64 => {
+                self.double.backward(machine, problem, tensors, gradients, normalizer, frozen)
+            }
+            _ => self.single.backward(machine, problem, tensors, gradients, normalizer, frozen),
+        }
+    }
+}
+
+impl<F: Real> Scratch<F> {
+    fn backward(
+        &mut self,
+        machine: Machine,
+        problem: &Problem,
+        tensors: BackwardTensors,
+        mut gradients: Gradients,
+        normalizer: Normalizer,
+        frozen: bool,
+    ) -> Result<()> {
+        let (view, dtype, kept) = (&problem.view, tensors.x.dtype(), gradients.parameter_sums());
+        let sweeps = match (kept > 0, gradients.dx.is_some() || gradients.dresidual.is_some()) {
+            _ if gradients.dx.is_some() && !frozen => Sweeps::ReduceThenApply,
+            (true, true) => Sweeps::SideBySide,
+            (true, false) => Sweeps::Reduce,
+            (false, true) => Sweeps::Apply,
+            (false, false) => return Ok(()),
+        };
+        let schedule = Schedule::new(problem, dtype.size(), kept);
+        self.team.assemble(machine, problem, &schedule)?;
+        let parameters = self.parameters.prepare(problem)?;
+        if let Some(mask) = &problem.mask {
+            bits::pack_mask(mask, view.axes.total_outer * view.axes.inner, &mut self.positions)?;
+        }
+        let chunk_len = kept * view.parameters();
+        grow(&mut self.parameter_sums, schedule.chunks * chunk_len)?;
+        let sums = &mut self.parameter_sums[..schedule.chunks * chunk_len];
+        sums.fill(0.0);
+
+        let operands = Operands {
+            x: Operand::tensor(Some(tensors.x), view),
+            dy: Operand::tensor(Some(tensors.dy), view),
+            residual: Operand::tensor(tensors.residual, view),
+            output: Operand::tensor(gradients.dx.as_ref().map(Output::as_input), view),
+            dresidual: Operand::tensor(gradients.dresidual.as_ref().map(Output::as_input), view),
+            signs: tensors.signs.map_or(Operand::ABSENT, Operand::signs),
+        };
+        let fold = if operands.are_dense(view) { schedule.fold } else { 1 };
+        let (level, positions, schedule) = (machine.level, &self.positions[..], &schedule);
+        let tiler = Tiler {
+            level,
+            dtype,
+            problem,
+            schedule,
+            operands,
+            parameters,
+            positions,
+            fold,
+            frozen,
+        };
+        let slope_needs_x = problem.activation != Activation::Identity && tensors.signs.is_none();
+        let applies_to_x = slope_needs_x || sweeps == Sweeps::ReduceThenApply;
+        let pass =
+            BackwardPass { tiler, normalizer, kept, applies_to_x, sums: SharedSlice::new(sums) };
+        self.team.run(machine, schedule, sweeps, &pass);
+
+        if kept > 0 {
+            super::tables::add_repeats(sums, chunk_len);
+            gradients.write_parameters(problem, sums);
+        }
+        Ok(())
+    }
+}
+
+struct BackwardPass<'a, F> {
+    tiler: Tiler<'a, F>,
+    normalizer: Normalizer<'a>,
+    /// The sums kept for each parameter.
+    kept: usize,
+    /// Whether the second sweep needs `x`.
+    applies_to_x: bool,
+    sums: SharedSlice<'a, f64>,
+}
+
+impl<F: Real> BackwardPass<'_, F> {
+    /// One of the sums of a unit's chunk, for some of the parameters.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the task that has those parameters of the chunk.
+    #[expect(clippy::mut_from_ref, reason = "tasks have their own parts")]
+    unsafe fn chunk_sums(
+        &self,
+        unit: &Unit,
+        which: usize,
+        parameters: &Range<usize>,
+    ) -> &mut [f64] {
+        let start = (unit.chunk * self.kept + which) * self.tiler.problem.view.parameters();
+        // SAFETY: the caller's promise.
+        unsafe { self.sums.part(start + parameters.start..start + parameters.end) }
+    }
+
+    fn sums_columns(&self) -> bool {
+        self.tiler.schedule.walk == Walk::Rows
+    }
+}
+
+impl<F: Real> Pass<F> for BackwardPass<'_, F> {
+    fn slots(&self, unit: &Unit) -> Range<usize> {
+        let first = unit.sample * self.tiler.problem.view.axes.channels;
+        first + unit.channels.start..first + unit.channels.end
+    }
+
+    #[inline]
+    fn merge(total: &mut Partial, part: &Partial) {
+        total.iter_mut().zip(part).for_each(|(total, part)| *total += part);
+    }
+
+    fn begin(&self, tables: &mut Tables<F>, unit: &Unit) {
+        self.tiler.load_known(tables, unit, self.normalizer);
+    }
+
+    fn reduce(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, partials: &mut [Partial]) {
+        let column_sums = (self.sums_columns() && self.kept > 0).then(|| {
+            array::from_fn(|which| {
+                if which < self.kept {
+                    // SAFETY: a task has a chunk's units, and either all their columns or one piece's.
+                    unsafe { self.chunk_sums(unit, which, &piece.inner) }.as_mut_ptr()
+                } else {
+                    std::ptr::null_mut()
+                }
+            })
+        });
+        let sweep = Sweep { third_sum: self.kept == SUMS, column_sums, ..Sweep::PLAIN };
+        let [plain, weighted, slopes] = self.tiler.sum::<GradientSums>(tables, unit, piece, sweep);
+        for (index, partial) in partials.iter_mut().enumerate() {
+            *partial = [plain[index], weighted[index], slopes[index], 0.0];
+        }
+    }
+
+    fn record(&self, unit: &Unit, totals: &[Partial]) {
+        for which in 0..if self.sums_columns() { 0 } else { self.kept } {
+            // SAFETY: one task, or the calling thread, records all units of a chunk and block.
+            let sums = unsafe { self.chunk_sums(unit, which, &unit.channels) };
+            sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum += total[which]);
+        }
+    }
+
+    fn complete(&self, tables: &mut Tables<F>, unit: &Unit, totals: &[Partial]) {
+        let Normalizer::Moments(moments) = self.normalizer else { return };
+        let (pattern, problem) = (self.tiler.pattern(unit), self.tiler.problem);
+        let [plain, weighted, _] = tables.totals.split();
+        for (index, total) in totals.iter().enumerate() {
+            // The rows walk has applied its weights already.
+            let weight = match self.sums_columns() {
+                true => 1.0,
+                false => self.tiler.parameters.weight[unit.channels.start + index].to_f64(),
+            };
+            (plain[index], weighted[index]) = (weight * total[0], weight * total[1]);
+        }
+        pattern.gather_groups(plain);
+        pattern.gather_groups(weighted);
+
+        let [_, _, _, tilts, lifts, ..] = tables.coefficients.split();
+        const { assert!(Table::Tilt as usize == 3 && Table::Lift as usize == 4) };
+        for (group, moments) in moments[unit.statistics.clone()].iter().enumerate() {
+            let lift = -plain[group] / moments.divisor(Estimator::Biased);
+            lifts[group] = F::from_f64(if problem.remove_mean { lift } else { 0.0 });
+            tilts[group] = F::from_f64(-weighted[group] / moments.divisor(problem.estimator()));
+        }
+        pattern.spread_groups(tilts);
+        pattern.spread_groups(lifts);
+    }
+
+    fn apply(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, cached: bool) {
+        let sweep = Sweep { reads_x: self.applies_to_x, cached, ..Sweep::PLAIN };
+        self.tiler.run::<GradientApply>(tables, unit, piece, sweep);
+    }
+}

@@ -1,0 +1,120 @@
+//! Bit maps: the values that count, and the signs kept for a backward pass.
+
+use std::ops::Range;
+
+use super::scratch::grow;
+use crate::cpu::simd::Storage;
+use crate::problem::{Element, Mask, Result};
+
+/// Bytes after a bit map, so that it can be read and written a word at a time.
+const PADDING: usize = 16;
+
+/// The rows of a ragged matrix whose bits are made at once.
+pub const TILE_ROWS: usize = 64;
+
+/// A slot is dead if its first value is smaller than this in magnitude.
+const SHOW_THRESHOLD: f64 = 1e-7;
+
+pub fn tile_bytes(width: usize) -> usize {
+    (TILE_ROWS * width).div_ceil(8) + PADDING
+}
+
+/// For each element, whether a ReLU had its second slope there.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Signs {
+    pub(super) bits: Vec<u8>,
+    pub(super) outer_stride: usize,
+    pub(super) channel_stride: usize,
+}
+
+impl Signs {
+    pub fn bytes(&self) -> usize {
+        self.bits.capacity()
+    }
+
+    pub(super) fn reshape(
+        &mut self,
+        outer: usize,
+        outer_stride: usize,
+        channel_stride: usize,
+    ) -> Result<()> {
+        grow(&mut self.bits, (outer * outer_stride).div_ceil(8) + PADDING)?;
+        (self.outer_stride, self.channel_stride) = (outer_stride, channel_stride);
+        Ok(())
+    }
+}
+
+/// Appends bits to a padded buffer, lowest first.
+struct BitWriter<'a> {
+    bytes: &'a mut [u8],
+    at: usize,
+    /// The bits of the unfinished byte.
+    pending: u64,
+    used: usize,
+}
+
+impl<'a> BitWriter<'a> {
+    /// The most bits in one push: a word, less an unfinished byte.
+    const WORD: usize = 56;
+
+    fn new(bytes: &'a mut [u8]) -> Self {
+        Self { bytes, at: 0, pending: 0, used: 0 }
+    }
+
+    #[inline]
+    fn push(&mut self, bits: u64, count: usize) {
+        self.pending |= bits << self.used;
+        self.bytes[self.at..self.at + 8].copy_from_slice(&self.pending.to_le_bytes());
+        let whole = (self.used + count) / 8;
+        self.used = (self.used + count) % 8;
+        self.at += whole;
+        self.pending >>= 8 * whole;
+    }
+
+    #[inline]
+    fn repeat(&mut self, bit: bool, mut count: usize) {
+        let bits = u64::from(bit).wrapping_neg();
+        while count > Self::WORD {
+            self.push(bits >> (64 - Self::WORD), Self::WORD);
+            count -= Self::WORD;
+        }
+        self.push(bits & ((1 << count) - 1), count);
+    }
+}
+
+/// Writes a bit for each of the mask's `count` positions.
+pub fn pack_mask(mask: &Mask, count: usize, bytes: &mut Vec<u8>) -> Result<()> {
+    grow(bytes, count.div_ceil(8) + PADDING)?;
+    let mut writer = BitWriter::new(bytes);
+    mask.for_each_run(&mut |run, repeats| {
+        let (octets, rest) = if repeats == 1 { run.as_chunks::<8>() } else { (&[][..], run) };
+        for octet in octets {
+            // The product gathers the lowest bit of each byte into the top byte.
+            let spread = u64::from_le_bytes(octet.map(u8::from));
+            writer.push(spread.wrapping_mul(0x0102_0408_1020_4080) >> 56, 8);
+        }
+        rest.iter().for_each(|&bit| writer.repeat(bit, repeats));
+    });
+    Ok(())
+}
+
+/// Writes `width` copies of each row's bit in `positions`.
+pub fn widen_rows(positions: &[u8], rows: Range<usize>, width: usize, bytes: &mut [u8]) {
+    let mut writer = BitWriter::new(bytes);
+    rows.for_each(|row| writer.repeat(positions[row / 8] >> (row % 8) & 1 == 1, width));
+}
+
+/// Writes a bit for each value in `rows`, saying whether its slot is live.
+pub fn find_live_slots<'a, T: Storage>(
+    rows: impl Iterator<Item = &'a [T]>,
+    slot_dim: usize,
+    bytes: &mut [u8],
+) {
+    let mut writer = BitWriter::new(bytes);
+    for row in rows {
+        for show in row.iter().step_by(slot_dim) {
+            let dead = show.to_real().to_f64().abs() < SHOW_THRESHOLD;
+            writer.repeat(!dead, slot_dim);
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! The forward pass: measure, then apply.
+
+use std::ops::Range;
+
+use super::bits::{self, Signs};
+use super::pass::{Partial, Pass, Sweeps};
+use super::scratch::{Scratch, Tables};
+use super::tables::Table;
+use super::tiles::{Operand, Operands, Sweep, Tiler};
+use super::{Machine, Normalizer};
+use crate::cpu::Engine;
+use crate::cpu::kernel::{Apply, Measure, Walk};
+use crate::cpu::parallel::SharedSlice;
+use crate::cpu::schedule::{Piece, Schedule, Unit};
+use crate::cpu::simd::Real;
+use crate::math::Moments;
+use crate::problem::{DType, Input, Output, Problem, Result};
+
+/// The largest share of a square sum that the mean's distance from the pivot may make up. Taking
+/// it off then magnifies rounding errors at most fivefold.
+const OFF_CENTRE: f64 = 0.8;
+
+/// Each sweep brings a pivot about a million times closer, so these always suffice.
+const MOST_SWEEPS: usize = 5;
+
+/// A piece this large would be slow to read twice, so its first sixteenth chooses its pivots.
+const SAMPLED_BYTES: usize = 256 * 1024;
+
+/// Tensors that have been checked against the problem.
+pub(crate) struct ForwardTensors<'a> {
+    pub x: Input<'a>,
+    pub y: Option<&'a Output<'a>>,
+    pub residual: Option<Input<'a>>,
+    pub signs: Option<&'a mut Signs>,
+}
+
+impl Engine {
+    /// Writes `y` if there is one, and the input's moments to `measured` if that is given.
+    pub(crate) fn forward(
+        &mut self,
+        problem: &Problem,
+        tensors: ForwardTensors,
+        normalizer: Normalizer,
+        measured: Option<&mut [Moments]>,
+    ) -> Result<()> {
+        if problem.view.elements() == 0 {
+            measured.unwrap_or_default().fill(Moments::default());
+            return Ok(());
+        }
+        let machine = Machine { level: self.level, executor: &*self.executor };
+        match tensors.x.dtype() {
+            DType::F64 => self.double.forward(machine, problem, tensors, normalizer, measured),
+            _ => self.single.forward(machine, problem, tensors, normalizer, measured),
+        }
+    }
+}
+
+impl<F: Real> Scratch<F> {
+    fn forward(
+        &mut self,
+        machine: Machine,
+        problem: &Problem,
+        tensors: ForwardTensors,
+        normalizer: Normalizer,
+        measured: Option<&mut [Moments]>,
+    ) -> Result<()> {
+        let (view, dtype) = (&problem.view, tensors.x.dtype());
+        let schedule = Schedule::new(problem, dtype.size(), 0);
+        self.team.assemble(machine, problem, &schedule)?;
+        let parameters = self.parameters.prepare(problem)?;
+        if let Some(mask) = &problem.mask {
+            bits::pack_mask(mask, view.axes.total_outer * view.axes.inner, &mut self.positions)?;
+        }
+        let mut operands = Operands {
+            x: Operand::tensor(Some(tensors.x), view),
+            dy: Operand::ABSENT,
+            residual: Operand::tensor(tensors.residual, view),
+            output: Operand::tensor(tensors.y.map(Output::as_input), view),
+            dresidual: Operand::ABSENT,
+            signs: Operand::ABSENT,
+        };
+        let mut fold = if operands.are_dense(view) { schedule.fold } else { 1 };
+        if let Some(signs) = tensors.signs {
+            fold = lay_out_signs(signs, &schedule, fold)?;
+            operands.signs = Operand::signs_to_write(signs);
+        }
+        let sweeps = match (normalizer, tensors.y, &measured) {
+            (_, None, _) => Sweeps::Reduce,
+            (Normalizer::Own, ..) => Sweeps::ReduceThenApply,
+            (.., Some(_)) => Sweeps::SideBySide,
+            (.., None) => Sweeps::Apply,
+        };
+        let (level, positions, schedule) = (machine.level, &self.positions[..], &schedule);
+        let tiler = Tiler {
+            level,
+            dtype,
+            problem,
+            schedule,
+            operands,
+            parameters,
+            positions,
+            fold,
+            frozen: false,
+        };
+        let pass = ForwardPass { tiler, normalizer, measured: measured.map(SharedSlice::new) };
+        self.team.run(machine, schedule, sweeps, &pass);
+        Ok(())
+    }
+}
+
+/// Gives the signs a layout in which every row of a tile starts on a byte, so that threads share
+/// none. Returns the fold that this leaves possible.
+fn lay_out_signs(signs: &mut Signs, schedule: &Schedule, fold: usize) -> Result<usize> {
+    let (axes, width) = (schedule.view.axes, schedule.view.row_len());
+    if schedule.walk != Walk::Columns {
+        let plane = axes.inner.next_multiple_of(8);
+        signs.reshape(axes.total_outer, axes.channels * plane, plane)?;
+        return Ok(fold);
+    }
+    let folds = fold > 1 && (axes.samples == 1 || width.is_multiple_of(8));
+    signs.reshape(
+        axes.total_outer,
+        if folds { width } else { width.next_multiple_of(8) },
+        axes.inner,
+    )?;
+    Ok(if folds { fold } else { 1 })
+}
+
+struct ForwardPass<'a, F> {
+    tiler: Tiler<'a, F>,
+    normalizer: Normalizer<'a>,
+    measured: Option<SharedSlice<'a, Moments>>,
+}
+
+impl<F: Real> ForwardPass<'_, F> {
+    /// Sums a piece about the pivots. Returns for each group its sum, square sum and count.
+    fn sums<'t>(
+        &self,
+        tables: &'t mut Tables<F>,
+        unit: &Unit,
+        piece: &Piece,
+        pivots: &[Partial],
+    ) -> [&'t mut [f64]; 3] {
+        let (pattern, ragged) = (self.tiler.pattern(unit), self.tiler.problem.is_ragged());
+        let table = tables.table(Table::Pivot);
+        table.iter_mut().zip(pivots).for_each(|(entry, pivot)| *entry = F::from_f64(pivot[0]));
+        pattern.spread_groups(table);
+        let sweep = Sweep { centre: Table::Pivot, third_sum: ragged, ..Sweep::PLAIN };
+        let [sums, squares, counts] = self.tiler.sum::<Measure>(tables, unit, piece, sweep);
+        pattern.gather_groups(sums);
+        pattern.gather_groups(squares);
+        if ragged {
+            pattern.gather_groups(counts);
+        } else {
+            let count = piece.outer.len() * piece.inner.len() * (pattern.channels / pattern.groups);
+            counts[..pattern.groups].fill(count as f64);
+        }
+        [sums, squares, counts]
+    }
+
+    fn sample(&self, unit: &Unit, piece: &Piece) -> Option<Piece> {
+        let Piece { outer, inner } = piece.clone();
+        let group = outer.len() * inner.len();
+        let first = |range: Range<usize>| range.start..range.start + range.len().div_ceil(16);
+        if group < 256 || group * unit.channels.len() * self.tiler.dtype.size() < SAMPLED_BYTES {
+            None
+        } else if outer.len() >= 16 || self.tiler.schedule.walk == Walk::Columns {
+            Some(Piece { outer: first(outer), inner })
+        } else {
+            Some(Piece { outer, inner: first(inner) })
+        }
+    }
+}
+
+impl<F: Real> Pass<F> for ForwardPass<'_, F> {
+    fn slots(&self, unit: &Unit) -> Range<usize> {
+        unit.statistics.clone()
+    }
+
+    #[inline]
+    fn merge(total: &mut Partial, part: &Partial) {
+        *total = Moments::from_array(*total).merge(Moments::from_array(*part)).to_array();
+    }
+
+    fn begin(&self, tables: &mut Tables<F>, unit: &Unit) {
+        self.tiler.load_known(tables, unit, self.normalizer);
+    }
+
+    /// One sweep sums `x - pivot` and its square. That is accurate if the pivot is within two
+    /// deviations of the mean, which the sums themselves show; if not, it sweeps again about the
+    /// mean that it found. Until the end, the first number of each partial is its pivot.
+    fn reduce(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, partials: &mut [Partial]) {
+        let centred = self.tiler.problem.remove_mean;
+        let rounded = |value: f64| F::from_f64(value).to_f64();
+        partials.iter_mut().for_each(|pivot| pivot[0] = 0.0);
+        if let Some(sample) = self.sample(unit, piece).filter(|_| centred) {
+            let [sums, _, counts] = self.sums(tables, unit, &sample, partials);
+            for ((pivot, sum), count) in partials.iter_mut().zip(sums).zip(counts) {
+                pivot[0] = rounded(*sum / count.max(1.0));
+            }
+        }
+        for sweep in 1..=MOST_SWEEPS {
+            let [sums, squares, counts] = self.sums(tables, unit, piece, partials);
+            let groups = || sums.iter().zip(&*squares).zip(&*counts);
+            let mut settled = true;
+            if centred && sweep < MOST_SWEEPS {
+                for (pivot, ((&sum, &square), &count)) in partials.iter_mut().zip(groups()) {
+                    if sum * sum > OFF_CENTRE * count * square || square == f64::INFINITY {
+                        let mean = rounded(pivot[0] + sum / count);
+                        if mean != pivot[0] && mean.is_finite() {
+                            (pivot[0], settled) = (mean, false);
+                        }
+                    }
+                }
+            }
+            if settled {
+                for (partial, ((&sum, &square), &count)) in partials.iter_mut().zip(groups()) {
+                    let sum = if centred { sum } else { 0.0 };
+                    *partial = Moments::about(partial[0], count, sum, square).to_array();
+                }
+                return;
+            }
+        }
+    }
+
+    fn record(&self, unit: &Unit, totals: &[Partial]) {
+        if let Some(measured) = &self.measured {
+            // SAFETY: each statistic belongs to one unit, which is recorded once.
+            let measured = unsafe { measured.part(unit.statistics.clone()) };
+            measured
+                .iter_mut()
+                .zip(totals)
+                .for_each(|(slot, &total)| *slot = Moments::from_array(total));
+        }
+    }
+
+    fn complete(&self, tables: &mut Tables<F>, unit: &Unit, totals: &[Partial]) {
+        let moments = totals.iter().copied().map(Moments::from_array);
+        tables.load_moments(self.tiler.pattern(unit), self.tiler.problem, moments);
+    }
+
+    fn apply(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, cached: bool) {
+        self.tiler.run::<Apply>(tables, unit, piece, Sweep { cached, ..Sweep::PLAIN });
+    }
+}

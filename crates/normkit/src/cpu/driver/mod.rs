@@ -1,0 +1,36 @@
+//! Runs a schedule: builds each unit's coefficients, calls the kernels on its pieces, and turns
+//! their sums into statistics and gradients.
+
+mod backward;
+mod bits;
+mod forward;
+mod pass;
+mod scratch;
+mod tables;
+mod tiles;
+
+pub(crate) use backward::{BackwardTensors, Gradients};
+pub(crate) use bits::Signs;
+pub(crate) use forward::ForwardTensors;
+pub(super) use scratch::Scratch;
+pub(super) use tiles::STREAM_BYTES;
+
+use super::{Executor, SimdLevel};
+use crate::math::Moments;
+
+/// The statistics that a pass normalises by.
+#[derive(Clone, Copy)]
+pub(crate) enum Normalizer<'a> {
+    /// The input's own, measured on the way.
+    Own,
+    Moments(&'a [Moments]),
+    /// A mean of 0 and a scale of 1.
+    Nothing,
+}
+
+/// The parts of an engine that do not depend on the arithmetic type.
+#[derive(Clone, Copy)]
+struct Machine<'a> {
+    level: SimdLevel,
+    executor: &'a dyn Executor,
+}

@@ -1,0 +1,226 @@
+//! Memory that an engine keeps between calls.
+
+use std::array;
+
+use super::Machine;
+use super::pass::Partial;
+use crate::cpu::kernel::{SUMS, Walk};
+use crate::cpu::parallel::Crew;
+use crate::cpu::schedule::{Schedule, tune};
+use crate::cpu::simd::{CACHE_LINE, Real};
+use crate::problem::{Input, Problem, Result, try_resize};
+
+/// The fewest elements that repay waking another thread; smooth activations count four times.
+const ELEMENTS_A_WORKER: usize = 24 * 1024;
+
+/// Makes `values` at least `len` long.
+pub fn grow<T: Clone + Default>(values: &mut Vec<T>, len: usize) -> Result<()> {
+    if values.len() < len { try_resize(values, len) } else { Ok(()) }
+}
+
+fn bytes<T>(values: &Vec<T>) -> usize {
+    values.capacity() * size_of::<T>()
+}
+
+/// Everything for arithmetic in `F`.
+#[derive(Default)]
+pub struct Scratch<F> {
+    pub(super) team: Team<F>,
+    pub(super) parameters: ParameterStore<F>,
+    /// The mask, a bit for each position.
+    pub(super) positions: Vec<u8>,
+    /// The parameters' gradients, as `[chunk, sum, parameter]`.
+    pub(super) parameter_sums: Vec<f64>,
+}
+
+impl<F: Real> Scratch<F> {
+    /// Workers for a task that needs no memory.
+    pub fn crew(&mut self, workers: usize) -> &mut Crew<Desk<F>> {
+        self.team.crew.enlist(workers).for_each(drop);
+        &mut self.team.crew
+    }
+
+    pub fn bytes(&self) -> usize {
+        let ParameterStore { converted, ones, zeros } = &self.parameters;
+        let parameters: usize = converted.iter().chain([ones, zeros]).map(bytes).sum();
+        let team = self.team.crew.total(Desk::bytes) + bytes(&self.team.partials);
+        parameters + team + bytes(&self.positions) + bytes(&self.parameter_sums)
+    }
+}
+
+/// The workers of one call.
+#[derive(Default)]
+pub struct Team<F> {
+    pub crew: Crew<Desk<F>>,
+    /// Each piece's results, when workers share the pieces of a unit.
+    pub partials: Vec<Partial>,
+    pub shares_pieces: bool,
+}
+
+impl<F: Real> Team<F> {
+    /// Chooses the workers and allocates all that they need, so that running cannot fail.
+    pub(super) fn assemble(
+        &mut self,
+        machine: Machine,
+        problem: &Problem,
+        schedule: &Schedule,
+    ) -> Result<()> {
+        let (view, axes) = (schedule.view, schedule.view.axes);
+        let weight = if problem.activation.backward_needs_residual() { 4 } else { 1 };
+        let useful = (view.elements() * weight / tune("GRAIN", ELEMENTS_A_WORKER))
+            .min(schedule.tasks() * schedule.pieces);
+        let workers = if useful > 1 { useful.min(machine.executor.threads()).max(1) } else { 1 };
+        self.shares_pieces = schedule.shares_pieces(workers);
+        if self.shares_pieces {
+            grow(&mut self.partials, schedule.pieces * axes.samples * axes.channels)?;
+        }
+        let channels = schedule.unit_channels;
+        let (entries, columns) = match schedule.walk {
+            Walk::Planes => (channels, 0),
+            Walk::Rows => (channels, schedule.piece_width()),
+            Walk::Columns => {
+                (channels * axes.inner * schedule.fold, channels * axes.inner * schedule.fold)
+            }
+        };
+        for desk in self.crew.enlist(workers) {
+            desk.tables.coefficients.reserve(entries)?;
+            desk.tables.totals.reserve(entries)?;
+            desk.tables.recent.reserve(columns)?;
+            grow(&mut desk.total, channels)?;
+            grow(&mut desk.part, channels)?;
+            if problem.is_ragged() {
+                grow(&mut desk.tables.live, super::bits::tile_bytes(columns))?;
+            }
+            desk.loaded = None;
+        }
+        Ok(())
+    }
+}
+
+/// One worker's memory.
+#[derive(Default)]
+pub struct Desk<F> {
+    pub tables: Tables<F>,
+    /// A unit's results so far, and those of its latest piece.
+    pub total: Vec<Partial>,
+    pub part: Vec<Partial>,
+    /// The first statistic of the unit whose coefficients are in the tables.
+    pub loaded: Option<usize>,
+}
+
+impl<F> Desk<F> {
+    fn bytes(&self) -> usize {
+        let Tables { coefficients, totals, recent, live } = &self.tables;
+        let tables = bytes(&coefficients.values) + bytes(&totals.values) + bytes(&recent.values);
+        tables + bytes(live) + bytes(&self.total) + bytes(&self.part)
+    }
+}
+
+/// What a worker's kernel calls point at, besides the tensors.
+#[derive(Default)]
+pub struct Tables<F> {
+    /// In the order of [`Table`](super::tables::Table).
+    pub coefficients: Arrays<F, 9>,
+    pub totals: Arrays<f64, SUMS>,
+    /// All zeros between kernel calls.
+    pub recent: Arrays<F, SUMS>,
+    pub live: Vec<u8>,
+}
+
+/// `COUNT` arrays in one allocation, each starting on a cache line.
+#[derive(Default)]
+pub struct Arrays<T, const COUNT: usize> {
+    values: Vec<T>,
+    stride: usize,
+}
+
+impl<T: Clone + Default, const COUNT: usize> Arrays<T, COUNT> {
+    const LINE: usize = CACHE_LINE / size_of::<T>();
+
+    fn reserve(&mut self, len: usize) -> Result<()> {
+        // An odd number of lines keeps the arrays out of each other's cache sets.
+        self.stride = (len.div_ceil(Self::LINE) | 1) * Self::LINE;
+        grow(&mut self.values, COUNT * self.stride + Self::LINE)
+    }
+
+    #[inline]
+    fn first(&self) -> usize {
+        self.values.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>()
+    }
+
+    #[inline]
+    pub fn get(&mut self, index: usize) -> &mut [T] {
+        let start = self.first() + index * self.stride;
+        &mut self.values[start..start + self.stride]
+    }
+
+    #[inline]
+    pub fn split(&mut self) -> [&mut [T]; COUNT] {
+        let first = self.first();
+        let mut rest = &mut self.values[first..];
+        array::from_fn(|_| rest.split_off_mut(..self.stride).expect("reserved"))
+    }
+}
+
+/// Weights, biases and slopes in the arithmetic type, one of each for every parameter.
+#[derive(Clone, Copy)]
+pub struct Parameters<'a, F> {
+    pub weight: &'a [F],
+    pub bias: &'a [F],
+    /// Zeros unless the activation is PReLU.
+    pub slope: &'a [F],
+}
+
+#[derive(Default)]
+pub struct ParameterStore<F> {
+    converted: [Vec<F>; 3],
+    ones: Vec<F>,
+    zeros: Vec<F>,
+}
+
+impl<F: Real> ParameterStore<F> {
+    /// Borrows the parameters that are ready to use, and converts the others.
+    pub fn prepare<'a>(&'a mut self, problem: &Problem<'a>) -> Result<Parameters<'a, F>> {
+        let count = problem.view.parameters();
+        if self.ones.len() < count {
+            grow(&mut self.zeros, count)?;
+            grow(&mut self.ones, count)?;
+            self.ones.fill(F::from(1u8));
+        }
+        let [weight, bias, slope] = &mut self.converted;
+        let (ones, zeros) = (&self.ones[..count], &self.zeros[..count]);
+        let slope = convert(problem.slopes.filter(|_| problem.has_slopes()), zeros, slope)?;
+        let Some(noise) = problem.noise else {
+            let weight = convert(problem.weight, ones, weight)?;
+            return Ok(Parameters { weight, bias: convert(problem.bias, zeros, bias)?, slope });
+        };
+        grow(weight, count)?;
+        grow(bias, count)?;
+        for (index, (gain, shift)) in noise.draws().take(count).enumerate() {
+            let gamma = problem.weight.map_or(1.0, |weight| weight.get(index));
+            let beta = problem.bias.map_or(0.0, |bias| bias.get(index));
+            (weight[index], bias[index]) =
+                (F::from_f64(gamma * gain), F::from_f64(gamma * shift + beta));
+        }
+        Ok(Parameters { weight: &weight[..count], bias: &bias[..count], slope })
+    }
+}
+
+fn convert<'a, F: Real>(
+    given: Option<Input<'a>>,
+    default: &'a [F],
+    store: &'a mut Vec<F>,
+) -> Result<&'a [F]> {
+    let Some(given) = given else { return Ok(default) };
+    if let Some(ready) = given.as_slice().filter(|values| values.len() == default.len()) {
+        return Ok(ready);
+    }
+    grow(store, default.len())?;
+    let store = &mut store[..default.len()];
+    if given.len() == 1 {
+        store.fill(F::from_f64(given.get(0)));
+    } else {
+        given.zip_into(store, |slot, value| *slot = F::from_f64(value));
+    }
+    Ok(store)
+}

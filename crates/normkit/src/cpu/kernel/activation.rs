@@ -1,0 +1,188 @@
+//! Activations and their gradients, in two families that are compiled apart: the linear ones
+//! (none, and the ReLUs with fixed slopes) and the smooth ones (all the others).
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
+
+use super::place::{Place, Values};
+use crate::cpu::simd::{Isa, Pack, PackMask, Real, Storage};
+use crate::problem::Activation;
+
+/// GELU's tanh form is `z * sigmoid(z * (LINEAR + CUBIC * z^2))`.
+const GELU_LINEAR: f64 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+const GELU_CUBIC: f64 = 0.044715 * GELU_LINEAR;
+
+/// The normal density at 0.
+const DENSITY: f64 = 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+
+pub fn is_smooth(activation: Activation) -> bool {
+    activation.backward_needs_residual()
+}
+
+#[inline(always)]
+pub fn linear_value<S: Isa, T: Storage, const N: usize>(
+    at: &Place<'_, S, T, N>,
+    z: Values<S, T, N>,
+) -> Values<S, T, N> {
+    let (zero, setting) = (z.like(0.0), at.splat(at.job.settings[0]));
+    match at.job.activation {
+        Activation::Relu => z.at_least(zero),
+        Activation::ClampedRelu(_) => z.at_least(zero).at_most(setting),
+        Activation::LeakyRelu(_) => z.le(zero).select(z * setting, z),
+        _ => z,
+    }
+}
+
+/// Where a ReLU's slope is not 1.
+#[inline(always)]
+pub fn on_second_slope<S: Isa, T: Storage, const N: usize>(
+    at: &Place<'_, S, T, N>,
+    z: Values<S, T, N>,
+) -> PackMask<S, T::Real, N> {
+    let below = z.le(z.like(0.0));
+    match at.job.activation {
+        Activation::ClampedRelu(_) => below | at.splat(at.job.settings[0]).le(z),
+        _ => below,
+    }
+}
+
+#[inline(always)]
+pub fn linear_gradient<S: Isa, T: Storage, const N: usize>(
+    at: &Place<'_, S, T, N>,
+    second_slope: PackMask<S, T::Real, N>,
+    dy: Values<S, T, N>,
+) -> Values<S, T, N> {
+    match at.job.activation {
+        Activation::LeakyRelu(_) => second_slope.select(dy * at.splat(at.job.settings[0]), dy),
+        // Not a product: an infinite `dy` must not pass as NaN.
+        _ => second_slope.select(dy.like(0.0), dy),
+    }
+}
+
+#[inline(always)]
+pub fn smooth_value<S: Isa, T: Storage, const N: usize>(
+    at: &Place<'_, S, T, N>,
+    z: Values<S, T, N>,
+) -> Values<S, T, N> {
+    let (activation, zero, one) = (at.job.activation, z.like(0.0), z.like(1.0));
+    let [alpha, beta] = [at.splat(at.job.settings[0]), at.splat(at.job.settings[1])];
+    match activation {
+        Activation::Prelu => z.le(zero).select(z * at.parameter(at.job.coefficients.slope), z),
+        Activation::HardSigmoid { .. } => (z * alpha + beta).at_least(zero).at_most(one),
+        Activation::HardSwish => {
+            z * (z * z.like(1.0 / 6.0) + z.like(0.5)).at_least(zero).at_most(one)
+        }
+        _ => {
+            let decay = Decay::of(activation, z);
+            match activation {
+                Activation::Elu(_) => z.le(zero).select(alpha * decay.minus_one(), z),
+                Activation::Tanh => (decay.minus_one() / (decay.value() + one)).with_sign(z),
+                Activation::Gelu => z * normal_probability(z, decay.value()),
+                _ => {
+                    let sigmoid = z.le(zero).select(decay.value(), one) / (decay.value() + one);
+                    if matches!(activation, Activation::Sigmoid) { sigmoid } else { z * sigmoid }
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+pub fn smooth_gradient<S: Isa, T: Storage, const N: usize>(
+    at: &Place<'_, S, T, N>,
+    z: Values<S, T, N>,
+    dy: Values<S, T, N>,
+) -> Values<S, T, N> {
+    let (activation, zero, one) = (at.job.activation, z.like(0.0), z.like(1.0));
+    let [alpha, beta] = [at.splat(at.job.settings[0]), at.splat(at.job.settings[1])];
+    match activation {
+        Activation::Prelu => z.le(zero).select(dy * at.parameter(at.job.coefficients.slope), dy),
+        Activation::HardSigmoid { .. } => {
+            // Rounding the product first puts PyTorch's kinks at exactly 0 and 1.
+            let line = z * alpha + beta;
+            (line.le(zero) | one.le(line)).select(zero, dy * alpha)
+        }
+        Activation::HardSwish => {
+            let middle = dy * z.mul_add(z.like(1.0 / 3.0), z.like(0.5));
+            z.le(z.like(-3.0)).select(zero, z.like(3.0).le(z).select(dy, middle))
+        }
+        _ => {
+            let decay = Decay::of(activation, z).value();
+            dy * match activation {
+                Activation::Elu(_) => z.le(zero).select(alpha * decay, one),
+                Activation::Gelu => {
+                    (z * decay).mul_add(z.like(DENSITY), normal_probability(z, decay))
+                }
+                _ => {
+                    // The sigmoid at `|z|` and at `-|z|`; their product is its slope.
+                    let upper = one / (decay + one);
+                    let lower = decay * upper;
+                    let (sigmoid, slope) = (z.le(zero).select(lower, upper), lower * upper);
+                    match activation {
+                        Activation::Silu => z.mul_add(slope, sigmoid),
+                        Activation::Sigmoid => slope,
+                        Activation::Tanh => slope * z.like(4.0),
+                        _ => {
+                            let rate =
+                                (z * z).mul_add(z.like(3.0 * GELU_CUBIC), z.like(GELU_LINEAR));
+                            (z * slope).mul_add(rate, sigmoid)
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The normal distribution function at `z`, given `exp(-z^2 / 2)`.
+#[inline(always)]
+fn normal_probability<S: Isa, F: Real, const N: usize>(
+    z: Pack<S, F, N>,
+    decay: Pack<S, F, N>,
+) -> Pack<S, F, N> {
+    let one = z.like(1.0);
+    let u = one / z.with_sign(one).mul_add(z.like(F::TAIL_RATE), one);
+    let tail = decay * u * u.polynomial(F::TAIL);
+    z.le(z.like(0.0)).select(tail, one - tail)
+}
+
+/// The one exponential that an activation needs, as `power * (1 + rest)`. Its argument is never
+/// above 0, so it cannot overflow.
+#[derive(Clone, Copy)]
+struct Decay<S: Isa, F: Real, const N: usize> {
+    power: Pack<S, F, N>,
+    rest: Pack<S, F, N>,
+}
+
+impl<S: Isa, F: Real, const N: usize> Decay<S, F, N> {
+    #[inline(always)]
+    fn of(activation: Activation, z: Pack<S, F, N>) -> Self {
+        let negative = z.like(-1.0);
+        let exponent = match activation {
+            Activation::Silu | Activation::Sigmoid => z.with_sign(negative),
+            Activation::Elu(_) => z.at_most(z.like(0.0)),
+            Activation::Tanh => (z + z).with_sign(negative),
+            Activation::Gelu => z * z * z.like(-0.5),
+            _ => (z * (z * z).mul_add(z.like(GELU_CUBIC), z.like(GELU_LINEAR))).with_sign(negative),
+        };
+        // At this floor the biased power of two is 0, which reads as the number 0.
+        let bias = f64::from(F::EXPONENT_BIAS);
+        let exponent = exponent.at_least(z.like(-bias * LN_2));
+        // Adding this rounds to an integer and leaves it, biased, in the lowest bits.
+        let rounder = z.like((3u64 << (F::MANTISSA_BITS - 1)) as f64 + bias);
+        let carrier = exponent.mul_add(z.like(LOG2_E), rounder);
+        let reduced = (carrier - rounder).mul_add(z.like(-LN_2), exponent);
+        let rest = (reduced * reduced).mul_add(reduced.polynomial(F::EXP), reduced);
+        Self { power: carrier.into_exponent(), rest }
+    }
+
+    #[inline(always)]
+    fn value(self) -> Pack<S, F, N> {
+        self.power.mul_add(self.rest, self.power)
+    }
+
+    /// Accurate near 0 too, where `value() - 1` would cancel.
+    #[inline(always)]
+    fn minus_one(self) -> Pack<S, F, N> {
+        self.power.mul_add(self.rest, self.power - self.power.like(1.0))
+    }
+}

@@ -1,0 +1,104 @@
+//! The arguments of one kernel call.
+
+use crate::problem::Activation;
+
+/// How a tile's rows and columns relate to statistics and parameters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Walk {
+    /// Statistics and parameters belong to rows: channels first.
+    Planes,
+    /// Both belong to columns: channels last.
+    Columns,
+    /// Statistics belong to rows and parameters to columns: layer norm.
+    Rows,
+}
+
+/// Where one operand's part of a tile lies, counted in elements or, for bit maps, in bits.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    /// Null if the call has no such operand.
+    pub base: *mut u8,
+    pub origin: usize,
+    pub layer_stride: usize,
+    pub row_stride: usize,
+}
+
+impl Grid {
+    pub const ABSENT: Self =
+        Self { base: std::ptr::null_mut(), origin: 0, layer_stride: 0, row_stride: 0 };
+
+    #[inline(always)]
+    pub fn is_present(&self) -> bool {
+        !self.base.is_null()
+    }
+
+    #[inline(always)]
+    pub fn index(&self, layer: usize, row: usize, column: usize) -> usize {
+        self.origin + layer * self.layer_stride + row * self.row_stride + column
+    }
+}
+
+/// Tables with an entry for each row or column of the tile, as its [`Walk`] has it.
+#[derive(Clone, Copy, Debug)]
+pub struct Coefficients<F> {
+    /// `xh = (x - mean) * scale + shift`, where `shift` makes up for the rounding of the mean.
+    /// When measuring, `mean` is the pivot that the sums are taken about.
+    pub mean: *const F,
+    pub scale: *const F,
+    pub shift: *const F,
+    /// `dx = scale * (weight * g + xh * tilt + lift)`.
+    pub tilt: *const F,
+    pub lift: *const F,
+    /// The parameters; the others are statistics.
+    pub weight: *const F,
+    pub bias: *const F,
+    pub slope: *const F,
+}
+
+/// How many sums a reducing kernel can keep.
+pub const SUMS: usize = 3;
+
+/// Where a reducing kernel adds its sums.
+#[derive(Clone, Copy, Debug)]
+pub struct Sums<F> {
+    /// Whether the last sum is wanted: the count of live values, or the gradient of PReLU's slope.
+    pub third: bool,
+    /// For each row, in the planes and rows walks.
+    pub rows: [*mut f64; SUMS],
+    /// For each column, in the columns walk and, unless null, in the rows walk.
+    pub columns: [*mut f64; SUMS],
+    /// Zeros, one for each column. A few rows are summed here before they go into `columns`.
+    pub recent: [*mut F; SUMS],
+}
+
+/// A tile of `layers` by `rows` by `width` elements. Only the planes walk has several layers.
+#[derive(Clone, Copy, Debug)]
+pub struct Job<F> {
+    pub walk: Walk,
+    pub layers: usize,
+    pub rows: usize,
+    pub width: usize,
+    pub x: Grid,
+    pub dy: Grid,
+    pub residual: Grid,
+    /// `y` or `dx`.
+    pub output: Grid,
+    pub dresidual: Grid,
+    /// A bit map of the values that count. Bit maps are followed by four readable bytes.
+    pub live: Grid,
+    /// A bit map of where the activation has its second slope. The forward pass writes it, and then
+    /// each row must start on a byte and own its last one.
+    pub signs: Grid,
+    pub coefficients: Coefficients<F>,
+    pub sums: Sums<F>,
+    pub activation: Activation,
+    /// The activation's settings, converted once.
+    pub settings: [F; 2],
+    /// Whether the statistics are constants to the gradient.
+    pub frozen: bool,
+    /// Whether to bypass the cache. The outputs must then be aligned alike, and in the columns walk
+    /// or when writing signs, each of their rows must start aligned.
+    pub stream: bool,
+    /// How far ahead to prefetch the inputs: elements along a row, or rows in the columns walk.
+    pub ahead: usize,
+}

@@ -1,0 +1,221 @@
+//! One pack's position in a tile, and all access to memory from there.
+
+use std::marker::PhantomData;
+
+use super::RowSums;
+use super::job::{Grid, Job, Walk};
+use crate::cpu::simd::{CACHE_LINE, Isa, Pack, PackMask, Storage, each, prefetch};
+
+/// The pack that `T` is computed in.
+pub type Values<S, T, const N: usize> = Pack<S, <T as Storage>::Real, N>;
+
+/// `N` vectors of a tile: one below the other in the columns walk, so that they share their
+/// coefficients, and side by side in the others.
+///
+/// A value of this type proves that the place lies inside a sound [`Job`]. Its methods take the
+/// grids and tables of that job.
+pub struct Place<'a, S, T: Storage, const N: usize> {
+    pub isa: S,
+    pub job: &'a Job<T::Real>,
+    /// The job's, but known at compile time once the walk is inlined.
+    pub walk: Walk,
+    layer: usize,
+    row: usize,
+    column: usize,
+    /// The lanes in use. Only a pack of one vector may leave some out.
+    count: usize,
+    storage: PhantomData<T>,
+}
+
+impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
+    const LANES: usize = Values::<S, T, N>::LANES;
+
+    /// # Safety
+    ///
+    /// The job is sound for the kernel that gets this place, and the pack lies inside its tile.
+    #[inline(always)]
+    pub unsafe fn new(
+        isa: S,
+        job: &'a Job<T::Real>,
+        walk: Walk,
+        [layer, row, column]: [usize; 3],
+        count: usize,
+    ) -> Self {
+        Self { isa, job, walk, layer, row, column, count, storage: PhantomData }
+    }
+
+    #[inline(always)]
+    fn index(&self, grid: &Grid, part: usize) -> usize {
+        match self.walk {
+            Walk::Columns => grid.index(0, self.row + part, self.column),
+            _ => grid.index(self.layer, self.row, self.column + part * Self::LANES),
+        }
+    }
+
+    #[inline(always)]
+    fn address(&self, grid: &Grid, part: usize) -> *mut T {
+        grid.base.cast::<T>().wrapping_add(self.index(grid, part))
+    }
+
+    #[inline(always)]
+    pub fn splat(&self, value: T::Real) -> Values<S, T, N> {
+        Pack::splat(self.isa, value)
+    }
+
+    /// Loads from a grid that is present, and asks for the data that a later pack will need.
+    #[inline(always)]
+    pub fn load(&self, grid: &Grid) -> Values<S, T, N> {
+        if const { N > 1 } {
+            self.prefetch(grid);
+        }
+        // SAFETY: the pack lies inside the grid.
+        Pack(each!(part => unsafe { T::load(self.isa, self.address(grid, part), self.count) }))
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, grid: &Grid) {
+        let (ahead, span) = (self.job.ahead, N * Self::LANES);
+        let index = match self.walk {
+            // Successive packs take turns at the rows, so that each line is asked for once.
+            Walk::Columns => {
+                let turn = self.column / Self::LANES % N;
+                grid.index(0, self.row + ahead + turn, self.column / span * span)
+            }
+            _ => self.index(grid, 0) + ahead,
+        };
+        let start = grid.base.wrapping_add(index * size_of::<T>());
+        for line in 0..(span * size_of::<T>()).div_ceil(CACHE_LINE) {
+            prefetch(start.wrapping_add(line * CACHE_LINE));
+        }
+    }
+
+    /// Stores to a grid that is present.
+    #[inline(always)]
+    pub fn store(&self, grid: &Grid, values: Values<S, T, N>) {
+        // SAFETY: the pack lies inside the grid, which this thread owns; the walk has aligned it.
+        unsafe {
+            if self.job.stream {
+                let _ = each!(part => T::store(self.address(grid, part), values.0[part], self.count, true));
+            } else {
+                let _ = each!(part => T::store(self.address(grid, part), values.0[part], self.count, false));
+            }
+        }
+    }
+
+    /// Loads a table that belongs to the statistics.
+    #[inline(always)]
+    pub fn statistic(&self, table: *const T::Real) -> Values<S, T, N> {
+        if self.walk == Walk::Columns { self.by_column(table) } else { self.by_row(table) }
+    }
+
+    /// Loads a table that belongs to the parameters.
+    #[inline(always)]
+    pub fn parameter(&self, table: *const T::Real) -> Values<S, T, N> {
+        if self.walk == Walk::Planes { self.by_row(table) } else { self.by_column(table) }
+    }
+
+    #[inline(always)]
+    fn by_row(&self, table: *const T::Real) -> Values<S, T, N> {
+        // SAFETY: the table has an entry for each row.
+        self.splat(unsafe { *table.add(self.row) })
+    }
+
+    #[inline(always)]
+    fn by_column(&self, table: *const T::Real) -> Values<S, T, N> {
+        let step = if self.walk == Walk::Columns { 0 } else { Self::LANES };
+        // SAFETY: the table has an entry for each column.
+        Pack(each!(part => unsafe {
+            <T::Real>::load(self.isa, table.add(self.column + part * step), self.count)
+        }))
+    }
+
+    /// Adds the folded terms of a pack to the sum that its statistic belongs to.
+    #[inline(always)]
+    pub fn add_to_statistic(
+        &self,
+        sums: &mut RowSums<S, T::Real>,
+        which: usize,
+        terms: Values<S, T, 1>,
+    ) {
+        if self.walk == Walk::Columns {
+            self.add_to_recent(which, 0, terms);
+        } else {
+            sums[which] = sums[which] + terms;
+        }
+    }
+
+    /// Adds each term to its column's sum, in the rows walk.
+    #[inline(always)]
+    pub fn add_to_columns(&self, which: usize, terms: Values<S, T, N>) {
+        let _ = each!(part => self.add_to_recent(which, part, Pack([terms.0[part]])));
+    }
+
+    #[inline(always)]
+    fn add_to_recent(&self, which: usize, part: usize, terms: Values<S, T, 1>) {
+        // SAFETY: the table has an entry for each column, and this thread owns it.
+        unsafe {
+            let sums = self.job.sums.recent[which].add(self.column + part * Self::LANES);
+            let sum = Pack([<T::Real>::load(self.isa, sums, self.count)]) + terms;
+            <T::Real>::store::<S>(sums, sum.0[0], self.count, false);
+        }
+    }
+
+    /// The lanes that count, unless all do. Lanes past the end of a row matter only to sums.
+    #[inline(always)]
+    pub fn live(&self, summing: bool) -> Live<S, T, N> {
+        let in_row = (1 << self.count) - 1;
+        let bits = if self.job.live.is_present() {
+            let bits = self.read_bits(&self.job.live);
+            each!(part => bits[part] & in_row)
+        } else if summing && self.count < Self::LANES {
+            [in_row; N]
+        } else {
+            return Live(None);
+        };
+        Live(Some(PackMask::from_bits(self.isa, bits)))
+    }
+
+    /// Each vector's bits from a bit map that is present, lowest first; others may follow them.
+    #[inline(always)]
+    pub fn read_bits(&self, grid: &Grid) -> [u32; N] {
+        each!(part => {
+            let bit = self.index(grid, part);
+            // SAFETY: the bit lies inside the map, which is padded for this read.
+            u32::from_le(unsafe { grid.base.add(bit / 8).cast::<u32>().read_unaligned() }) >> (bit % 8)
+        })
+    }
+
+    /// Writes each vector's bits to a bit map that is present. A row is written from left to right.
+    #[inline(always)]
+    pub fn write_bits(&self, grid: &Grid, bits: [u32; N]) {
+        let _ = each!(part => {
+            let (bit, bits) = (self.index(grid, part), bits[part]);
+            // SAFETY: these bytes belong to the row, which this thread owns.
+            unsafe {
+                let byte = grid.base.add(bit / 8);
+                if Self::LANES < 8 && !bit.is_multiple_of(8) {
+                    *byte |= (bits << (bit % 8)) as u8;
+                } else if self.count <= 8 {
+                    *byte = bits as u8;
+                } else {
+                    byte.cast::<u16>().write_unaligned((bits as u16).to_le());
+                }
+            }
+        });
+    }
+}
+
+/// Which lanes of a pack count.
+#[derive(Clone, Copy)]
+pub struct Live<S: Isa, T: Storage, const N: usize>(Option<PackMask<S, T::Real, N>>);
+
+impl<S: Isa, T: Storage, const N: usize> Live<S, T, N> {
+    /// `values` with 0 in the other lanes, whatever they held.
+    #[inline(always)]
+    pub fn keep(&self, values: Values<S, T, N>) -> Values<S, T, N> {
+        match self.0 {
+            Some(mask) => mask.select(values, values.like(0.0)),
+            None => values,
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! The CPU back end, from the top down: [`schedule`] cuts a problem into pieces, [`driver`] runs
+//! them on [`parallel`]'s threads, and [`kernel`] loops over each in [`simd`]'s vectors.
+
+mod copy;
+mod driver;
+mod engine;
+mod kernel;
+mod parallel;
+mod schedule;
+mod simd;
+
+pub use engine::Engine;
+#[cfg(feature = "rayon")]
+pub use parallel::Rayon;
+pub use parallel::{Executor, Serial};
+pub use simd::SimdLevel;
+
+pub(crate) use driver::{BackwardTensors, ForwardTensors, Gradients, Normalizer, Signs};

@@ -1,0 +1,223 @@
+//! How a problem is cut up: a pure function of its shape.
+//!
+//! A *unit* is some whole groups of one sample, small enough to stay in cache between its two
+//! passes where the shape allows. A *piece* is a range of a unit's positions. Sums are taken piece
+//! by piece and merged in order, so the threads have no say in the result.
+
+use std::ops::Range;
+
+use super::kernel::Walk;
+use super::parallel::even_part;
+use crate::problem::{Problem, View};
+
+pub fn tune(name: &'static str, default: usize) -> usize {
+    thread_local!(static SEEN: std::cell::RefCell<Vec<(&'static str, Option<usize>)>> = const { std::cell::RefCell::new(Vec::new()) });
+    if !cfg!(quick) {
+        return default;
+    }
+    SEEN.with_borrow_mut(|seen| {
+        if let Some(found) = seen.iter().find(|entry| entry.0.as_ptr() == name.as_ptr()) {
+            return found.1.unwrap_or(default);
+        }
+        let value = std::env::var(name).ok().map(|text| text.parse().unwrap());
+        seen.push((name, value));
+        value.unwrap_or(default)
+    })
+}
+
+const KIB: usize = 1024;
+/// The size of unit to aim for: with its gradient it fits any core's second-level cache.
+const UNIT_BYTES: usize = 128 * KIB;
+/// The largest unit worth keeping in the last-level cache at the price of reading narrow strips.
+const CACHED_BYTES: usize = 2048 * KIB;
+/// Narrower strips of a matrix read memory slowly.
+const STRIP_BYTES: usize = KIB;
+/// The most columns or channels whose coefficients stay in the first-level cache.
+const TABLE_LEN: usize = 1024;
+/// Planes shorter than this waste lanes, and are walked as columns if enough samples share them.
+const SHORT_PLANE: usize = 128;
+const SHORT_PLANE_ROWS: usize = 8;
+/// Narrow rows are joined up to this many columns.
+const FOLDED_WIDTH: usize = 128;
+/// A multiple of every vector's lanes, and of the bits in a byte.
+const LANES: usize = 16;
+/// The fewest elements worth a task of their own.
+const PIECE_ELEMENTS: usize = 32 * KIB;
+/// Enough tasks to keep a large machine busy.
+const TASKS: usize = 64;
+
+#[derive(Clone, Debug)]
+pub struct Schedule<'a> {
+    pub view: View<'a>,
+    pub walk: Walk,
+    /// Samples or, in the rows walk, runs of rows. Units that differ in band share parameters.
+    bands: usize,
+    /// The units side by side in one band.
+    pub blocks: usize,
+    /// The channels in each unit but the last.
+    pub unit_channels: usize,
+    /// How many rows of a dense matrix the columns walk joins into one.
+    pub fold: usize,
+    pub pieces: usize,
+    /// Whether pieces divide `inner` instead of `outer`.
+    splits_inner: bool,
+    /// Runs of bands. One task does a chunk's bands in order, into parameter sums of its own.
+    pub chunks: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unit {
+    pub sample: usize,
+    pub chunk: usize,
+    pub channels: Range<usize>,
+    /// Its groups, numbered over all samples.
+    pub statistics: Range<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Piece {
+    pub outer: Range<usize>,
+    pub inner: Range<usize>,
+}
+
+impl<'a> Schedule<'a> {
+    /// For a problem with some elements, of `size` bytes each, that keeps `parameter_sums` sums for
+    /// each parameter.
+    pub fn new(problem: &Problem<'a>, size: usize, parameter_sums: usize) -> Self {
+        let (view, axes) = (problem.view, problem.view.axes);
+        let outer = axes.total_outer.div_ceil(axes.samples);
+        let short = axes.inner < tune("SHORT", SHORT_PLANE)
+            && outer >= SHORT_PLANE_ROWS
+            && !problem.is_ragged();
+        let walk = match axes.inner_parameters {
+            true => Walk::Rows,
+            false if axes.inner == 1 || short => Walk::Columns,
+            false => Walk::Planes,
+        };
+        let unit_channels = unit_channels(problem, walk, outer, size);
+        let across = axes.channels.div_ceil(unit_channels);
+        let (bands, blocks) = if walk == Walk::Rows { (across, 1) } else { (axes.samples, across) };
+        let fold =
+            if walk == Walk::Columns && blocks == 1 { fold(view.row_len(), outer) } else { 1 };
+
+        // Partial results take a share of the input's size, or a little where that is small.
+        let budget = (view.elements() / 64 * size).max(256 * KIB);
+        let mut chunks = bands.min(4 * TASKS).min(view.elements().div_ceil(PIECE_ELEMENTS / 2));
+        if parameter_sums > 0 {
+            let affordable = budget / (view.parameters() * parameter_sums * size_of::<f64>());
+            chunks = chunks.min(floor_power_of_two(
+                affordable.max((view.elements() / view.parameters() / 16).min(4)),
+            ));
+        }
+
+        let elements = unit_channels * outer * axes.inner;
+        let wanted = TASKS.div_ceil(chunks * blocks).max(elements * size / CACHED_BYTES * 2);
+        let affordable = budget / 2 / (axes.samples * axes.channels) / size_of::<[f64; 4]>();
+        let mut pieces = wanted.min(elements / PIECE_ELEMENTS).min(affordable);
+        if walk == Walk::Columns {
+            // Each piece ends with scalar work on every column.
+            let rows = outer / fold;
+            pieces = pieces.min((rows / tune("PROWS", 512)).max((rows / 128).min(4)));
+        }
+        let mut pieces = floor_power_of_two(pieces);
+        let splits_inner =
+            walk != Walk::Columns && outer < 4 * pieces && axes.inner >= KIB * pieces;
+        if !splits_inner {
+            pieces = pieces.min(outer);
+        }
+        Self { view, walk, bands, blocks, unit_channels, fold, pieces, splits_inner, chunks }
+    }
+
+    pub fn tasks(&self) -> usize {
+        self.chunks * self.blocks
+    }
+
+    /// The units of a task, in order.
+    pub fn units(&self, task: usize) -> impl DoubleEndedIterator<Item = Unit> {
+        let (axes, group_size) = (self.view.axes, self.view.group_size());
+        let (chunk, block) = (task / self.blocks, task % self.blocks);
+        even_part(self.bands, self.chunks, chunk).map(move |band| {
+            let (sample, index) = if self.walk == Walk::Rows { (0, band) } else { (band, block) };
+            let start = index * self.unit_channels;
+            let channels = start..axes.channels.min(start + self.unit_channels);
+            let first = sample * axes.groups;
+            let statistics = first + channels.start / group_size..first + channels.end / group_size;
+            Unit { sample, chunk, channels, statistics }
+        })
+    }
+
+    /// It may be empty.
+    pub fn piece(&self, unit: &Unit, index: usize) -> Piece {
+        let cut = |whole: Range<usize>, step: usize| {
+            let steps = even_part(whole.len().div_ceil(step), self.pieces, index);
+            let at = |steps: usize| whole.end.min(whole.start + steps * step);
+            at(steps.start)..at(steps.end)
+        };
+        let (outer, inner) = (self.view.outer(unit.sample), 0..self.view.axes.inner);
+        match (self.pieces, self.splits_inner) {
+            (1, _) => Piece { outer, inner },
+            (_, true) => Piece { outer, inner: cut(inner, 4 * LANES) },
+            (_, false) => Piece { outer: cut(outer, self.fold), inner },
+        }
+    }
+
+    /// The longest `inner` of any piece.
+    pub fn piece_width(&self) -> usize {
+        let inner = self.view.axes.inner;
+        if self.splits_inner { inner.div_ceil(self.pieces) + 4 * LANES } else { inner }
+    }
+
+    /// Whether `workers` do better to share each unit's pieces, at the price of a second parallel
+    /// pass that finds less in the cache. The result is the same.
+    pub fn shares_pieces(&self, workers: usize) -> bool {
+        let tasks = self.tasks();
+        let uneven = self.view.offsets.is_some() && tasks < 4 * workers;
+        self.pieces > 1
+            && workers > 1
+            && (uneven || tasks.next_multiple_of(workers) * 4 > tasks * 5)
+    }
+}
+
+fn unit_channels(problem: &Problem, walk: Walk, outer: usize, size: usize) -> usize {
+    let (view, axes) = (problem.view, problem.view.axes);
+    if axes.strided_groups {
+        return axes.channels;
+    }
+    let channel_bytes = outer * axes.inner * size;
+    let cached = tune("UNIT", UNIT_BYTES) / channel_bytes;
+    let mut step = problem.slot_dim.unwrap_or(view.group_size());
+    let most = match walk {
+        Walk::Planes => cached.min(TABLE_LEN),
+        // Several rows share the cost of moving their column sums to f64.
+        Walk::Rows => (cached / 2).max((2 * cached).min(8)).min(TABLE_LEN / 4),
+        Walk::Columns => {
+            // Strips start on whole vectors.
+            step *= LANES >> (step * axes.inner).trailing_zeros().min(LANES.ilog2());
+            let narrowest = (tune("STRIP", STRIP_BYTES) / size).div_ceil(axes.inner);
+            let widest = tune("TABLE", TABLE_LEN) / axes.inner;
+            if narrowest * channel_bytes <= tune("CACHED", CACHED_BYTES) {
+                cached.max(narrowest).min(widest)
+            } else {
+                widest
+            }
+        }
+    };
+    if most >= axes.channels {
+        return axes.channels;
+    }
+    // An even number of units shares out better.
+    let units = axes.channels.div_ceil(most.max(1)).next_multiple_of(2);
+    axes.channels.div_ceil(units).next_multiple_of(step).min(axes.channels)
+}
+
+/// The rows to join so that they fill whole vectors and outweigh the work of starting a row.
+fn fold(width: usize, rows: usize) -> usize {
+    let whole = LANES >> width.trailing_zeros().min(LANES.ilog2());
+    let fold =
+        tune("FOLD", FOLDED_WIDTH).div_ceil(width).min(rows / 64).max(1).next_multiple_of(whole);
+    if fold * width <= 2 * TABLE_LEN && rows >= 8 * fold { fold } else { 1 }
+}
+
+fn floor_power_of_two(value: usize) -> usize {
+    1 << value.max(1).ilog2()
+}

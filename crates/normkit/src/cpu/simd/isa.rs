@@ -1,0 +1,111 @@
+//! What each instruction set adds to `fearless_simd`: half types and partial vectors.
+
+use std::mem::MaybeUninit;
+
+use fearless_simd::prelude::*;
+
+use super::SimdLevel;
+
+/// A value of this type proves that the processor has the instruction set.
+pub trait Isa: Simd {
+    /// As many 16-bit values as a vector has `f32` lanes.
+    type Halves: Copy;
+
+    /// Whether instructions have the VEX encoding, which is slow to mix with the older one.
+    const VEX: bool = false;
+
+    fn widen(self, halves: Self::Halves) -> Self::u32s;
+
+    /// Each lane must fit in 16 bits.
+    fn narrow(self, lanes: Self::u32s) -> Self::Halves;
+
+    #[inline(always)]
+    fn f16_to_f32(self, halves: Self::Halves) -> Self::f32s {
+        const EXPONENT: u32 = 0x7c00 << 13;
+        const REBIAS: u32 = (127 - 15) << 23;
+        const SMALLEST_NORMAL: u32 = REBIAS + (1 << 23);
+        let bits = self.widen(halves);
+        let magnitude = (bits & 0x7fff) << 13;
+        let exponent = magnitude & EXPONENT;
+        // A subnormal gets a leading one, which the subtraction takes off again.
+        let subnormal =
+            Self::f32s::from_bits(magnitude + SMALLEST_NORMAL) - f32::from_bits(SMALLEST_NORMAL);
+        let finite = exponent.simd_eq(0).select(subnormal.to_bits(), magnitude + REBIAS);
+        let magnitude = exponent.simd_eq(EXPONENT).select(magnitude | 0x7f80_0000, finite);
+        Self::f32s::from_bits(magnitude | ((bits & 0x8000) << 16))
+    }
+
+    /// Rounds to nearest, ties to even.
+    #[inline(always)]
+    fn f32_to_f16(self, values: Self::f32s) -> Self::Halves {
+        const REBIAS: u32 = (127 - 15) << 23;
+        let magnitude = values.abs();
+        let bits = magnitude.to_bits();
+        let normal = (bits - REBIAS + 0xfff + ((bits >> 13) & 1)) >> 13;
+        // The last place of 0.5 is an f16 subnormal's, so the addition does the rounding.
+        let subnormal = (magnitude + 0.5).to_bits() - 0.5f32.to_bits();
+        let half = magnitude.simd_lt(1.0 / 16384.0).select(subnormal, normal);
+        let half = magnitude.simd_ge(65536.0).select(Self::u32s::splat(self, 0x7c00), half);
+        let half = magnitude.is_nan().select(Self::u32s::splat(self, 0x7e00), half);
+        self.narrow(half | ((values.to_bits() >> 16) & 0x8000))
+    }
+
+    /// Reads the first `bytes` of an `R`, which is a vector or [`Self::Halves`]; the rest is zeros.
+    ///
+    /// # Safety
+    ///
+    /// `bytes` is even, above 0 and below the size of `R`, and that many can be read at `from`.
+    #[inline(always)]
+    unsafe fn read_first<R: Copy>(self, from: *const u8, bytes: usize) -> R {
+        let mut raw = MaybeUninit::<R>::zeroed();
+        // SAFETY: both ends have room for `bytes`, and any bits are a valid `R`.
+        unsafe {
+            super::memory::copy_short::<Self>(from, raw.as_mut_ptr().cast(), bytes, false);
+            raw.assume_init()
+        }
+    }
+}
+
+/// Work that is compiled once for each instruction set.
+pub trait OnIsa {
+    fn run<S: Isa>(self, isa: S);
+}
+
+/// Runs `work` at `level`, which must be available.
+#[inline]
+pub fn dispatch(level: SimdLevel, work: impl OnIsa) {
+    const CHECKED: &str = "an engine only holds an available level";
+    let found = fearless_simd::Level::new();
+    #[cfg(target_arch = "x86_64")]
+    match level {
+        #[cfg(not(quick))]
+        SimdLevel::Avx512 => work.run(found.as_avx512().expect(CHECKED)),
+        SimdLevel::Avx2 => work.run(found.as_avx2().expect(CHECKED)),
+        #[cfg(not(quick))]
+        _ => work.run(found.as_sse2().expect(CHECKED)),
+        #[cfg(quick)]
+        _ => {}
+    }
+    #[cfg(target_arch = "aarch64")]
+    work.run(found.as_neon().filter(|_| level == SimdLevel::Neon).expect(CHECKED));
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    {
+        assert_eq!(level, SimdLevel::Portable, "{CHECKED}, not {found:?}");
+        work.run(fearless_simd::Fallback::new());
+    }
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+impl Isa for fearless_simd::Fallback {
+    type Halves = [u16; 4];
+
+    #[inline(always)]
+    fn widen(self, halves: Self::Halves) -> Self::u32s {
+        halves.map(u32::from).simd_into(self)
+    }
+
+    #[inline(always)]
+    fn narrow(self, lanes: Self::u32s) -> Self::Halves {
+        (*lanes).map(|lane| lane as u16)
+    }
+}

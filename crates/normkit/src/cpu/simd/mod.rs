@@ -1,0 +1,23 @@
+//! Vectors. Only this module knows `fearless_simd` and the instruction sets.
+//!
+//! Everything that a kernel calls is `#[inline(always)]`: it takes its instruction set from the
+//! function that it lands in.
+
+#[cfg(target_arch = "aarch64")]
+mod arm;
+mod isa;
+mod level;
+mod memory;
+mod pack;
+mod real;
+mod storage;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+pub use level::SimdLevel;
+
+pub(super) use isa::{Isa, OnIsa, dispatch};
+pub(super) use memory::{CACHE_LINE, STREAM_ALIGNMENT, finish_streaming, prefetch, write_first};
+pub(super) use pack::{Pack, PackMask, Vector, each};
+pub(super) use real::{OnStorage, Real};
+pub(super) use storage::Storage;

@@ -1,0 +1,126 @@
+//! Moving each element type between memory and vectors.
+
+use fearless_simd::prelude::*;
+use half::{bf16, f16};
+
+use super::{Isa, Real, Vector, write_first};
+use crate::problem::Element;
+
+pub trait Storage: Element {
+    type Real: Real;
+
+    /// One vector's worth of elements, as they lie in memory.
+    type Raw<S: Isa>: Copy;
+
+    fn decode<S: Isa>(isa: S, raw: Self::Raw<S>) -> Vector<S, Self::Real>;
+
+    fn encode<S: Isa>(isa: S, values: Vector<S, Self::Real>) -> Self::Raw<S>;
+
+    /// This value, without the processor detection that `half` does on each conversion.
+    fn to_real(self) -> Self::Real;
+
+    /// Loads `count` elements, from 1 to a whole vector; the other lanes are 0.
+    ///
+    /// # Safety
+    ///
+    /// That many elements can be read at `from`.
+    #[inline(always)]
+    unsafe fn load<S: Isa>(isa: S, from: *const Self, count: usize) -> Vector<S, Self::Real> {
+        // SAFETY: the caller's promise; any bits are a valid `Raw`.
+        let raw = unsafe {
+            if count == Vector::<S, Self::Real>::LEN {
+                from.cast::<Self::Raw<S>>().read_unaligned()
+            } else {
+                isa.read_first(from.cast(), count * size_of::<Self>())
+            }
+        };
+        Self::decode(isa, raw)
+    }
+
+    /// Stores the first `count` lanes.
+    ///
+    /// # Safety
+    ///
+    /// As [`write_first`], for that many elements.
+    #[inline(always)]
+    unsafe fn store<S: Isa>(
+        to: *mut Self,
+        values: Vector<S, Self::Real>,
+        count: usize,
+        stream: bool,
+    ) {
+        let raw = Self::encode(values.token(), values);
+        // SAFETY: the caller's promise.
+        unsafe { write_first::<S, _>(to.cast(), raw, count * size_of::<Self>(), stream) }
+    }
+}
+
+macro_rules! stored_as_computed {
+    ($($real:ty),*) => {$(
+        impl Storage for $real {
+            type Real = Self;
+            type Raw<S: Isa> = Vector<S, Self>;
+
+            #[inline(always)]
+            fn decode<S: Isa>(_: S, raw: Vector<S, Self>) -> Vector<S, Self> {
+                raw
+            }
+
+            #[inline(always)]
+            fn encode<S: Isa>(_: S, values: Vector<S, Self>) -> Vector<S, Self> {
+                values
+            }
+
+            #[inline(always)]
+            fn to_real(self) -> Self {
+                self
+            }
+        }
+    )*};
+}
+
+stored_as_computed!(f32, f64);
+
+impl Storage for f16 {
+    type Real = f32;
+    type Raw<S: Isa> = S::Halves;
+
+    #[inline(always)]
+    fn decode<S: Isa>(isa: S, raw: S::Halves) -> S::f32s {
+        isa.f16_to_f32(raw)
+    }
+
+    #[inline(always)]
+    fn encode<S: Isa>(isa: S, values: S::f32s) -> S::Halves {
+        isa.f32_to_f16(values)
+    }
+
+    #[inline(always)]
+    fn to_real(self) -> f32 {
+        self.to_f32_const()
+    }
+}
+
+impl Storage for bf16 {
+    type Real = f32;
+    type Raw<S: Isa> = S::Halves;
+
+    #[inline(always)]
+    fn decode<S: Isa>(isa: S, raw: S::Halves) -> S::f32s {
+        S::f32s::from_bits(isa.widen(raw) << 16)
+    }
+
+    #[inline(always)]
+    fn encode<S: Isa>(isa: S, values: S::f32s) -> S::Halves {
+        let bits = values.to_bits();
+        let rounded = bits + 0x7fff + ((bits >> 16) & 1);
+        // Rounding could carry a NaN's payload into infinity or zero; all ones stays NaN.
+        let nan: S::u32s = values.is_nan().to_vector().bitcast();
+        isa.narrow((rounded | nan) >> 16)
+    }
+
+    #[inline(always)]
+    fn to_real(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+}

@@ -1,0 +1,124 @@
+//! [`Isa`] for x86-64. Each `unsafe` intrinsic is one that the token in `self` vouches for.
+
+use std::arch::x86_64::*;
+use std::mem::transmute_copy;
+
+use fearless_simd::SimdInto;
+use fearless_simd::x86::{Avx2, Avx512, Sse2};
+
+use super::Isa;
+
+impl Isa for Sse2 {
+    type Halves = i64;
+
+    #[inline(always)]
+    fn widen(self, halves: i64) -> Self::u32s {
+        // SAFETY: SSE2.
+        unsafe { _mm_unpacklo_epi16(_mm_cvtsi64_si128(halves), _mm_setzero_si128()) }
+            .simd_into(self)
+    }
+
+    #[inline(always)]
+    fn narrow(self, lanes: Self::u32s) -> i64 {
+        // SAFETY: SSE2.
+        unsafe {
+            // The only pack saturates as signed, so the lanes are sign-extended first.
+            let signed = _mm_srai_epi32::<16>(_mm_slli_epi32::<16>(lanes.into()));
+            _mm_cvtsi128_si64(_mm_packs_epi32(signed, signed))
+        }
+    }
+}
+
+impl Isa for Avx2 {
+    type Halves = __m128i;
+
+    const VEX: bool = true;
+
+    #[inline(always)]
+    fn widen(self, halves: __m128i) -> Self::u32s {
+        // SAFETY: AVX2.
+        unsafe { _mm256_cvtepu16_epi32(halves) }.simd_into(self)
+    }
+
+    #[inline(always)]
+    fn narrow(self, lanes: Self::u32s) -> __m128i {
+        let lanes: __m256i = lanes.into();
+        // SAFETY: AVX2.
+        unsafe {
+            _mm_packus_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256::<1>(lanes))
+        }
+    }
+
+    #[inline(always)]
+    fn f16_to_f32(self, halves: __m128i) -> Self::f32s {
+        // SAFETY: the AVX2 level includes F16C.
+        unsafe { _mm256_cvtph_ps(halves) }.simd_into(self)
+    }
+
+    #[inline(always)]
+    fn f32_to_f16(self, values: Self::f32s) -> __m128i {
+        // SAFETY: the AVX2 level includes F16C.
+        unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values.into()) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_first<R: Copy>(self, from: *const u8, bytes: usize) -> R {
+        // SAFETY: AVX2; masked lanes are not read, and `R` is one of the two register sizes.
+        unsafe {
+            let words = _mm256_set1_epi32((bytes / 4) as i32);
+            let wanted = _mm256_cmpgt_epi32(words, _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+            if size_of::<R>() == 32 {
+                return transmute_copy(&_mm256_maskload_epi32(from.cast(), wanted));
+            }
+            // Masks work on 32 bits, so an odd last half is merged in on its own.
+            let pairs = _mm_maskload_epi32(from.cast(), _mm256_castsi256_si128(wanted));
+            let last = _mm_set1_epi16(from.add(bytes - 2).cast::<i16>().read_unaligned());
+            let last_index = _mm_set1_epi16((bytes / 2 - 1) as i16);
+            let is_last = _mm_cmpeq_epi16(last_index, _mm_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7));
+            transmute_copy(&_mm_blendv_epi8(pairs, last, is_last))
+        }
+    }
+}
+
+impl Isa for Avx512 {
+    type Halves = __m256i;
+
+    const VEX: bool = true;
+
+    #[inline(always)]
+    fn widen(self, halves: __m256i) -> Self::u32s {
+        // SAFETY: AVX-512.
+        unsafe { _mm512_cvtepu16_epi32(halves) }.simd_into(self)
+    }
+
+    #[inline(always)]
+    fn narrow(self, lanes: Self::u32s) -> __m256i {
+        // SAFETY: AVX-512.
+        unsafe { _mm512_cvtepi32_epi16(lanes.into()) }
+    }
+
+    #[inline(always)]
+    fn f16_to_f32(self, halves: __m256i) -> Self::f32s {
+        // SAFETY: AVX-512.
+        unsafe { _mm512_cvtph_ps(halves) }.simd_into(self)
+    }
+
+    #[inline(always)]
+    fn f32_to_f16(self, values: Self::f32s) -> __m256i {
+        // SAFETY: AVX-512.
+        unsafe { _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values.into()) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_first<R: Copy>(self, from: *const u8, bytes: usize) -> R {
+        let wanted = (1u64 << bytes) - 1;
+        // SAFETY: AVX-512; masked bytes are not read, and `R` is one of the two register sizes.
+        unsafe {
+            if size_of::<R>() == 64 {
+                transmute_copy(&_mm512_maskz_loadu_epi8(wanted, from.cast()))
+            } else {
+                transmute_copy(&_mm256_maskz_loadu_epi8(wanted as u32, from.cast()))
+            }
+        }
+    }
+}
