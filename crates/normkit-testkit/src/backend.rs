@@ -1,0 +1,127 @@
+//! What runs a case, and how the CPU engine does.
+
+use normkit::{Backward, Engine, Forward, Norm, Result, Saved, Summary};
+
+use crate::{Case, Inputs, Operation, Outputs, Statistics, Tensor};
+
+/// Something that computes norms.
+pub trait Backend {
+    /// Runs the case's passes, and fills every buffer in `outputs`.
+    fn run(&mut self, case: &Case, inputs: &Inputs, outputs: &mut Outputs) -> Result<()>;
+}
+
+impl Backend for Engine {
+    fn run(&mut self, case: &Case, inputs: &Inputs, outputs: &mut Outputs) -> Result<()> {
+        if let Some(draws) = &mut outputs.noise {
+            // Where `xh` is 0 the output is the shift, and where it is 1, the shift plus the gain.
+            let channels = draws.size()[1];
+            let (zeros, ones) = (vec![0.0; channels], vec![1.0; channels]);
+            let xh = [&zeros[..], &ones].concat();
+            let probe = Norm::sparse(2, channels)?.eps(0.0).noise(case.noise, case.seed);
+            probe.forward(self, Forward::new(&xh, draws.output()).given(&zeros, &ones))?;
+            (0..channels).for_each(|at| draws.set(1, at, draws.get(1, at) - draws.get(0, at)));
+        }
+        CpuCall::new(case, inputs)?.run(self, outputs)
+    }
+}
+
+/// A case made ready for the CPU engine. Running it again allocates nothing of its own.
+pub struct CpuCall<'a> {
+    /// The norm, with the case's settings and parameters.
+    pub norm: Norm<'a>,
+    /// What the last forward pass kept for the backward pass.
+    pub saved: Saved,
+    case: &'a Case,
+    inputs: &'a Inputs,
+    increment: Summary,
+}
+
+impl<'a> CpuCall<'a> {
+    /// Describes the case to the library.
+    pub fn new(case: &'a Case, inputs: &'a Inputs) -> Result<Self> {
+        let (shape, layout) = (&case.in_memory_order(&case.shape), case.layout);
+        let [weight, bias, slopes] =
+            [&inputs.weight, &inputs.bias, &inputs.slopes].map(|at| at.as_ref().map(Tensor::input));
+        let mut norm = match case.operation {
+            Operation::Batch => Norm::batch(shape, layout),
+            Operation::Sparse => Norm::sparse(shape[0], shape[1]),
+            Operation::Folded => {
+                let (scale, offset) = weight.zip(bias).expect("a folded case has both parameters");
+                Norm::folded(shape, layout, scale, offset)
+            }
+            Operation::Data => Norm::data(shape, layout),
+            Operation::Group => Norm::group(shape, layout, case.groups),
+            Operation::Instance => Norm::instance(shape, layout),
+            Operation::Layer => Norm::layer(shape, case.normalized_axes),
+            Operation::Rms => Norm::rms(shape, case.normalized_axes),
+        }?
+        .eps(case.eps)
+        .activation(case.activation)
+        .unbiased(case.unbiased)
+        .strided_groups(case.strided_groups)
+        .noise(case.noise, case.seed)
+        .per_step(case.per_step);
+        if !case.remove_mean {
+            norm = norm.remove_mean(false);
+        }
+        norm = weight.into_iter().fold(norm, Norm::weight);
+        norm = bias.into_iter().fold(norm, Norm::bias);
+        norm = slopes.into_iter().fold(norm, Norm::prelu);
+        norm = case.offsets.as_deref().into_iter().try_fold(norm, Norm::offsets)?;
+        norm = case.slot_dim.into_iter().try_fold(norm, Norm::slots)?;
+        if let Some((mask, values)) = case.mask.as_ref().zip(inputs.mask.as_ref()) {
+            norm = norm.mask(values, &case.in_memory_order(&mask.shape))?;
+        }
+        Ok(Self { norm, saved: Saved::new(), case, inputs, increment: Summary::default() })
+    }
+
+    /// Runs the forward pass, and the backward pass if the case has one.
+    pub fn run(&mut self, engine: &mut Engine, outputs: &mut Outputs) -> Result<()> {
+        self.forward(engine, outputs)?;
+        self.inputs.dy.as_ref().map_or(Ok(()), |dy| self.backward(engine, dy, outputs))
+    }
+
+    fn forward(&mut self, engine: &mut Engine, outputs: &mut Outputs) -> Result<()> {
+        let (case, inputs, y) = (self.case, self.inputs, outputs.y.output());
+        let mut call =
+            if case.in_place { Forward::in_place(y) } else { Forward::new(inputs.x.input(), y) };
+        call = inputs.residual.iter().map(Tensor::input).fold(call, Forward::residual);
+        call = inputs.summary.iter().fold(call, Forward::summary);
+        match (case.statistics, &inputs.running, &mut outputs.running) {
+            (Statistics::Tracked(momentum, estimator), _, Some([mean, variance])) => {
+                call = call.track(mean.output(), variance.output(), momentum, estimator);
+            }
+            (Statistics::Given, Some([mean, variance]), _) => {
+                call = call.given(mean.input(), variance.input());
+            }
+            _ => {}
+        }
+        if case.increment {
+            call = call.increment(&mut self.increment);
+        }
+        if case.has_backward() {
+            call = call.save(&mut self.saved);
+        }
+        self.norm.forward(engine, call)?;
+        if let Some(table) = &mut outputs.increment {
+            let Summary { batch_size, batch_sum, batch_square_sum } = &self.increment;
+            for (row, part) in [batch_size, batch_sum, batch_square_sum].into_iter().enumerate() {
+                part.iter().enumerate().for_each(|(column, &value)| table.set(row, column, value));
+            }
+        }
+        Ok(())
+    }
+
+    fn backward(&self, engine: &mut Engine, dy: &Tensor, outputs: &mut Outputs) -> Result<()> {
+        let mut call = Backward::new(self.inputs.x.input(), dy.input(), &self.saved);
+        if self.case.activation.backward_needs_residual() {
+            call = self.inputs.residual.iter().map(Tensor::input).fold(call, Backward::residual);
+        }
+        call = outputs.dx.iter_mut().map(Tensor::output).fold(call, Backward::dx);
+        call = outputs.dresidual.iter_mut().map(Tensor::output).fold(call, Backward::dresidual);
+        call = outputs.dweight.iter_mut().map(Tensor::output).fold(call, Backward::dweight);
+        call = outputs.dbias.iter_mut().map(Tensor::output).fold(call, Backward::dbias);
+        call = outputs.dslopes.iter_mut().map(Tensor::output).fold(call, Backward::dslopes);
+        self.norm.backward(engine, call)
+    }
+}
