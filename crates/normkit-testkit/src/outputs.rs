@@ -110,4 +110,19 @@ impl Outputs {
             Quantity::Increment => self.increment.as_ref(),
         }
     }
+
+    /// The same buffer, to be written.
+    pub fn get_mut(&mut self, quantity: Quantity) -> Option<&mut Tensor> {
+        match quantity {
+            Quantity::Y => Some(&mut self.y),
+            Quantity::Dx => self.dx.as_mut(),
+            Quantity::Dresidual => self.dresidual.as_mut(),
+            Quantity::Dweight => self.dweight.as_mut(),
+            Quantity::Dbias => self.dbias.as_mut(),
+            Quantity::Dslopes => self.dslopes.as_mut(),
+            Quantity::RunningMean => self.running.as_mut().map(|[mean, _]| mean),
+            Quantity::RunningVar => self.running.as_mut().map(|[_, variance]| variance),
+            Quantity::Increment => self.increment.as_mut(),
+        }
+    }
 }

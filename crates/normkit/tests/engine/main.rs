@@ -1,0 +1,19 @@
+//! The slice interface against the test kit's reference, at every instruction set of this machine.
+//!
+//! `NORMKIT_TEST_EFFORT` scales the number of random cases, and `NORMKIT_TEST_SEED` is the first of
+//! their seeds. Under an emulator, set the effort to 0.1 and pass `--skip large`.
+
+mod activations;
+mod bad_calls;
+mod conformance;
+mod data_norm;
+mod folding;
+mod half_types;
+mod harness;
+mod huge;
+mod memory;
+mod noise;
+mod properties;
+mod running;
+mod stages;
+mod threads;
