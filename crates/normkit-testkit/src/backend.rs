@@ -1,6 +1,6 @@
 //! What runs a case, and how the CPU engine does.
 
-use normkit::{Backward, Engine, Forward, Norm, Result, Saved, Summary};
+use normkit::{Backward, Engine, Error, Forward, Norm, Result, Saved, Summary};
 
 use crate::{Case, Inputs, Operation, Outputs, Statistics, Tensor};
 
@@ -25,6 +25,32 @@ impl Backend for Engine {
     }
 }
 
+impl Case {
+    /// The norm with its sizes alone, or the error that they give. [`Inputs::of`] takes the sizes
+    /// on trust, so call this first on a case from outside.
+    pub fn outline(&self) -> Result<Norm<'_>> {
+        let (shape, layout) = (&self.in_memory_order(&self.shape), self.layout);
+        let norm = match self.operation {
+            Operation::Batch | Operation::Folded => Norm::batch(shape, layout),
+            Operation::Sparse => match shape[..] {
+                [sites, planes] => Norm::sparse(sites, planes),
+                _ => Err(Error::Invalid {
+                    argument: "shape",
+                    expected: "[sites, planes]".into(),
+                    found: format!("{:?}", self.shape),
+                }),
+            },
+            Operation::Data => Norm::data(shape, layout),
+            Operation::Group => Norm::group(shape, layout, self.groups),
+            Operation::Instance => Norm::instance(shape, layout),
+            Operation::Layer => Norm::layer(shape, self.normalized_axes),
+            Operation::Rms => Norm::rms(shape, self.normalized_axes),
+        }?;
+        let norm = self.offsets.as_deref().into_iter().try_fold(norm, Norm::offsets)?;
+        self.slot_dim.into_iter().try_fold(norm, Norm::slots)
+    }
+}
+
 /// A case made ready for the CPU engine. Running it again allocates nothing of its own.
 pub struct CpuCall<'a> {
     /// The norm, with the case's settings and parameters.
@@ -39,36 +65,27 @@ pub struct CpuCall<'a> {
 impl<'a> CpuCall<'a> {
     /// Describes the case to the library.
     pub fn new(case: &'a Case, inputs: &'a Inputs) -> Result<Self> {
-        let (shape, layout) = (&case.in_memory_order(&case.shape), case.layout);
         let [weight, bias, slopes] =
             [&inputs.weight, &inputs.bias, &inputs.slopes].map(|at| at.as_ref().map(Tensor::input));
-        let mut norm = match case.operation {
-            Operation::Batch => Norm::batch(shape, layout),
-            Operation::Sparse => Norm::sparse(shape[0], shape[1]),
-            Operation::Folded => {
-                let (scale, offset) = weight.zip(bias).expect("a folded case has both parameters");
-                Norm::folded(shape, layout, scale, offset)
+        let mut norm = match (case.operation, weight.zip(bias)) {
+            (Operation::Folded, Some((scale, offset))) => {
+                Norm::folded(&case.in_memory_order(&case.shape), case.layout, scale, offset)?
             }
-            Operation::Data => Norm::data(shape, layout),
-            Operation::Group => Norm::group(shape, layout, case.groups),
-            Operation::Instance => Norm::instance(shape, layout),
-            Operation::Layer => Norm::layer(shape, case.normalized_axes),
-            Operation::Rms => Norm::rms(shape, case.normalized_axes),
-        }?
-        .eps(case.eps)
-        .activation(case.activation)
-        .unbiased(case.unbiased)
-        .strided_groups(case.strided_groups)
-        .noise(case.noise, case.seed)
-        .per_step(case.per_step);
+            _ => case.outline()?,
+        };
+        norm = norm
+            .eps(case.eps)
+            .activation(case.activation)
+            .unbiased(case.unbiased)
+            .strided_groups(case.strided_groups)
+            .noise(case.noise, case.seed)
+            .per_step(case.per_step);
         if !case.remove_mean {
             norm = norm.remove_mean(false);
         }
         norm = weight.into_iter().fold(norm, Norm::weight);
         norm = bias.into_iter().fold(norm, Norm::bias);
         norm = slopes.into_iter().fold(norm, Norm::prelu);
-        norm = case.offsets.as_deref().into_iter().try_fold(norm, Norm::offsets)?;
-        norm = case.slot_dim.into_iter().try_fold(norm, Norm::slots)?;
         if let Some((mask, values)) = case.mask.as_ref().zip(inputs.mask.as_ref()) {
             norm = norm.mask(values, &case.in_memory_order(&mask.shape))?;
         }

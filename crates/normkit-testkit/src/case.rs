@@ -38,6 +38,11 @@ impl Operation {
         Self::Rms,
     ];
 
+    /// Its name in lower case.
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
     /// Whether it normalises trailing axes, and so has neither channels nor a layout.
     pub fn is_row_wise(self) -> bool {
         matches!(self, Self::Layer | Self::Rms)
