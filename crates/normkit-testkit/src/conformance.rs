@@ -151,16 +151,26 @@ impl List {
             ("dy", Placements { dy: late, ..dense }),
             ("outputs", Placements { y: late, dx: late, ..dense }),
         ] {
-            self.add(format!("misaligned {name}"), Case { placements, ..Case::new(Layer, &[9, 128]) });
+            self.add(
+                format!("misaligned {name}"),
+                Case { placements, ..Case::new(Layer, &[9, 128]) },
+            );
         }
         for padding in [0.0, f64::NAN] {
-            let mask = Some(Mask { shape: vec![1, 1, 6], pattern: MaskPattern::Prefix(0.5), padding });
-            self.add(format!("padding of {padding}"), Case { mask, ..on(Group, &[1, 1, 6], &[1.0, 2.0, 3.0]) })
-                .gives(Y, &[-1.22474, 0.0, 1.22474, 0.0, 0.0, 0.0]);
+            let mask =
+                Some(Mask { shape: vec![1, 1, 6], pattern: MaskPattern::Prefix(0.5), padding });
+            self.add(
+                format!("padding of {padding}"),
+                Case { mask, ..on(Group, &[1, 1, 6], &[1.0, 2.0, 3.0]) },
+            )
+            .gives(Y, &[-1.22474, 0.0, 1.22474, 0.0, 0.0, 0.0]);
         }
         let packed = on(Instance, &[3, 1], &[7.0, 1.0, 3.0]);
-        self.add("empty and one-row samples", Case { offsets: Some(vec![0, 0, 1, 1, 3, 3]), ..packed })
-            .gives(Y, &[0.0, -1.0, 1.0]);
+        self.add(
+            "empty and one-row samples",
+            Case { offsets: Some(vec![0, 0, 1, 1, 3, 3]), ..packed },
+        )
+        .gives(Y, &[0.0, -1.0, 1.0]);
     }
 
     fn state(&mut self) {
@@ -205,8 +215,12 @@ impl List {
         self.add(format!("constant data, {name}"), training(constant)).gives(Y, &[0.0; 500]);
         let long = of(Group, &[1, 8, 128, 128, 160], Distribution::Uniform { low: 0.0, high: 1.0 });
         self.add(format!("long sums, {name}"), long);
-        self.add(format!("odd volume, {name}"), of(Group, &[1, 5, 41, 41, 41], Distribution::STANDARD));
-        let offset = of(Group, &[2, 32, 24, 24], Distribution::Bell { mean: 100.0, deviation: 0.01 });
+        self.add(
+            format!("odd volume, {name}"),
+            of(Group, &[1, 5, 41, 41, 41], Distribution::STANDARD),
+        );
+        let offset =
+            of(Group, &[2, 32, 24, 24], Distribution::Bell { mean: 100.0, deviation: 0.01 });
         self.add(format!("large mean, {name}"), Case { groups: 8, ..offset });
         let outlier = of(Batch, &[4, 3, 50, 50], Distribution::OutlierFirst(1e6));
         self.add(format!("outlier first, {name}"), training(outlier));

@@ -36,7 +36,15 @@ impl<'a> Geometry<'a> {
         if case.operation.is_row_wise() {
             let (leading, trailing) = shape.split_at(shape.len() - case.normalized_axes);
             let (rows, width) = (leading.iter().product(), trailing.iter().product());
-            return Self { case, rows, width, parameters: width, statistics: rows, run: 1, groups: 1 };
+            return Self {
+                case,
+                rows,
+                width,
+                parameters: width,
+                statistics: rows,
+                run: 1,
+                groups: 1,
+            };
         }
         let (batch, channels, space) = (shape[0], shape[1], shape[2..].iter().product::<usize>());
         let (rows, run) = match case.layout {
@@ -54,7 +62,8 @@ impl<'a> Geometry<'a> {
     }
 
     fn is_per_sample(case: &Case) -> bool {
-        matches!(case.operation, Operation::Group | Operation::Instance) && case.uses_own_statistics()
+        matches!(case.operation, Operation::Group | Operation::Instance)
+            && case.uses_own_statistics()
     }
 
     fn sample(&self, row: usize) -> usize {
@@ -84,7 +93,14 @@ impl<'a> Geometry<'a> {
                 for step in 0..self.run {
                     let column = parameter * self.run + step;
                     let (index, position) = (row * self.width + column, row * self.run + step);
-                    visit(Site { index, row, column, position, parameter, statistic: first + group });
+                    visit(Site {
+                        index,
+                        row,
+                        column,
+                        position,
+                        parameter,
+                        statistic: first + group,
+                    });
                 }
             }
         }

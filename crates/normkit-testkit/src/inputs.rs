@@ -53,7 +53,9 @@ impl Inputs {
             weight: case.weight.as_ref().map(|of| maker.vector(of, dtype, count)).transpose()?,
             bias: case.bias.as_ref().map(|of| maker.vector(of, dtype, count)).transpose()?,
             slopes: has_slopes.then(|| maker.vector(&slopes, dtype, slope_count)).transpose()?,
-            running: (case.statistics != Statistics::Own).then(|| maker.running(dtype)).transpose()?,
+            running: (case.statistics != Statistics::Own)
+                .then(|| maker.running(dtype))
+                .transpose()?,
             summary: (case.operation == Operation::Data).then(|| maker.summary()).transpose()?,
             mask,
             live_positions: maker.live,

@@ -69,7 +69,8 @@ pub fn judge(case: &Case, inputs: &Inputs, outputs: &Outputs) -> Result<(), Fail
             let Expected { value, bound, .. } = expected;
             *count += 1;
             if *count == 1 {
-                *first = format!("[{row}, {column}] is {found:e}, not {value:e} within {bound:.1e}");
+                *first =
+                    format!("[{row}, {column}] is {found:e}, not {value:e} within {bound:.1e}");
             }
         }
     });

@@ -71,7 +71,11 @@ pub fn random_settings(seed: u64, case: Case) -> Case {
         dtype,
         parameter_dtype: dice.pick(&[dtype, DType::F32]),
         layout: dice.pick(&[Layout::ChannelsFirst, Layout::ChannelsLast]),
-        activation: if dice.chance(0.3) { dice.pick(&ACTIVATIONS[..2]) } else { dice.pick(&ACTIVATIONS) },
+        activation: if dice.chance(0.3) {
+            dice.pick(&ACTIVATIONS[..2])
+        } else {
+            dice.pick(&ACTIVATIONS)
+        },
         shared_slope: dice.chance(0.3),
         eps: dice.pick(&[1e-5, 1e-5, 1e-3, 1e-9]),
         in_place: dice.chance(0.15),
@@ -141,7 +145,8 @@ impl Dice {
             Operation::Sparse if case.uses_own_statistics() && self.chance(0.3) => case.noise = 0.2,
             Operation::Data => (case.increment, case.per_step) = (self.chance(0.8), self.0.bool()),
             Operation::Group => {
-                (case.groups, case.strided_groups) = (self.divisor(case.shape[1]), self.chance(0.3));
+                (case.groups, case.strided_groups) =
+                    (self.divisor(case.shape[1]), self.chance(0.3));
             }
             Operation::Layer | Operation::Rms => {
                 case.normalized_axes = self.0.usize(1..=(case.shape.len() - 1).max(1));
@@ -164,7 +169,10 @@ impl Dice {
             let padding = self.pick(&[f64::NAN, f64::NAN, f64::INFINITY, 0.0]);
             case.mask = Some(Mask { shape, pattern, padding });
         }
-        if matches!(operation, Operation::Group | Operation::Instance) && is_matrix && self.chance(0.8) {
+        if matches!(operation, Operation::Group | Operation::Instance)
+            && is_matrix
+            && self.chance(0.8)
+        {
             let rows = case.shape[0];
             let mut offsets = vec![0, rows];
             for _ in 0..self.0.usize(..8) {

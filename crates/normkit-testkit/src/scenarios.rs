@@ -13,7 +13,11 @@ pub type Scenario = fn(&mut Engine) -> Result<(), Failure>;
 pub const SCENARIOS: [(&str, Scenario); 3] =
     [("short buffers", short_buffers), ("empty shard", empty_shard), ("fold axis", fold_axis)];
 
-fn expect<T: PartialEq + std::fmt::Debug>(what: &str, found: T, expected: T) -> Result<(), Failure> {
+fn expect<T: PartialEq + std::fmt::Debug>(
+    what: &str,
+    found: T,
+    expected: T,
+) -> Result<(), Failure> {
     let wrong = || Failure::Wrong(format!("{what} is {found:?}, not {expected:?}"));
     (found == expected).then_some(()).ok_or_else(wrong)
 }

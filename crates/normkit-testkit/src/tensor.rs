@@ -65,7 +65,8 @@ impl Tensor {
 
     /// One dense row of these values, rounded to `dtype`.
     pub fn from_values(dtype: DType, values: &[f64]) -> Result<Self> {
-        let mut row = Self::new(dtype, [1, values.len()], Placement::default(), Self::OUTPUT_GUARD)?;
+        let mut row =
+            Self::new(dtype, [1, values.len()], Placement::default(), Self::OUTPUT_GUARD)?;
         values.iter().enumerate().for_each(|(column, &value)| row.set(0, column, value));
         Ok(row)
     }

@@ -152,7 +152,9 @@ fn a_mean_that_f64_cannot_hold_costs_no_accuracy() {
         ..Case::new(Operation::Layer, &[300_000])
     };
     let y = check(&mut Exact, &case).unwrap().y;
-    assert!((y.get(0, 0) + 0.5f64.sqrt()).abs() < 1e-15 && (y.get(0, 2) - 2f64.sqrt()).abs() < 1e-15);
+    assert!(
+        (y.get(0, 0) + 0.5f64.sqrt()).abs() < 1e-15 && (y.get(0, 2) - 2f64.sqrt()).abs() < 1e-15
+    );
 }
 
 #[test]
@@ -165,7 +167,8 @@ fn the_judge_accepts_exact_results_and_refuses_each_wrong_one() {
         evaluate(&case, &inputs, &outputs, |quantity, place, Expected { value, bound, .. }| {
             let Some(dtype) = outputs.get(quantity).map(Tensor::dtype) else { return };
             if place == [0, 0] && outputs.get(quantity).unwrap().get(0, 0).is_finite() {
-                let error = 1.1 * bound + 2.0 * unit_in_last_place(dtype, value.abs() + 2.0 * bound);
+                let error =
+                    1.1 * bound + 2.0 * unit_in_last_place(dtype, value.abs() + 2.0 * bound);
                 let mut wrong = outputs.clone();
                 wrong.get_mut(quantity).unwrap().set(0, 0, value - error.copysign(value));
                 assert!(judge(&case, &inputs, &wrong).is_err(), "{quantity:?}: {case:?}");
@@ -176,7 +179,8 @@ fn the_judge_accepts_exact_results_and_refuses_each_wrong_one() {
 
 #[test]
 fn the_judge_sees_a_write_between_rows() {
-    let placements = Placements { y: Placement { start: 1, gap: Some(1) }, ..Placements::default() };
+    let placements =
+        Placements { y: Placement { start: 1, gap: Some(1) }, ..Placements::default() };
     let case = Case { placements, ..Case::new(Operation::Layer, &[2, 3]) };
     let inputs = Inputs::of(&case).unwrap();
     let mut outputs = run(&mut Exact, &case, &inputs).unwrap();
@@ -198,7 +202,9 @@ fn either_slope_is_right_at_a_kink_if_both_passes_agree() {
     };
     let inputs = Inputs::of(&case).unwrap();
     let mut outputs = Outputs::blank(&case, &inputs).unwrap();
-    for (y, dx, right) in [(1e-7, 1.0, true), (0.0, 0.0, true), (1e-7, 0.0, false), (0.0, 1.0, false)] {
+    for (y, dx, right) in
+        [(1e-7, 1.0, true), (0.0, 0.0, true), (1e-7, 0.0, false), (0.0, 1.0, false)]
+    {
         outputs.y.set(0, 0, y);
         outputs.get_mut(Quantity::Dx).unwrap().set(0, 0, dx);
         assert_eq!(judge(&case, &inputs, &outputs).is_ok(), right, "y {y}, dx {dx}");

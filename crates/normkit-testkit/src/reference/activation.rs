@@ -101,7 +101,9 @@ pub fn kinks(activation: Activation) -> impl Iterator<Item = f64> {
             [Some(0.0), None]
         }
         Activation::ClampedRelu(max) => [Some(0.0), Some(max)],
-        Activation::HardSigmoid { alpha, beta } => [Some(-beta / alpha), Some((1.0 - beta) / alpha)],
+        Activation::HardSigmoid { alpha, beta } => {
+            [Some(-beta / alpha), Some((1.0 - beta) / alpha)]
+        }
         Activation::HardSwish => [Some(-3.0), Some(3.0)],
         _ => [None, None],
     };

@@ -54,7 +54,8 @@ impl Reference<'_> {
             visit(Quantity::Y, place, output);
             visit(Quantity::Dresidual, place, g);
 
-            let (channel, totals) = (self.channels[site.parameter], &mut parameters[site.parameter]);
+            let (channel, totals) =
+                (self.channels[site.parameter], &mut parameters[site.parameter]);
             totals.bias.add(g, 1.0);
             totals.weight.add(g, channel.gain * point.xh);
             if channel.shift != 0.0 {
@@ -89,7 +90,8 @@ impl Reference<'_> {
     #[inline]
     fn input_gradient(&self, site: Site, dy: &Tensor, totals: [Total; 2]) -> Option<Expected> {
         let point = self.point(site)?;
-        let (statistic, channel) = (&self.statistics[site.statistic], self.channels[site.parameter]);
+        let (statistic, channel) =
+            (&self.statistics[site.statistic], self.channels[site.parameter]);
         let ([mean, variance], r) = (totals.map(Total::expected), statistic.inverse_deviation);
         let g = self.inner_gradient(site, &point, dy.get(site.row, site.column));
         let mut dx = Total::default();

@@ -187,9 +187,11 @@ impl<'a> Reference<'a> {
     #[inline]
     fn point(&self, site: Site) -> Option<Point> {
         let x = self.live(site)?;
-        let (statistic, channel) = (&self.statistics[site.statistic], self.channels[site.parameter]);
+        let (statistic, channel) =
+            (&self.statistics[site.statistic], self.channels[site.parameter]);
         let xh = statistic.mean.taken_from(x) * statistic.inverse_deviation;
-        let residual = self.inputs.residual.as_ref().map_or(0.0, |at| at.get(site.row, site.column));
+        let residual =
+            self.inputs.residual.as_ref().map_or(0.0, |at| at.get(site.row, site.column));
         let Channel { weight, bias, slope, gain, shift } = channel;
         let terms = [weight * gain * xh, weight * shift, bias, residual];
         let z = terms.iter().sum();

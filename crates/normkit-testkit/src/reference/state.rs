@@ -7,7 +7,10 @@ use crate::judge::largest;
 use crate::{Quantity, Statistics};
 
 impl Reference<'_> {
-    pub(super) fn running_statistics(&self, visit: &mut impl FnMut(Quantity, [usize; 2], Expected)) {
+    pub(super) fn running_statistics(
+        &self,
+        visit: &mut impl FnMut(Quantity, [usize; 2], Expected),
+    ) {
         let (Statistics::Tracked(momentum, estimator), Some([means, variances])) =
             (self.case.statistics, &self.inputs.running)
         else {
@@ -40,10 +43,15 @@ impl Reference<'_> {
 
             let offers = samples.iter().filter(|sample| sample.count > 0.0 && self.removes_mean);
             let offers = offers.map(|sample| {
-                let (mean, deviation) = (sample.mean.value(), (sample.square_sum / sample.count).sqrt());
+                let (mean, deviation) =
+                    (sample.mean.value(), (sample.square_sum / sample.count).sqrt());
                 (mean, mean.abs().max(deviation))
             });
-            visit(Quantity::RunningMean, [0, channel], blend(means.get(0, channel), offers.collect()));
+            visit(
+                Quantity::RunningMean,
+                [0, channel],
+                blend(means.get(0, channel), offers.collect()),
+            );
 
             let offers = samples.iter().filter(|sample| sample.count > 1.0).map(|sample| {
                 let lost = f64::from(estimator == Estimator::Unbiased);
@@ -72,7 +80,8 @@ impl Reference<'_> {
                 (None, false) => (1.0, count),
             };
             let spread = squares / divisor + eps_count * self.case.eps;
-            let parts = [(count / divisor, 0.0), (sum / divisor, magnitude / divisor), (spread, spread)];
+            let parts =
+                [(count / divisor, 0.0), (sum / divisor, magnitude / divisor), (spread, spread)];
             for (row, (value, magnitude)) in parts.into_iter().enumerate() {
                 let expected = Expected { value, bound: self.tolerance * magnitude, instead: None };
                 visit(Quantity::Increment, [row, column], expected);

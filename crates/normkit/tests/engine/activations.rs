@@ -12,7 +12,8 @@ use crate::harness::{assert_correct, assert_each};
 /// The folded form as a bare activation, down a column, along a row and along a plane.
 fn bare(points: impl Fn(Activation) -> Vec<f64>) -> Vec<Case> {
     let mut cases = Vec::new();
-    for (activation, dtype) in ACTIVATIONS.into_iter().flat_map(|at| DType::ALL.map(|of| (at, of))) {
+    for (activation, dtype) in ACTIVATIONS.into_iter().flat_map(|at| DType::ALL.map(|of| (at, of)))
+    {
         let points = points(activation);
         for shape in [[points.len(), 1, 1], [1, points.len(), 1], [1, 1, points.len()]] {
             cases.push(Case {
@@ -39,7 +40,8 @@ fn assert_values_and_slopes(cases: Vec<Case>) {
         let results = outputs.y.values().zip(outputs.dx.as_ref().unwrap().values());
         for (z, (y, dx)) in inputs.x.values().zip(results) {
             let is_right = |found: f64, exact: f64| {
-                let bound = tolerance(dtype) * exact.abs().max(1.0) + unit_in_last_place(dtype, exact);
+                let bound =
+                    tolerance(dtype) * exact.abs().max(1.0) + unit_in_last_place(dtype, exact);
                 found == normkit_testkit::Tensor::round(dtype, exact)
                     || (exact.is_finite() && (found - exact).abs() <= bound)
                     || (found.is_nan() && z.abs() > 1e15)

@@ -5,8 +5,8 @@ use std::fmt::Debug;
 use normkit::Layout::{ChannelsFirst, ChannelsLast};
 use normkit::{
     Activation, Backward, DType, Engine, Error, Estimator, Folding, Forward, Input, Moments,
-    Momentum, Norm, Output, Result, Saved, SimdLevel, Summary, WeightLayout, f16, fold_into_weights,
-    update,
+    Momentum, Norm, Output, Result, Saved, SimdLevel, Summary, WeightLayout, f16,
+    fold_into_weights, update,
 };
 
 const X: [f32; 12] = [1.0, 2.0, 3.0, 4.0, 0.0, 5.0, 7.0, 1.0, 9.0, 3.0, 3.0, 8.0];
@@ -14,8 +14,14 @@ const X: [f32; 12] = [1.0, 2.0, 3.0, 4.0, 0.0, 5.0, 7.0, 1.0, 9.0, 3.0, 3.0, 8.0
 #[track_caller]
 fn assert_names<T: Debug>(outcome: Result<T>, argument: &str, values: &[&str]) {
     let error = outcome.unwrap_err();
-    assert!(matches!(error, Error::Invalid { argument: named, .. } if named == argument), "{error}");
-    assert!(values.iter().all(|value| error.to_string().contains(value)), "{error} lacks {values:?}");
+    assert!(
+        matches!(error, Error::Invalid { argument: named, .. } if named == argument),
+        "{error}"
+    );
+    assert!(
+        values.iter().all(|value| error.to_string().contains(value)),
+        "{error} lacks {values:?}"
+    );
 }
 
 /// Everything that a call on a 3 x 4 matrix can write.
@@ -59,7 +65,11 @@ fn data<'a>() -> Norm<'a> {
 
 /// Makes the bad call after a good one, and checks that the engine still gives the good result.
 #[track_caller]
-fn refused(argument: &str, values: &[&str], call: impl FnOnce(&mut Engine, &mut State) -> Result<()>) {
+fn refused(
+    argument: &str,
+    values: &[&str],
+    call: impl FnOnce(&mut Engine, &mut State) -> Result<()>,
+) {
     let (mut engine, mut state) = (Engine::new(), State::default());
     batch().forward(&mut engine, state.step()).unwrap();
     let good = std::mem::replace(&mut state.tensor, [77.0; 12]);
@@ -95,7 +105,11 @@ fn groups_and_slots_that_do_not_divide() {
         assert_names(Norm::group(&[3, 4], ChannelsFirst, count), "groups", &["4", &found]);
         assert_names(data().slots(count), "slot_dim", &["4", &found]);
     }
-    assert_names(Norm::data(&[3, 4, 2], ChannelsFirst).unwrap().slots(2), "slot_dim", &["[3, 4, 2]"]);
+    assert_names(
+        Norm::data(&[3, 4, 2], ChannelsFirst).unwrap().slots(2),
+        "slot_dim",
+        &["[3, 4, 2]"],
+    );
     assert_names(batch().slots(2), "slot_dim", &["Batch"]);
 }
 
@@ -121,7 +135,8 @@ fn masks_and_offsets() {
 
 #[test]
 fn settings_and_parameters() {
-    let (infinite, negative) = (Activation::LeakyRelu(f64::INFINITY), Activation::ClampedRelu(-1.0));
+    let (infinite, negative) =
+        (Activation::LeakyRelu(f64::INFINITY), Activation::ClampedRelu(-1.0));
     for (norm, argument, values) in [
         (batch().eps(-1e-3), "eps", &["-0.001"][..]),
         (batch().eps(f64::NAN), "eps", &["NaN"]),
@@ -155,7 +170,10 @@ fn names_and_instruction_sets() {
     assert_names("i8".parse::<DType>(), "dtype", &["bf16", "i8"]);
     assert_names("mmx".parse::<SimdLevel>(), "level", &["avx2", "mmx"]);
     let foreign = if cfg!(target_arch = "aarch64") { SimdLevel::Avx2 } else { SimdLevel::Neon };
-    assert_eq!(Engine::new().with_level(foreign).unwrap_err(), Error::Unsupported(foreign.to_string()));
+    assert_eq!(
+        Engine::new().with_level(foreign).unwrap_err(),
+        Error::Unsupported(foreign.to_string())
+    );
 }
 
 #[test]
@@ -169,16 +187,28 @@ fn tensors() {
         (Input::from(&X).row_stride(usize::MAX), [&usize::MAX.to_string(), "12"]),
     ] {
         let momentum = Momentum::New(0.1);
-        refused("x", &values, |engine, state| batch().forward(engine, state.training(tensor, momentum)));
-        refused("x", &values, |engine, state| batch().statistics(engine, tensor, &mut state.moments));
-        refused("residual", &values, |engine, state| batch().forward(engine, state.step().residual(tensor)));
+        refused("x", &values, |engine, state| {
+            batch().forward(engine, state.training(tensor, momentum))
+        });
+        refused("x", &values, |engine, state| {
+            batch().statistics(engine, tensor, &mut state.moments)
+        });
+        refused("residual", &values, |engine, state| {
+            batch().forward(engine, state.step().residual(tensor))
+        });
         refused("dy", &values, |engine, state| batch().backward(engine, state.gradients(tensor)));
     }
     let types = ["f32", "f16"];
-    refused("y", &types, |engine, state| batch().forward(engine, Forward::new(&halves, &mut state.tensor)));
-    refused("residual", &types, |engine, state| batch().forward(engine, state.step().residual(&halves)));
+    refused("y", &types, |engine, state| {
+        batch().forward(engine, Forward::new(&halves, &mut state.tensor))
+    });
+    refused("residual", &types, |engine, state| {
+        batch().forward(engine, state.step().residual(&halves))
+    });
     refused("dy", &types, |engine, state| batch().backward(engine, state.gradients(&halves)));
-    refused("y", &["12", "8"], |engine, state| batch().forward(engine, Forward::new(&X, &mut state.tensor[..8])));
+    refused("y", &["12", "8"], |engine, state| {
+        batch().forward(engine, Forward::new(&X, &mut state.tensor[..8]))
+    });
     refused("y", &["4", "0"], |engine, state| {
         batch().forward(engine, Forward::new(&X, Output::from(&mut state.tensor).row_stride(0)))
     });
@@ -187,15 +217,26 @@ fn tensors() {
 #[test]
 fn statistics() {
     let (four, three, layer) = (&X[..4], &X[..3], Norm::layer(&[3, 4], 1).unwrap());
-    refused("running_mean", &["4", "3"], |engine, state| batch().forward(engine, state.plain().given(three, four)));
-    refused("running_var", &["4", "3"], |engine, state| batch().forward(engine, state.plain().given(four, three)));
-    refused("running_mean", &["both"], |engine, state| batch().forward(engine, state.step().given(four, four)));
+    refused("running_mean", &["4", "3"], |engine, state| {
+        batch().forward(engine, state.plain().given(three, four))
+    });
+    refused("running_var", &["4", "3"], |engine, state| {
+        batch().forward(engine, state.plain().given(four, three))
+    });
+    refused("running_mean", &["both"], |engine, state| {
+        batch().forward(engine, state.step().given(four, four))
+    });
     refused("running_mean", &["Layer"], |engine, state| layer.forward(engine, state.step()));
     refused("running_var", &["4", "1"], |engine, State { tensor, mean, variance, .. }| {
         let call = Forward::new(&X, tensor);
-        batch().forward(engine, call.track(mean, &mut variance[..1], Momentum::New(0.1), Estimator::Biased))
+        batch().forward(
+            engine,
+            call.track(mean, &mut variance[..1], Momentum::New(0.1), Estimator::Biased),
+        )
     });
-    refused("moments", &["4", "2"], |engine, state| batch().statistics(engine, &X, &mut state.moments[..2]));
+    refused("moments", &["4", "2"], |engine, state| {
+        batch().statistics(engine, &X, &mut state.moments[..2])
+    });
     refused("moments", &["4", "2"], |engine, state| {
         batch().normalize(engine, &X, &state.moments[..2], &mut state.tensor)
     });
@@ -209,22 +250,36 @@ fn backward_passes() {
     refused("saved", &["empty"], |engine, state| {
         batch().backward(engine, Backward::new(&X, &X, &Saved::new()).dx(&mut state.tensor))
     });
-    refused("saved", &["4", "6"], |engine, state| Norm::sparse(2, 6)?.backward(engine, state.gradients(&X)));
+    refused("saved", &["4", "6"], |engine, state| {
+        Norm::sparse(2, 6)?.backward(engine, state.gradients(&X))
+    });
     refused("saved", &["Relu", "Identity"], |engine, state| {
         batch().activation(Activation::Relu).backward(engine, state.gradients(&X))
     });
-    refused("residual", &["none"], |engine, state| batch().backward(engine, state.gradients(&X).residual(&X)));
+    refused("residual", &["none"], |engine, state| {
+        batch().backward(engine, state.gradients(&X).residual(&X))
+    });
     refused("residual", &["Silu"], |engine, state| {
         let (norm, mut saved) = (batch().activation(Activation::Silu), Saved::new());
         norm.forward(engine, Forward::new(&X, &mut [0.0f32; 12]).residual(&X).save(&mut saved))?;
         norm.backward(engine, Backward::new(&X, &X, &saved).dx(&mut state.tensor))
     });
     let short = &mut [5.0f32; 3];
-    refused("dx", &["12", "3"], |engine, state| batch().backward(engine, state.gradients(&X).dx(&mut *short)));
-    refused("dresidual", &["12", "3"], |engine, state| batch().backward(engine, state.gradients(&X).dresidual(&mut *short)));
-    refused("dweight", &["4", "3"], |engine, state| batch().backward(engine, state.gradients(&X).dweight(&mut *short)));
-    refused("dbias", &["4", "3"], |engine, state| batch().backward(engine, state.gradients(&X).dbias(&mut *short)));
-    refused("dslopes", &["Identity"], |engine, state| batch().backward(engine, state.gradients(&X).dslopes(&mut *short)));
+    refused("dx", &["12", "3"], |engine, state| {
+        batch().backward(engine, state.gradients(&X).dx(&mut *short))
+    });
+    refused("dresidual", &["12", "3"], |engine, state| {
+        batch().backward(engine, state.gradients(&X).dresidual(&mut *short))
+    });
+    refused("dweight", &["4", "3"], |engine, state| {
+        batch().backward(engine, state.gradients(&X).dweight(&mut *short))
+    });
+    refused("dbias", &["4", "3"], |engine, state| {
+        batch().backward(engine, state.gradients(&X).dbias(&mut *short))
+    });
+    refused("dslopes", &["Identity"], |engine, state| {
+        batch().backward(engine, state.gradients(&X).dslopes(&mut *short))
+    });
     assert_eq!(*short, [5.0; 3]);
 }
 
@@ -242,8 +297,12 @@ fn summaries() {
         refused("batch_square_sum", &values, |engine, state| run(data(), &squares, engine, state));
     }
     let mut summary = Summary::new(4);
-    refused("batch_size", &["4", "5"], |engine, state| run(data(), &Summary::new(5), engine, state));
-    refused("eps", &["0.001", "0.01"], |engine, state| run(data().eps(0.01), &summary, engine, state));
+    refused("batch_size", &["4", "5"], |engine, state| {
+        run(data(), &Summary::new(5), engine, state)
+    });
+    refused("eps", &["0.001", "0.01"], |engine, state| {
+        run(data().eps(0.01), &summary, engine, state)
+    });
     refused("increment", &["Batch"], |engine, state| run(batch(), &summary, engine, state));
     refused("summary", &["none"], |engine, state| data().forward(engine, state.plain()));
     assert_names(summary.absorb(&Summary::new(4), 1.5), "decay", &["1.5"]);

@@ -53,14 +53,16 @@ impl Convolution {
         let variance: Vec<_> = deviation.iter().map(|value| value * value).collect();
 
         let (shape, layout) = ([1, channels, LENGTH + TAPS - 1], Layout::ChannelsFirst);
-        let (mut in_turn, mut by_pair) = (self.apply(&x, &weight, &bias), self.apply(&x, &weight, &bias));
+        let (mut in_turn, mut by_pair) =
+            (self.apply(&x, &weight, &bias), self.apply(&x, &weight, &bias));
         let norm = Norm::batch(&shape, layout)?.eps(1e-3).weight(&gamma).bias(&beta);
         norm.forward(engine, Forward::in_place(&mut in_turn).given(&mean, &variance))?;
 
         let (mut scale, mut offset) = (vec![0.0; channels], vec![0.0; channels]);
         let folding = Folding::new(&mean, &variance, 1e-3).weight(&gamma).bias(&beta);
         folding.write(&mut scale, &mut offset)?;
-        Norm::folded(&shape, layout, &scale, &offset)?.forward(engine, Forward::in_place(&mut by_pair))?;
+        Norm::folded(&shape, layout, &scale, &offset)?
+            .forward(engine, Forward::in_place(&mut by_pair))?;
         assert_close(&by_pair, &in_turn, 1e-12);
 
         fold_into_weights(&scale, &offset, &mut weight, &self.shape(), self.layout, &mut bias)?;
@@ -71,7 +73,9 @@ impl Convolution {
 
 #[test]
 fn plain_grouped_depthwise_and_transposed_convolutions() {
-    for (inputs, outputs, groups) in [(4, 4, 1), (4, 4, 2), (4, 4, 4), (3, 5, 1), (4, 6, 2), (3, 6, 3)] {
+    for (inputs, outputs, groups) in
+        [(4, 4, 1), (4, 4, 2), (4, 4, 4), (3, 5, 1), (4, 6, 2), (3, 6, 3)]
+    {
         let transposed = WeightLayout::Transposed { groups };
         for layout in [WeightLayout::OutputFirst, WeightLayout::OutputLast, transposed] {
             Convolution { inputs, outputs, groups, layout }.assert_folds().unwrap();
@@ -86,7 +90,8 @@ fn linear_layers() {
         ([3, 2], WeightLayout::OutputLast, [2.0, -3.0, 2.0, -3.0, 2.0, -3.0]),
     ] {
         let (mut weight, mut bias) = ([1.0f32; 6], [1.0f32; 2]);
-        fold_into_weights(&[2.0, -3.0], &[0.5, 0.25], &mut weight, &shape, layout, &mut bias).unwrap();
+        fold_into_weights(&[2.0, -3.0], &[0.5, 0.25], &mut weight, &shape, layout, &mut bias)
+            .unwrap();
         assert_eq!((weight, bias), (expected, [2.5, -2.75]));
     }
 }

@@ -9,7 +9,8 @@ fn assert_rounds_once<T: Element>(x: &[T], scale: f32, narrow: fn(f32) -> T) {
     // One value fewer leaves a partial vector at the end.
     for (mut engine, x) in engines().flat_map(|engine| [(engine.clone(), x), (engine, &x[1..])]) {
         for layout in [Layout::ChannelsFirst, Layout::ChannelsLast] {
-            let shape = if layout == Layout::ChannelsFirst { [1, 1, x.len()] } else { [1, x.len(), 1] };
+            let shape =
+                if layout == Layout::ChannelsFirst { [1, 1, x.len()] } else { [1, x.len(), 1] };
             let (scales, mut y) = ([scale], vec![T::default(); x.len()]);
             let norm = Norm::folded(&shape, layout, &scales, &[0.0f32]).unwrap();
             norm.forward(&mut engine, Forward::new(x, &mut y)).unwrap();

@@ -45,7 +45,8 @@ pub fn assert_each(
         for engine in &mut engines {
             let outcome = catch_unwind(AssertUnwindSafe(|| test(engine, &case, &inputs)));
             if let Err(failure) = outcome.unwrap_or(Err(Failure::Wrong("it panicked".into()))) {
-                failures.push((case.elements(), format!("{}: {failure}\n{case:?}", engine.level())));
+                failures
+                    .push((case.elements(), format!("{}: {failure}\n{case:?}", engine.level())));
             }
             runs += 1;
         }
@@ -53,7 +54,12 @@ pub fn assert_each(
     failures.sort_by_key(|&(elements, _)| elements);
     let smallest: Vec<_> = failures.iter().take(4).map(|(_, report)| report.as_str()).collect();
     assert!(runs > 0, "there were no cases");
-    assert!(failures.is_empty(), "{} of {runs} failed:\n\n{}", failures.len(), smallest.join("\n\n"));
+    assert!(
+        failures.is_empty(),
+        "{} of {runs} failed:\n\n{}",
+        failures.len(),
+        smallest.join("\n\n")
+    );
 }
 
 /// Holds every case to the reference.

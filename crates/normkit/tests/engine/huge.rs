@@ -23,12 +23,12 @@ fn assert_rows_repeat(rows: usize) -> normkit::Result<()> {
         x.chunks_mut(WIDTH).for_each(|chunk| chunk.copy_from_slice(&row[..chunk.len()]));
 
         // With `dy = x`, the bias's gradients add up to the sum of `x`.
-            let mut moments = vec![Moments::default(); norm.statistic_count()];
-            let [mut dweight, mut dbias] = [(); 2].map(|()| vec![0.0f64; norm.parameter_count()]);
-            norm.statistics(&mut engine, &*x, &mut moments)?;
-            norm.parameter_gradients(&mut engine, &*x, &*x, &moments, &mut dweight, &mut dbias)?;
-            assert_eq!(moments.iter().map(Moments::count).sum::<f64>(), len as f64);
-            assert!((dbias.iter().sum::<f64>() / len as f64 - 5.0).abs() < 5e-5, "{norm:?}");
+        let mut moments = vec![Moments::default(); norm.statistic_count()];
+        let [mut dweight, mut dbias] = [(); 2].map(|()| vec![0.0f64; norm.parameter_count()]);
+        norm.statistics(&mut engine, &*x, &mut moments)?;
+        norm.parameter_gradients(&mut engine, &*x, &*x, &moments, &mut dweight, &mut dbias)?;
+        assert_eq!(moments.iter().map(Moments::count).sum::<f64>(), len as f64);
+        assert!((dbias.iter().sum::<f64>() / len as f64 - 5.0).abs() < 5e-5, "{norm:?}");
 
         norm.forward(&mut engine, Forward::in_place(&mut *x))?;
         let wrong = x.chunks(WIDTH).position(|chunk| !same_bits(chunk, &whitened[..chunk.len()]));

@@ -8,9 +8,11 @@ use crate::harness::{assert_each, seeds};
 
 #[test]
 fn a_warm_serial_call_allocates_nothing() {
-    let cases = seeds(1000).map(|seed| random_case(seed, if seed % 20 == 0 { 500_000 } else { 3000 }));
+    let cases =
+        seeds(1000).map(|seed| random_case(seed, if seed % 20 == 0 { 500_000 } else { 3000 }));
     assert_each(cases, |engine, case, inputs| {
-        let (mut engine, mut outputs) = (engine.clone().with_executor(Serial), Outputs::blank(case, inputs)?);
+        let (mut engine, mut outputs) =
+            (engine.clone().with_executor(Serial), Outputs::blank(case, inputs)?);
         let mut call = CpuCall::new(case, inputs)?;
         call.run(&mut engine, &mut outputs)?;
         let warm = allocation_counter::measure(|| call.run(&mut engine, &mut outputs).unwrap());
@@ -36,7 +38,8 @@ fn large_inputs_need_under_two_percent_of_scratch_and_keep_a_bit_an_element() {
     ] {
         let residual = Some(Distribution::all(0.5));
         let case = Case { activation: Activation::Relu, residual, ..case };
-        let (mut engine, inputs) = (Engine::new().with_executor(Serial), Inputs::of(&case).unwrap());
+        let (mut engine, inputs) =
+            (Engine::new().with_executor(Serial), Inputs::of(&case).unwrap());
         let mut outputs = Outputs::blank(&case, &inputs).unwrap();
         let mut call = CpuCall::new(&case, &inputs).unwrap();
         let cold = allocation_counter::measure(|| call.run(&mut engine, &mut outputs).unwrap());

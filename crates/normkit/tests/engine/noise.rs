@@ -26,7 +26,9 @@ fn the_draws_are_independent_standard_normals() {
     let [next_step, _] = draws(100_000, 0.25, 2);
     for values in [&a, &b] {
         // Five standard errors of each moment.
-        for (power, moment, bound) in [(1, 0.0, 0.016), (2, 1.0, 0.023), (3, 0.0, 0.062), (4, 3.0, 0.16)] {
+        for (power, moment, bound) in
+            [(1, 0.0, 0.016), (2, 1.0, 0.023), (3, 0.0, 0.062), (4, 3.0, 0.16)]
+        {
             let found = mean(values.iter().map(|value| value.powi(power)));
             assert!((found - moment).abs() < bound, "moment {power} is {found}");
         }

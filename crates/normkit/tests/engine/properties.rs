@@ -19,8 +19,12 @@ fn every_operation_layout_type_and_activation() {
         let shape: &[usize] = if operation == Sparse { &[23, 38] } else { &[2, 18, 19] };
         for (layout, dtype) in LAYOUTS.into_iter().flat_map(|at| DType::ALL.map(|of| (at, of))) {
             for activation in ACTIVATIONS {
-                let case = Case { layout, dtype, activation, groups: 3, ..Case::new(operation, shape) };
-                cases.extend([Case { residual: Some(Distribution::STANDARD), ..case.clone() }, case]);
+                let case =
+                    Case { layout, dtype, activation, groups: 3, ..Case::new(operation, shape) };
+                cases.extend([
+                    Case { residual: Some(Distribution::STANDARD), ..case.clone() },
+                    case,
+                ]);
             }
         }
     }
@@ -74,14 +78,16 @@ fn few_channels() {
 
 #[test]
 fn wide_rows() {
-    let shapes: &[&[usize]] = &[&[7, 1025], &[37, 1100], &[1, 4096], &[3, 9001], &[18, 2048], &[2, 40_003]];
+    let shapes: &[&[usize]] =
+        &[&[7, 1025], &[37, 1100], &[1, 4096], &[3, 9001], &[18, 2048], &[2, 40_003]];
     assert_correct(cases_over(288, &Operation::ALL, shapes));
     assert_correct(cases_over(60, &CHANNEL_WISE, &[&[2, 1040, 3, 3], &[1, 2051, 17]]));
 }
 
 #[test]
 fn network_shapes() {
-    let shapes: &[&[usize]] = &[&[2, 64, 56, 56], &[8, 1024, 7, 7], &[1, 3, 384, 384], &[1, 32, 24, 24, 24]];
+    let shapes: &[&[usize]] =
+        &[&[2, 64, 56, 56], &[8, 1024, 7, 7], &[1, 3, 384, 384], &[1, 32, 24, 24, 24]];
     assert_correct(cases_over(20, &CHANNEL_WISE, shapes));
     assert_correct(cases_over(16, &Operation::ALL, &[&[20_000, 32], &[500, 768]]));
 }
@@ -93,7 +99,12 @@ fn large_outputs_at_odd_sizes_and_addresses() {
     let odd = |dtype, gap, operation, shape: &[usize]| Case {
         dtype,
         activation: Activation::Relu,
-        placements: Placements { y: at(3, gap), dx: at(1, gap), dresidual: at(2, None), ..Placements::default() },
+        placements: Placements {
+            y: at(3, gap),
+            dx: at(1, gap),
+            dresidual: at(2, None),
+            ..Placements::default()
+        },
         ..Case::new(operation, shape)
     };
     let inference = |case| Case { gradients: Gradients::NONE, ..case };
@@ -101,11 +112,18 @@ fn large_outputs_at_odd_sizes_and_addresses() {
     assert_correct([
         Case { residual: residual.clone(), ..odd(DType::F32, None, Batch, &[9, 67, 119, 119]) },
         Case { layout, ..odd(DType::F32, None, Batch, &[9, 67, 119, 119]) },
-        Case { residual, activation: Activation::LeakyRelu(0.1), ..Case::new(Sparse, &[270_001, 32]) },
+        Case {
+            residual,
+            activation: Activation::LeakyRelu(0.1),
+            ..Case::new(Sparse, &[270_001, 32])
+        },
         Case { layout, groups: 11, ..odd(DType::F64, Some(3), Group, &[1, 33, 363, 363]) },
         odd(DType::F64, Some(1), Layer, &[5501, 769]),
         inference(Case { in_place: true, ..odd(DType::BF16, None, Rms, &[4201, 4001]) }),
-        inference(Case { statistics: Statistics::Given, ..odd(DType::F16, None, Batch, &[171, 2047, 7, 7]) }),
+        inference(Case {
+            statistics: Statistics::Given,
+            ..odd(DType::F16, None, Batch, &[171, 2047, 7, 7])
+        }),
         inference(Case { layout, ..odd(DType::F32, None, Folded, &[1, 3, 1701, 1701]) }),
     ]);
 }

@@ -6,7 +6,12 @@ use normkit_testkit::{Case, Distribution, Gradients, Operation, Statistics};
 use crate::harness::{assert_close, assert_correct};
 
 /// One step from `[mean, variance]` on a single channel; returns the new pair and the output.
-fn step(norm: &Norm, x: &[f64], preset: Preset, [mean, variance]: [f64; 2]) -> ([f64; 2], Vec<f64>) {
+fn step(
+    norm: &Norm,
+    x: &[f64],
+    preset: Preset,
+    [mean, variance]: [f64; 2],
+) -> ([f64; 2], Vec<f64>) {
     let (mut mean, mut variance, mut y) = ([mean], [variance], vec![0.0; x.len()]);
     let call = Forward::new(x, &mut y);
     let call = call.track(&mut mean, &mut variance, preset.momentum, preset.running_variance);
@@ -60,7 +65,9 @@ fn instance_norm_averages_over_its_samples() {
 fn a_non_finite_channel_shows_in_its_output_and_spares_all_state() {
     let mut cases = Vec::new();
     for poison in [f64::NAN, f64::INFINITY, f64::NEG_INFINITY] {
-        for (dtype, place) in DType::ALL.into_iter().flat_map(|of| [0, 1000, 2099].map(|at| (of, at))) {
+        for (dtype, place) in
+            DType::ALL.into_iter().flat_map(|of| [0, 1000, 2099].map(|at| (of, at)))
+        {
             let mut x: Vec<_> = (0..2100).map(|index| f64::from(index % 11)).collect();
             x[place] = poison;
             for layout in [Layout::ChannelsFirst, Layout::ChannelsLast] {

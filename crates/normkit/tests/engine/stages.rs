@@ -10,7 +10,8 @@ use crate::harness::{assert_close, assert_each, engines, random_values, seeds};
 
 /// Random cases that the stages can serve.
 fn staged_cases() -> impl Iterator<Item = Case> {
-    let cases = seeds(800).map(|seed| random_case(seed, if seed % 40 == 0 { 400_000 } else { 3000 }));
+    let cases =
+        seeds(800).map(|seed| random_case(seed, if seed % 40 == 0 { 400_000 } else { 3000 }));
     let gradients = Gradients { dslopes: false, ..Gradients::ALL };
     let own = move |case| Case {
         statistics: Statistics::Own,
@@ -101,7 +102,8 @@ fn statistics_are_ordered_by_sample_and_then_by_group() {
 #[test]
 fn the_update_adds_the_scaled_gradient() {
     let (mut weight, gradient) = (random_values(1, 37), random_values(2, 37));
-    let expected: Vec<_> = weight.iter().zip(&gradient).map(|(old, step)| old - step / 8.0).collect();
+    let expected: Vec<_> =
+        weight.iter().zip(&gradient).map(|(old, step)| old - step / 8.0).collect();
     update(&mut weight, &gradient, -0.125).unwrap();
     assert_eq!(weight, expected);
 }

@@ -55,9 +55,14 @@ fn random_shapes_repeat() {
 
 #[test]
 fn awkward_splits_repeat() {
-    let volumes: &[&[usize]] = &[&[1, 1, 300_007], &[1, 6, 251, 251], &[17, 509, 7, 7], &[5, 3, 20_011]];
+    let volumes: &[&[usize]] =
+        &[&[1, 1, 300_007], &[1, 6, 251, 251], &[17, 509, 7, 7], &[5, 3, 20_011]];
     assert_repeatable(cases_over(48, &[Batch, Group, Instance], volumes));
-    assert_repeatable(cases_over(48, &Operation::ALL, &[&[100_003, 3], &[3, 100_003], &[301, 1100]]));
+    assert_repeatable(cases_over(
+        48,
+        &Operation::ALL,
+        &[&[100_003, 3], &[3, 100_003], &[301, 1100]],
+    ));
 }
 
 fn most_jobs(case: &Case) -> usize {
