@@ -1,0 +1,27 @@
+//! The fewest tensors that a case must move through memory.
+
+use normkit::{Layout, Result};
+use normkit_testkit::{Case, Operation};
+
+/// A pass reads each input and writes each output once, if what it must read twice stays in a
+/// cache of `cache_bytes` between the two readings.
+pub fn tensors_moved(case: &Case, cache_bytes: u64) -> Result<u64> {
+    let residual = u64::from(case.residual.is_some());
+    let (once, read_again, held) =
+        if case.has_backward() { (5 + 2 * residual, 3, 2) } else { (2 + residual, 1, 1) };
+    let block_bytes = (block_elements(case)? * case.dtype.size()) as u64;
+    let spills = case.uses_own_statistics() && held * block_bytes > cache_bytes;
+    Ok(once + if spills { read_again } else { 0 })
+}
+
+/// The elements of one group or, where channels interleave, of all groups in a sample.
+fn block_elements(case: &Case) -> Result<usize> {
+    let statistics = case.outline()?.statistic_count();
+    let interleaved = match case.operation {
+        Operation::Layer | Operation::Rms => 1,
+        _ if case.layout == Layout::ChannelsFirst => 1,
+        Operation::Group => case.groups,
+        _ => case.shape[1],
+    };
+    Ok(case.elements() / (statistics / interleaved))
+}
