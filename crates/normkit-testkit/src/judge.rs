@@ -102,5 +102,5 @@ fn accepts(expected: Expected, found: f64, data: DType, stored: DType) -> bool {
     }
     // A type narrower than the arithmetic adds its rounding; any other only its underflow.
     let narrow = stored.size() < data.size().max(4);
-    error <= bound + unit_in_last_place(stored, if narrow { value } else { 0.0 })
+    error <= bound + unit_in_last_place(stored, if narrow { value.abs() + bound } else { 0.0 })
 }

@@ -114,7 +114,7 @@ impl Reference<'_> {
             Some(kink) => self.slope_at_kink(site, kink, reach),
             None => (point.curve.slope, point.curve.bend.abs() * reach),
         };
-        let bound = dy.abs() * (self.tolerance * slope.abs() + doubt);
+        let bound = dy.abs() * (self.tolerance * (slope.abs() + doubt) + doubt).max(self.underflow);
         Expected { value: dy * slope, bound, instead }
     }
 

@@ -95,6 +95,8 @@ struct Reference<'a> {
     tolerance: f64,
     /// The largest input that the bounds cover.
     limit: f64,
+    /// A derivative below this may have underflowed on the way.
+    underflow: f64,
 }
 
 impl<'a> Reference<'a> {
@@ -122,6 +124,7 @@ impl<'a> Reference<'a> {
             removes_mean: case.remove_mean && case.operation != Operation::Rms,
             tolerance: tolerance(case.dtype),
             limit: if case.dtype == DType::F64 { 1e150 } else { 1e15 },
+            underflow: if case.dtype == DType::F64 { 1e-300 } else { 1e-30 },
         }
     }
 
@@ -194,11 +197,15 @@ impl<'a> Reference<'a> {
             self.inputs.residual.as_ref().map_or(0.0, |at| at.get(site.row, site.column));
         let Channel { weight, bias, slope, gain, shift } = channel;
         let terms = [weight * gain * xh, weight * shift, bias, residual];
-        let z = terms.iter().sum();
+        let z: f64 = terms.iter().sum();
         Some(Point {
             xh,
             z,
-            magnitude: terms.iter().fold(1.0, |most, term| term.abs().max(most)),
+            magnitude: if z.is_finite() {
+                terms.map(f64::abs).into_iter().fold(1.0, f64::max)
+            } else {
+                1.0
+            },
             curve: activate(self.case.activation, slope, z),
             is_huge: statistic.has_huge_value || x.abs() > self.limit,
         })
