@@ -1,0 +1,241 @@
+"""Every norm in PyTorch's own operators, for the calls that the engine cannot serve.
+
+It reads no value on the host and branches on no size, so it can be traced, and it can be
+differentiated any number of times.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from normkit._call import Call
+from normkit.torch._checks import check, normalized_shape
+
+_ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "relu": lambda z, _: F.relu(z),
+    "leaky_relu": lambda z, slope: F.leaky_relu(z, slope),
+    "clamped_relu": lambda z, limit: F.hardtanh(z, 0.0, limit),
+    "elu": lambda z, alpha: F.elu(z, alpha),
+    "sigmoid": lambda z, _: torch.sigmoid(z),
+    "tanh": lambda z, _: torch.tanh(z),
+    "hardsigmoid": lambda z, _: F.hardsigmoid(z),
+    "hardswish": lambda z, _: F.hardswish(z),
+    "silu": lambda z, _: F.silu(z),
+    "gelu": lambda z, _: F.gelu(z),
+    "gelu_tanh": lambda z, _: F.gelu(z, approximate="tanh"),
+}
+
+# The kinds whose namesakes autocast runs in float32, by device type. On the CPU there are none.
+_AUTOCAST_TO_SINGLE = {
+    device: tuple(
+        kind
+        for kind in ("group", "layer", "rms")
+        if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{kind}_norm", key)
+    )
+    for device, key in (("cuda", "AutocastCUDA"), ("mps", "AutocastMPS"), ("xpu", "AutocastXPU"))
+}
+
+
+def decompose(call: Call) -> Tensor:
+    check(call)
+    x = call.x
+    wide = torch.promote_types(x.dtype, torch.float32)
+    live = _live_positions(call, wide)
+    values = _keep(live, x.to(wide))
+
+    weight, bias = call.weight, call.bias
+    if call.kind in ("layer", "rms"):
+        z = _whiten_rows(call, values)
+    else:
+        z = _whiten_channels(call, values, live)
+        weight, bias = (None if p is None else _by_channel(p, x) for p in (weight, bias))
+    if weight is not None:
+        z = z * weight.to(wide)
+    if bias is not None:
+        z = z + bias.to(wide)
+    if call.residual is not None:
+        z = z + _keep(live, call.residual.to(wide))
+    if call.slopes is not None:
+        z = prelu(z, call.slopes)
+    elif call.activation is not None:
+        z = _ACTIVATIONS[call.activation[0]](z, call.activation[1])
+
+    device = x.device.type
+    widens = call.kind in _AUTOCAST_TO_SINGLE.get(device, ()) and torch.is_autocast_enabled(device)
+    return _keep(live, z).to(wide if widens else x.dtype)
+
+
+def prelu(z: Tensor, slopes: Tensor) -> Tensor:
+    """PReLU along axis 1, in the type of `z` under autocast too."""
+    return torch.where(z > 0, z, z * _by_channel(slopes, z)).to(z.dtype)
+
+
+def absorb(summary: Sequence[Tensor], increment: Tensor, decay: float) -> None:
+    """`summary = decay * summary + increment`, but for the columns where that is unusable."""
+    old = torch.stack([part.detach().flatten() for part in summary])
+    new = decay * old + increment
+    usable = new.isfinite().all(0) & (new[0] > 0) & (new[2] > 0)
+    for part, values in zip(summary, torch.where(usable, new, old), strict=True):
+        _overwrite(part, values)
+
+
+def _overwrite(state: Tensor, values: Tensor) -> None:
+    (state.detach() if state.requires_grad else state).copy_(values.reshape(state.shape))
+
+
+def _keep(live: Tensor | None, values: Tensor) -> Tensor:
+    return values if live is None else torch.where(live, values, 0.0)
+
+
+def _by_channel(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.reshape(vector.numel(), *[1] * (x.dim() - 2))
+
+
+def _live_positions(call: Call, wide: torch.dtype) -> Tensor | None:
+    if call.kind == "data" and call.size is not None:
+        dead: Tensor = call.x[:, :: call.size].to(wide).abs() < 1e-7
+        return ~dead.repeat_interleave(call.size, 1)
+    mask: Tensor | None = call.mask
+    return mask
+
+
+def _inverse_deviation(variance: Tensor, eps: float | None) -> Tensor:
+    # An overflowed sum must not pass for a huge variance, which would give a finite output.
+    variance = torch.where(variance == math.inf, math.nan, variance)
+    return torch.rsqrt(variance + (torch.finfo(variance.dtype).eps if eps is None else eps))
+
+
+def _whiten_rows(call: Call, x: Tensor) -> Tensor:
+    shape = normalized_shape(call)
+    if x.is_nested:
+        # Nested tensors have PyTorch's norms, but not the reductions below.
+        if call.kind == "rms":
+            return F.rms_norm(x, list(shape), eps=call.eps)
+        return F.layer_norm(x, shape, eps=call.eps or 0.0)
+    axes = tuple(range(-len(shape), 0))
+    if call.kind == "layer":
+        # The second mean is what rounding took from the first.
+        x = x - x.detach().mean(axes, keepdim=True)
+        x = x - x.mean(axes, keepdim=True)
+    return x * _inverse_deviation(x.square().mean(axes, keepdim=True), call.eps)
+
+
+class _Pooling:
+    """Sums over the values that share a statistic, with a result for each sample and channel."""
+
+    def __init__(self, call: Call, live: Tensor | None) -> None:
+        x = call.x
+        per_sample = call.kind in ("group", "instance")
+        self.axes = [*([] if per_sample else [0]), *range(2, x.dim())]
+        self.groups = call.size if call.kind == "group" else None
+        self.samples: Tensor | None = None
+        if call.offsets is not None:
+            self.sample_count = call.offsets.size(0) - 1
+            rows = torch.arange(x.size(0), device=x.device, dtype=call.offsets.dtype)
+            # Leaving out the last entry keeps the indices in bounds, whatever the offsets hold.
+            self.samples = torch.bucketize(rows, call.offsets[1:-1].contiguous(), right=True)
+        counted = x.new_ones((), dtype=torch.int64) if live is None else live.to(torch.int64)
+        columns = x.size(1) if call.kind == "data" and live is not None else 1
+        self.count = self._over_positions(counted.expand(x.size(0), columns, *x.shape[2:]))
+        if self.groups is not None:
+            self.count = self.count * (x.size(1) // self.groups)
+
+    def _over_positions(self, values: Tensor) -> Tensor:
+        if self.samples is None:
+            return values.sum(self.axes, keepdim=True) if self.axes else values
+        # `index_add` sums in sequence, which float32 cannot do accurately. MPS has nothing wider.
+        wide = values if values.is_mps else values.double()
+        sums = wide.new_zeros(self.sample_count, values.size(1)).index_add(0, self.samples, wide)
+        return sums.to(values.dtype)
+
+    def mean(self, values: Tensor) -> Tensor:
+        sums = self._over_positions(values)
+        if self.groups is not None:
+            grouped = sums.unflatten(1, (self.groups, sums.size(1) // self.groups))
+            sums = grouped.sum(2, keepdim=True).expand_as(grouped).flatten(1, 2)
+        return sums / self.count.clamp(min=1)
+
+    def spread(self, statistic: Tensor) -> Tensor:
+        """A statistic in a shape that broadcasts to the input's."""
+        if self.samples is None:
+            return statistic
+        wide = statistic if statistic.is_mps else statistic.double()
+        return wide.index_select(0, self.samples).to(statistic.dtype)
+
+
+def _whiten_channels(call: Call, x: Tensor, live: Tensor | None) -> Tensor:
+    if call.kind == "folded":
+        return x
+    if call.kind == "data":
+        return _whiten_by_summary(call, x, live)
+    if not call.training:
+        variance = call.running_var.to(torch.promote_types(call.running_var.dtype, x.dtype))
+        return _whiten_by(x, call.running_mean, torch.rsqrt(variance + call.eps))
+
+    pool = _Pooling(call, live)
+    pivot = pool.mean(x.detach())
+    x = _keep(live, x - pool.spread(pivot))
+    shift = pool.mean(x)
+    x = _keep(live, x - pool.spread(shift))
+    variance = pool.mean(x.square())
+    if call.running_mean is not None:
+        _track(call, pool.count, (pivot + shift).detach(), variance.detach())
+    variance = torch.where(pool.count > 0, variance, 1.0)
+    return x * pool.spread(_inverse_deviation(variance, call.eps))
+
+
+def _whiten_by(x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
+    high = mean.to(x.dtype)
+    centred = x - _by_channel(high, x)
+    if mean.dtype == torch.float64 != x.dtype:
+        centred = centred - _by_channel((mean - high).to(x.dtype), x)
+    return centred * _by_channel(scale.to(x.dtype), x)
+
+
+def _track(call: Call, count: Tensor, mean: Tensor, variance: Tensor) -> None:
+    """Blends each channel's average over the samples into the running statistics."""
+    count, mean, variance = count.flatten(1), mean.flatten(1), variance.flatten(1)
+    if call.momentum is None:
+        new = 1 / (call.counter + 1).to(mean.dtype)
+    else:
+        new = 1 - call.momentum if call.kind == "sparse" else call.momentum
+    finite = (mean.isfinite() & variance.isfinite()).all(0)
+    unbiased = variance * count / (count - 1).clamp(min=1)
+    for running, batch, fewest in ((call.running_mean, mean, 1), (call.running_var, unbiased, 2)):
+        counted = count >= fewest
+        samples = counted.sum(0)
+        old = running.detach().flatten().to(torch.promote_types(running.dtype, batch.dtype))
+        blend = (1 - new) * old + new * torch.where(counted, batch, 0.0).sum(0) / samples
+        # A narrow buffer saturates, since an infinity would never leave it again.
+        largest = torch.finfo(running.dtype).max
+        _overwrite(
+            running, torch.where(finite & (samples > 0), blend.clamp(-largest, largest), old)
+        )
+    if call.counter is not None:
+        call.counter.add_(torch.sym_min(call.x.numel(), 1))
+
+
+def _whiten_by_summary(call: Call, x: Tensor, live: Tensor | None) -> Tensor:
+    # The copies keep what autograd saves apart from the update.
+    size, total, squares = (part.flatten().clone() for part in call.summary)
+    mean = total / size
+    scale = torch.where((size > 0) & (squares > 0), size / squares, math.nan).sqrt()
+    if call.increment is not None:
+        call.increment.copy_(_increment(call, x.detach(), live, mean.detach()))
+    elif call.training:
+        increment = _increment(call, x.detach(), live, mean.detach())
+        absorb(call.summary, increment, call.momentum or 0.0)
+    return _whiten_by(x, mean, scale)
+
+
+def _increment(call: Call, x: Tensor, live: Tensor | None, old_mean: Tensor) -> Tensor:
+    pool, x, eps = _Pooling(call, live), x.double(), call.eps or 0.0
+    mean = pool.mean(x).flatten()
+    spread = pool.mean(_keep(live, x - _by_channel(old_mean, x)).square()).flatten()
+    count = pool.count.flatten().double().expand_as(mean)
+    spread = spread + (eps if call.size is None else count * eps)
+    steps = count.clamp(max=1) if call.per_step or call.size is not None else count
+    return torch.stack([steps, steps * mean, steps * spread])

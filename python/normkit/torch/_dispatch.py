@@ -1,0 +1,172 @@
+"""From a call to the route that runs it: the engine where it can, else the decomposition."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+
+from normkit._call import Call, bad_value
+from normkit._native import torch_forward
+from normkit.torch._autograd import Normalize, NormalizeIntoColumns
+from normkit.torch._checkpoint import is_recomputing, remember
+from normkit.torch._checks import check, check_like, check_tensor, check_vector, normalized_shape
+from normkit.torch._decomposition import absorb, decompose, prelu
+
+# `Function.apply` only adds support for `torch.func`, under which the engine declines.
+_attach = super(torch.autograd.Function, Normalize).apply  # type: ignore[misc]
+
+
+def run(call: Call, fuses_slopes: bool = False) -> Tensor:
+    if call.slopes is not None and not fuses_slopes:
+        return _run_prelu(call)
+    if call.residual is not None:
+        call = _with_common_type(call)
+    if is_dynamo_compiling():
+        return _run_decomposed(call)
+    if call.running_mean is not None and call.training and is_recomputing():
+        call = call._replace(running_mean=None, running_var=None, counter=None)
+    result: Any = torch_forward(call)
+    if type(result) is tuple:
+        result = (
+            _attach(*call[:5], (call, *result)) if call.out is None else _attach_out(call, result)
+        )
+    elif result is None:
+        result = _record(run, call) if isinstance(call.x, Proxy) else _run_decomposed(call)
+    y: Tensor = result
+    return y
+
+
+def run_sparse(call: Call, noise: float) -> Tensor:
+    if isinstance(call.x, Proxy):
+        return _record(run_sparse, call, noise)
+    if noise and call.training:
+        call = _with_noise(call, noise)
+    if call.out is None:
+        return run(call)
+    out = call.out
+    check_tensor("x", call.x, call.x)
+    check_like("out", out, call.x)
+    if call.residual is not None:
+        check_like("residual", call.residual, call.x)
+    inputs = call[:4]
+    if is_dynamo_compiling() or not torch.is_grad_enabled():
+        return run(call)
+    if not any(getattr(tensor, "requires_grad", False) for tensor in (*inputs, out)):
+        return run(call)
+
+    matrix = out if out._base is None else out._base
+    if matrix.is_leaf and matrix.requires_grad:
+        raise bad_value("out", "a tensor that autograd lets change", "a leaf that requires grad")
+    # The backward pass needs the inputs as they are now, and all views share one version.
+    x, weight, bias, residual = (
+        tensor.clone() if tensor is not None and torch._C._is_alias_of(tensor, out) else tensor
+        for tensor in inputs
+    )
+    call = call._replace(x=x, weight=weight, bias=bias, residual=residual)
+    return run(call) if _columns(out) is not None else _copied(call, run(call._replace(out=None)))
+
+
+def run_data(call: Call, sync_stats: bool) -> Tensor:
+    if isinstance(call.x, Proxy):
+        return _record(run_data, call, sync_stats)
+    summary = remember("summary", call.summary, lambda parts: tuple(p.clone() for p in parts))
+    if summary is None:
+        raise RuntimeError(
+            "DataNorm is being recomputed, but the summary that it first used was not recorded:"
+            " checkpoint it with torch.utils.checkpoint, and make the same calls both times"
+        )
+    if not is_dynamo_compiling() and is_recomputing():
+        return run(call._replace(summary=summary, training=False))
+    if not (
+        call.training and sync_stats and distributed.is_available() and distributed.is_initialized()
+    ):
+        return run(call)
+    check(call)
+    increment = summary[0].new_empty(3, summary[0].numel())
+    y = run(call._replace(increment=increment))
+    distributed.all_reduce(increment)
+    absorb(summary, increment, call.momentum or 0.0)
+    return y
+
+
+def _record(function: Callable[..., Tensor], call: Call, *arguments: Any) -> Any:
+    """Under `torch.fx`, the whole call is one node."""
+    return call.x.tracer.create_proxy("call_function", function, (call, *arguments), {})
+
+
+def _run_decomposed(call: Call) -> Tensor:
+    y = decompose(call)
+    return y if call.out is None else _copied(call, y)
+
+
+def _copied(call: Call, y: Tensor) -> Tensor:
+    out: Tensor = call.out
+    return out.copy_(y)
+
+
+def _run_prelu(call: Call) -> Tensor:
+    x, slopes = call.x, call.slopes
+    if isinstance(x, Proxy):
+        return _record(run, call)
+    check_tensor("x", x, x)
+    check_vector("slopes", slopes, x, 1 if slopes.numel() == 1 or x.dim() < 2 else x.size(1))
+    # PReLU's slopes run along axis 1, and the engine's along the weight.
+    along_weight = call.kind not in ("layer", "rms") or slopes.numel() == 1
+    if along_weight or (x.dim() == 2 and len(normalized_shape(call)) == 1):
+        y = run(call, fuses_slopes=True)
+    else:
+        y = prelu(run(call._replace(slopes=None, activation=None)), slopes)
+    device = y.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and y.dtype != torch.float64:
+        return y.to(torch.get_autocast_dtype(device))
+    return y
+
+
+def _with_common_type(call: Call) -> Call:
+    """Promotes x and the residual as `+` does, since autocast often leaves them different."""
+    x, residual = call.x, call.residual
+    if not (isinstance(x, Tensor) and isinstance(residual, Tensor)) or x.dtype == residual.dtype:
+        return call
+    check_tensor("x", x, x)
+    check_tensor("residual", residual, x)
+    dtype = torch.promote_types(x.dtype, residual.dtype)
+    return call._replace(x=x.to(dtype), residual=residual.to(dtype))
+
+
+def _with_noise(call: Call, strength: float) -> Call:
+    """Noise only changes one step's weight and bias, so autograd can carry it."""
+    check(call._replace(residual=None))
+    x = call.x
+    # A recomputation draws too, so that the random operators after it repeat as well.
+    fresh = torch.randn(
+        2, x.size(1), device=x.device, dtype=torch.promote_types(x.dtype, torch.float32)
+    )
+    draws = remember("noise", fresh, lambda draws: draws)
+    gain, shift = strength * (fresh if draws is None else draws)
+    weight = 1 if call.weight is None else call.weight.flatten()
+    bias = 0 if call.bias is None else call.bias.flatten()
+    return call._replace(weight=weight * (1 + gain), bias=bias + weight * shift)
+
+
+def _columns(out: Tensor) -> range | None:
+    """The columns that `out` is of the matrix that it views, if it is that simple."""
+    matrix = out._base
+    if matrix is None:
+        return range(out.size(1))
+    same_rows = matrix.dim() == 2 and matrix.size(0) == out.size(0) and matrix.dtype == out.dtype
+    if not same_rows or matrix.stride() != out.stride() or out.stride(1) != 1:
+        return None
+    first = int(out.storage_offset() - matrix.storage_offset())
+    return range(first, first + out.size(1)) if 0 <= first <= matrix.size(1) - out.size(1) else None
+
+
+def _attach_out(call: Call, result: tuple[Any, ...]) -> Tensor:
+    out, columns = call.out, _columns(call.out)
+    assert columns is not None
+    matrix = out if out._base is None else out._base
+    finished = (call._replace(out=None), *result)
+    written: Tensor = NormalizeIntoColumns.apply(*call[:5], finished, matrix, columns)
+    return written if matrix is out else written[:, columns.start : columns.stop]

@@ -1,0 +1,123 @@
+//! Tensors and arrays as one description, and what the passes need from their framework.
+
+use std::cell::RefCell;
+use std::thread::LocalKey;
+
+use normkit::{DType, Engine};
+use pyo3::intern;
+use pyo3::prelude::*;
+use smallvec::SmallVec;
+
+use crate::error::{Result, Stop, bad_type, bad_value};
+
+pub type Object<'py> = Bound<'py, PyAny>;
+pub type Shape = SmallVec<[usize; 5]>;
+pub type Strides = SmallVec<[isize; 5]>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scalar {
+    Float(DType),
+    Bool,
+    Int32,
+    Int64,
+    Other,
+}
+
+impl Scalar {
+    pub fn size(self) -> usize {
+        match self {
+            Self::Float(dtype) => dtype.size(),
+            Self::Bool | Self::Other => 1,
+            Self::Int32 => 4,
+            Self::Int64 => 8,
+        }
+    }
+}
+
+/// A tensor or array in the CPU's memory, which `object` keeps alive.
+#[derive(Clone)]
+pub struct Array<'py> {
+    pub name: &'static str,
+    pub object: Object<'py>,
+    pub data: *mut u8,
+    pub scalar: Scalar,
+    pub shape: Shape,
+    /// In elements.
+    pub strides: Strides,
+    /// Whether the memory holds the values as they are: aligned, in native order and not negated.
+    pub plain: bool,
+    pub writable: bool,
+}
+
+impl Array<'_> {
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn dtype(&self) -> Result<DType> {
+        match self.scalar {
+            Scalar::Float(dtype) => Ok(dtype),
+            _ => Err(self.wrong_type("float16, bfloat16, float32 or float64")),
+        }
+    }
+
+    pub fn wrong_type(&self, expected: &str) -> Stop {
+        match self.object.getattr(intern!(self.object.py(), "dtype")) {
+            Ok(found) => bad_type(self.name, expected, found),
+            Err(error) => error.into(),
+        }
+    }
+
+    pub fn require_shape(&self, expected: &[usize]) -> Result<()> {
+        if self.shape[..] == *expected {
+            return Ok(());
+        }
+        Err(bad_value(self.name, format!("the shape {expected:?}"), format!("{:?}", self.shape)))
+    }
+
+    pub fn require_writable(&self) -> Result<()> {
+        if !self.writable {
+            return Err(bad_value(self.name, "an array that can be written", "a read-only one"));
+        }
+        let steps = self.strides.iter().map(|stride| stride.unsigned_abs());
+        let mut axes: SmallVec<[_; 5]> = steps.zip(self.shape.iter().copied()).collect();
+        axes.retain(|&mut (_, size)| size > 1 && self.len() > 0);
+        axes.sort_unstable();
+        let mut reach = 0;
+        for (step, size) in axes {
+            if step <= reach {
+                let found = format!("the strides {:?}", self.strides);
+                return Err(bad_value(self.name, "elements that do not overlap", found));
+            }
+            reach += step * (size - 1);
+        }
+        Ok(())
+    }
+}
+
+/// A framework that owns arrays.
+pub trait Host<'py> {
+    /// Whether a gradient may be the very array that was passed as `dy`.
+    const SHARES_GRADIENTS: bool;
+
+    /// This thread's engine, on the framework's threads.
+    const ENGINE: &'static LocalKey<RefCell<Engine>>;
+
+    fn read(&self, name: &'static str, object: &Object<'py>) -> Result<Array<'py>>;
+
+    /// A fresh array with the type and shape of `like`, and with these dense strides.
+    fn empty(&self, like: &Array<'py>, strides: &[isize]) -> Result<Array<'py>>;
+
+    fn assign(&self, destination: &Array<'py>, source: &Array<'py>) -> Result<()>;
+
+    /// Tells the framework of a write that it did not see.
+    fn mark_changed(&self, array: &Array<'py>) -> Result<()>;
+
+    fn read_optional(
+        &self,
+        name: &'static str,
+        object: &Object<'py>,
+    ) -> Result<Option<Array<'py>>> {
+        if object.is_none() { Ok(None) } else { self.read(name, object).map(Some) }
+    }
+}

@@ -1,0 +1,196 @@
+//! Running statistics and DataNorm's summary: what a call reads, or updates once it has succeeded.
+
+use normkit::{Estimator, Forward, Momentum, Summary};
+use pyo3::prelude::*;
+
+use crate::array::{Host, Object};
+use crate::buffer::{Buffer, Target};
+use crate::call::{Call, Field, fraction};
+use crate::error::{Result, bad_value};
+use crate::plan::Kind;
+
+#[expect(clippy::large_enum_variant, reason = "a box would cost every training call")]
+pub enum State<'py> {
+    Absent,
+    Given([Buffer<'py>; 2]),
+    Tracked { running: [Target<'py>; 2], momentum: Momentum, counter: Option<Target<'py>> },
+    Data { summary: Summary, increment: Summary, update: Update<'py> },
+}
+
+/// Where a DataNorm increment goes.
+pub enum Update<'py> {
+    Nowhere,
+    Absorbed { parts: Box<[Target<'py>; 3]>, decay: f64 },
+    Returned(Box<Target<'py>>),
+}
+
+const SUMMARY: [&str; 3] = ["batch_size", "batch_sum", "batch_square_sum"];
+
+impl<'py> State<'py> {
+    pub fn read(
+        host: &impl Host<'py>,
+        call: &Call<'_, 'py>,
+        kind: Kind,
+        is_read: &impl Fn(&Buffer<'py>) -> bool,
+    ) -> Result<Self> {
+        match kind {
+            Kind::Batch | Kind::Sparse | Kind::Instance => Self::running(host, call, kind, is_read),
+            Kind::Data { .. } => Self::data(host, call, is_read),
+            _ => Ok(Self::Absent),
+        }
+    }
+
+    fn running(
+        host: &impl Host<'py>,
+        call: &Call<'_, 'py>,
+        kind: Kind,
+        is_read: &impl Fn(&Buffer<'py>) -> bool,
+    ) -> Result<Self> {
+        let (training, momentum) = (call.flag(Field::Training)?, call.get(Field::Momentum));
+        let weight = (!momentum.is_none()).then(|| fraction("momentum", &momentum)).transpose()?;
+        let mean = host.read_optional("running_mean", &call.get(Field::RunningMean))?;
+        let variance = host.read_optional("running_var", &call.get(Field::RunningVar))?;
+        let (mean, variance) = match (mean, variance) {
+            (Some(mean), Some(variance)) => (mean, variance),
+            (None, None) if training => return Ok(Self::Absent),
+            (None, _) => return Err(bad_value("running_mean", "a value a channel", "None")),
+            (_, None) => return Err(bad_value("running_var", "a value a channel", "None")),
+        };
+        mean.dtype().and(variance.dtype())?;
+        if !training {
+            return Ok(Self::Given([Buffer::vector(host, mean)?, Buffer::vector(host, variance)?]));
+        }
+
+        let running =
+            [Target::vector(host, mean, is_read)?, Target::vector(host, variance, is_read)?];
+        require_apart(&running)?;
+        let counter = host.read_optional("num_batches_tracked", &call.get(Field::Counter))?;
+        let mut counter = counter.map(|array| Target::vector(host, array, is_read)).transpose()?;
+        let seen = counter.as_mut().map(Target::values_mut::<i64>).transpose()?;
+        let momentum = match (weight, seen) {
+            (Some(weight), _) if kind == Kind::Sparse => Momentum::Old(weight),
+            (Some(weight), _) => Momentum::New(weight),
+            (None, Some([seen])) => Momentum::Cumulative { batches_seen: (*seen).max(0) as u64 },
+            (None, _) => return Err(bad_value("momentum", "0 to 1", "None")),
+        };
+        Ok(Self::Tracked { running, momentum, counter })
+    }
+
+    fn data(
+        host: &impl Host<'py>,
+        call: &Call<'_, 'py>,
+        is_read: &impl Fn(&Buffer<'py>) -> bool,
+    ) -> Result<Self> {
+        let (parts, decay) =
+            (call.get(Field::Summary), fraction("decay", &call.get(Field::Momentum))?);
+        let summary = read_summary(host, &parts)?;
+        let update =
+            if let Some(array) = host.read_optional("increment", &call.get(Field::Increment))? {
+                array.require_shape(&[3, summary.batch_size.len()])?;
+                let mut target = Target::vector(host, array, is_read)?;
+                target.values_mut::<f64>()?;
+                Update::Returned(Box::new(target))
+            } else if call.flag(Field::Training)? {
+                Update::absorbed(host, &parts, decay, is_read)?
+            } else {
+                Update::Nowhere
+            };
+        Ok(Self::Data { summary, increment: Summary::default(), update })
+    }
+
+    /// Whether the pass touches the memory of `buffer` on the state's behalf.
+    pub fn overlaps(&self, buffer: &Buffer<'py>) -> bool {
+        match self {
+            Self::Given(given) => given.iter().any(|given| given.overlaps(buffer)),
+            Self::Tracked { running, .. } => {
+                running.iter().any(|part| part.buffer.overlaps(buffer))
+            }
+            _ => false,
+        }
+    }
+
+    pub fn join<'a>(&'a mut self, pass: Forward<'a>) -> Result<Forward<'a>> {
+        Ok(match self {
+            Self::Absent => pass,
+            Self::Given([mean, variance]) => pass.given(mean.input()?, variance.input()?),
+            Self::Tracked { running: [mean, variance], momentum, .. } => {
+                pass.track(mean.output()?, variance.output()?, *momentum, Estimator::Unbiased)
+            }
+            Self::Data { summary, update: Update::Nowhere, .. } => pass.summary(summary),
+            Self::Data { summary, increment, .. } => pass.summary(summary).increment(increment),
+        })
+    }
+
+    /// Completes the update after a pass over `elements` values.
+    pub fn finish(self, host: &impl Host<'py>, elements: usize) -> Result<()> {
+        match self {
+            Self::Absent | Self::Given(_) => Ok(()),
+            Self::Tracked { running, mut counter, .. } => {
+                if let Some(counter) = counter.as_mut().filter(|_| elements > 0) {
+                    counter.values_mut::<i64>()?.iter_mut().for_each(|seen| *seen += 1);
+                }
+                running.into_iter().chain(counter).try_for_each(|part| part.finish(host).map(drop))
+            }
+            Self::Data { summary, increment, update } => update.apply(host, summary, increment),
+        }
+    }
+}
+
+impl<'py> Update<'py> {
+    pub fn absorbed(
+        host: &impl Host<'py>,
+        parts: &Object<'py>,
+        decay: f64,
+        is_read: &impl Fn(&Buffer<'py>) -> bool,
+    ) -> Result<Self> {
+        let part = |index: usize| {
+            Target::vector(host, host.read(SUMMARY[index], &parts.get_item(index)?)?, is_read)
+        };
+        let parts = Box::new([part(0)?, part(1)?, part(2)?]);
+        require_apart(&*parts)?;
+        Ok(Self::Absorbed { parts, decay })
+    }
+
+    pub fn apply(
+        self,
+        host: &impl Host<'py>,
+        mut summary: Summary,
+        increment: Summary,
+    ) -> Result<()> {
+        let listed = |sums: Summary| [sums.batch_size, sums.batch_sum, sums.batch_square_sum];
+        match self {
+            Self::Nowhere => {}
+            Self::Absorbed { parts, decay } => {
+                summary.absorb(&increment, decay)?;
+                for (mut part, values) in parts.into_iter().zip(listed(summary)) {
+                    part.values_mut()?.copy_from_slice(&values);
+                    part.finish(host)?;
+                }
+            }
+            Self::Returned(mut target) => {
+                target.values_mut()?.copy_from_slice(&listed(increment).concat());
+                target.finish(host)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Copies a sequence of three vectors.
+pub fn read_summary<'py>(host: &impl Host<'py>, parts: &Object<'py>) -> Result<Summary> {
+    let part = |index: usize| -> Result<Vec<f64>> {
+        let array = host.read(SUMMARY[index], &parts.get_item(index)?)?;
+        Ok(Buffer::vector(host, array)?.values()?.to_vec())
+    };
+    Ok(Summary { batch_size: part(0)?, batch_sum: part(1)?, batch_square_sum: part(2)? })
+}
+
+fn require_apart(targets: &[Target]) -> Result<()> {
+    for (index, later) in targets.iter().enumerate() {
+        if let Some(earlier) = targets[..index].iter().find(|earlier| earlier.collides(later)) {
+            let found = format!("that of {}", earlier.buffer.array.name);
+            return Err(bad_value(later.buffer.array.name, "memory of its own", found));
+        }
+    }
+    Ok(())
+}
