@@ -60,18 +60,14 @@ pub fn check(backend: &mut impl Backend, case: &Case) -> Result<Outputs, Failure
 
 /// Compares every output value with the reference, and checks that nothing else was written.
 pub fn judge(case: &Case, inputs: &Inputs, outputs: &Outputs) -> Result<(), Failure> {
-    let mut misses = [const { (0usize, String::new()) }; Quantity::ALL.len()];
-    evaluate(case, inputs, outputs, |quantity, [row, column], expected| {
+    let mut misses = [(0usize, None); Quantity::ALL.len()];
+    evaluate(case, inputs, outputs, |quantity: Quantity, [row, column]: [usize; 2], expected| {
         let Some(tensor) = outputs.get(quantity) else { return };
         let found = tensor.get(row, column);
         if !accepts(expected, found, case.dtype, tensor.dtype()) {
             let (count, first) = &mut misses[quantity as usize];
-            let Expected { value, bound, .. } = expected;
             *count += 1;
-            if *count == 1 {
-                *first =
-                    format!("[{row}, {column}] is {found:e}, not {value:e} within {bound:.1e}");
-            }
+            first.get_or_insert(([row, column], found, expected));
         }
     });
 
@@ -79,8 +75,11 @@ pub fn judge(case: &Case, inputs: &Inputs, outputs: &Outputs) -> Result<(), Fail
     for (quantity, (count, first)) in Quantity::ALL.into_iter().zip(misses) {
         let Some(tensor) = outputs.get(quantity) else { continue };
         let [rows, width] = tensor.size();
-        if count > 0 {
-            faults.push(format!("{quantity:?}{first} ({count} of {rows} x {width} are wrong)"));
+        if let Some((place, found, Expected { value, bound, .. })) = first {
+            faults.push(format!(
+                "{quantity:?}{place:?} is {found:e}, not {value:e} within {bound:.1e} \
+                 ({count} of {rows} x {width} are wrong)"
+            ));
         }
         if !tensor.guards_are_intact() {
             faults.push(format!("{quantity:?} was written outside its rows"));
@@ -91,10 +90,14 @@ pub fn judge(case: &Case, inputs: &Inputs, outputs: &Outputs) -> Result<(), Fail
 
 #[inline]
 fn accepts(expected: Expected, found: f64, data: DType, stored: DType) -> bool {
+    let close = (found - expected.value).abs() <= expected.bound && found.is_finite();
+    close || accepts_as_stored(expected, found, data, stored)
+}
+
+fn accepts_as_stored(expected: Expected, found: f64, data: DType, stored: DType) -> bool {
     let Expected { value, bound, instead } = expected;
-    let error = (found - value).abs();
     let is = |other: f64| found == other || (found.is_nan() && other.is_nan());
-    if (error <= bound && found.is_finite()) || is(value) || instead.is_some_and(is) {
+    if is(value) || instead.is_some_and(is) {
         return true;
     }
     if found.is_infinite() {
@@ -102,5 +105,6 @@ fn accepts(expected: Expected, found: f64, data: DType, stored: DType) -> bool {
     }
     // A type narrower than the arithmetic adds its rounding; any other only its underflow.
     let narrow = stored.size() < data.size().max(4);
-    error <= bound + unit_in_last_place(stored, if narrow { value.abs() + bound } else { 0.0 })
+    (found - value).abs()
+        <= bound + unit_in_last_place(stored, if narrow { value.abs() + bound } else { 0.0 })
 }

@@ -7,7 +7,7 @@ use normkit_testkit::{Case, Distribution, Gradients, Mask, MaskPattern, Statisti
 
 use super::options::{Options, Pass, whole_numbers};
 
-/// The shapes of ResNet-50's 53 BatchNorm layers at batch 32: channels, height and width, and
+/// The shapes of ResNet-50's 53 BatchNorm layers at batch 16: channels, height and width, and
 /// whether the layer ends a block by adding its residual.
 const RESNET_50: [(usize, usize, bool); 12] = [
     (64, 112, false),
@@ -71,7 +71,7 @@ fn shapes(options: &Options) -> Result<Vec<(Vec<usize>, bool)>> {
         }
         _ if options.mask.is_some() && options.operation != Sparse => &[&[16, 512, 1500]],
         Batch => {
-            let layer = |(channels, side, residual)| (vec![32, channels, side, side], residual);
+            let layer = |(channels, side, residual)| (vec![16, channels, side, side], residual);
             return Ok(RESNET_50.map(layer).to_vec());
         }
         Sparse => &[&[1_000_000, 32], &[200_000, 32], &[200_000, 96], &[20_000, 256]],

@@ -66,7 +66,7 @@ pub struct Options {
     pub samples: Option<u32>,
 
     /// The least time to spend timing each case
-    #[arg(long, default_value = "0.3", value_parser = seconds)]
+    #[arg(long, default_value = "0.2", value_parser = seconds)]
     pub seconds: Duration,
 
     /// The cache in MB that the floor assumes

@@ -12,7 +12,8 @@ use super::options::{Options, Pass};
 
 pub const LEGEND: &str = "
 Every result matched the reference. MFLOP and MB are a call's least arithmetic and memory traffic.
-GB/s counts the floor's tensors; \"of copy\" sets it beside a copy of the same size.";
+The floor is the fewest tensors that it can move, given the cache. GB/s counts those, and
+\"of copy\" compares that rate with a copy of the same size.";
 
 #[derive(Serialize)]
 pub struct Report {

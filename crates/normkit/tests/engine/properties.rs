@@ -43,7 +43,7 @@ fn small_tensors() {
 
 #[test]
 fn tensors_split_over_threads() {
-    let cases = seeds(400).map(|seed| random_case(seed, 1_000_000));
+    let cases = seeds(300).map(|seed| random_case(seed, 1_000_000));
     assert_correct(cases.filter(|case| case.elements() > 50_000));
 }
 

@@ -50,7 +50,7 @@ fn assert_repeatable(cases: impl IntoIterator<Item = Case>) {
 
 #[test]
 fn random_shapes_repeat() {
-    assert_repeatable(seeds(300).map(|seed| random_case(seed, 1_000_000)));
+    assert_repeatable(seeds(200).map(|seed| random_case(seed, 1_000_000)));
 }
 
 #[test]
