@@ -3,7 +3,7 @@
 use super::Engine;
 use super::driver::STREAM_BYTES;
 use super::parallel::{Order, SharedSlice};
-use super::simd::{CACHE_LINE, Isa, OnIsa, STREAM_ALIGNMENT, dispatch, prefetch, write_first};
+use super::simd::{CACHE_LINE, Isa, OnIsa, STREAM_ALIGNMENT, dispatch, prefetch, stream_whole};
 use crate::problem::{Result, ensure};
 
 const TASK_BYTES: usize = 128 * 1024;
@@ -58,7 +58,7 @@ impl OnIsa for Stream<'_> {
                 for (line, target) in lines.iter().zip(targets) {
                     prefetch(line.as_ptr().wrapping_add(AHEAD_BYTES));
                     // SAFETY: the target is an aligned line, and the crew finishes the streaming.
-                    unsafe { write_first::<S, _>(target.as_mut_ptr(), *line, CACHE_LINE, true) };
+                    unsafe { stream_whole::<S, _>(target.as_mut_ptr(), *line) };
                 }
             },
         );

@@ -38,7 +38,7 @@ const TABLE_LEN: usize = 1024;
 const SHORT_PLANE: usize = 128;
 const SHORT_PLANE_ROWS: usize = 8;
 /// Narrow rows are joined up to this many columns.
-const FOLDED_WIDTH: usize = 128;
+const FOLDED_WIDTH: usize = 256;
 /// A multiple of every vector's lanes, and of the bits in a byte.
 const LANES: usize = 16;
 /// The fewest elements worth a task of their own.
@@ -63,6 +63,8 @@ pub struct Schedule<'a> {
     splits_inner: bool,
     /// Runs of bands. One task does a chunk's bands in order, into parameter sums of its own.
     pub chunks: usize,
+    /// Whether each unit is followed in memory by the next, and the cache can hold both.
+    pub chains_units: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -125,7 +127,20 @@ impl<'a> Schedule<'a> {
         if !splits_inner {
             pieces = pieces.min(outer);
         }
-        Self { view, walk, bands, blocks, unit_channels, fold, pieces, splits_inner, chunks }
+        let adjacent = blocks > 1 || (bands > 1 && walk != Walk::Columns);
+        let chains_units = adjacent && elements * size <= tune("CHAIN", CACHED_BYTES);
+        Self {
+            chains_units,
+            view,
+            walk,
+            bands,
+            blocks,
+            unit_channels,
+            fold,
+            pieces,
+            splits_inner,
+            chunks,
+        }
     }
 
     pub fn tasks(&self) -> usize {
@@ -194,11 +209,11 @@ fn unit_channels(problem: &Problem, walk: Walk, outer: usize, size: usize) -> us
             // Strips start on whole vectors.
             step *= LANES >> (step * axes.inner).trailing_zeros().min(LANES.ilog2());
             let narrowest = (tune("STRIP", STRIP_BYTES) / size).div_ceil(axes.inner);
-            let widest = tune("TABLE", TABLE_LEN) / axes.inner;
-            if narrowest * channel_bytes <= tune("CACHED", CACHED_BYTES) {
-                cached.max(narrowest).min(widest)
+            // Strips pay only while they stay in the second-level cache.
+            if narrowest * channel_bytes <= tune("CACHED", 2 * UNIT_BYTES) {
+                cached.max(narrowest).min(tune("TABLE", TABLE_LEN / 2) / axes.inner)
             } else {
-                widest
+                2 * TABLE_LEN / axes.inner
             }
         }
     };

@@ -96,29 +96,37 @@ impl Running<'_> {
 
     /// `moments` is `[samples, channels]`; a channel takes the average over its samples.
     pub fn update(&mut self, moments: &[Moments], remove_mean: bool) {
-        let channels = self.mean.as_input().len();
-        let (old, new) = self.momentum.weights();
-        let blend = |running: &mut Output, fewest: f64, statistic: &dyn Fn(&Moments) -> f64| {
-            // A narrow buffer saturates, since an infinity would never leave it again.
-            let largest = running.as_input().dtype().max();
-            running.modify(|channel, value| {
-                let (mut sum, mut samples, mut finite) = (0.0, 0.0, true);
-                for sample in moments.iter().skip(channel).step_by(channels) {
-                    finite &= sample.is_finite();
-                    if sample.count >= fewest {
-                        sum += statistic(sample);
-                        samples += 1.0;
-                    }
-                }
-                if !finite || samples == 0.0 {
-                    return value;
-                }
-                (old * value + new * sum / samples).clamp(-largest, largest)
-            });
-        };
+        let (weights, estimator) = (self.momentum.weights(), self.estimator);
         if remove_mean {
-            blend(&mut self.mean, 1.0, &Moments::mean);
+            blend(&mut self.mean, weights, moments, 1.0, Moments::mean);
         }
-        blend(&mut self.variance, 2.0, &|sample| sample.estimate(self.estimator));
+        blend(&mut self.variance, weights, moments, 2.0, |sample| sample.estimate(estimator));
     }
+}
+
+/// Blends in the average `statistic` of the samples that have at least the `fewest` values.
+fn blend(
+    running: &mut Output,
+    (old, new): (f64, f64),
+    moments: &[Moments],
+    fewest: f64,
+    statistic: impl Fn(&Moments) -> f64,
+) {
+    // A narrow buffer saturates, since an infinity would never leave it again.
+    let (channels, largest) = (running.as_input().len(), running.as_input().dtype().max());
+    running.modify(|mut index, value| {
+        let (mut sum, mut samples, mut finite) = (0.0, 0.0, true);
+        while let Some(sample) = moments.get(index) {
+            finite &= sample.is_finite();
+            if sample.count >= fewest {
+                (sum, samples) = (sum + statistic(sample), samples + 1.0);
+            }
+            index += channels;
+        }
+        if !finite || samples == 0.0 {
+            return value;
+        }
+        let batch = if samples > 1.0 { sum / samples } else { sum };
+        (old * value + new * batch).clamp(-largest, largest)
+    });
 }

@@ -6,7 +6,7 @@ use super::saved::{Identity, Origin, SavedCall};
 use super::{Family, Norm, Saved};
 use crate::cpu::{Engine, ForwardTensors, Normalizer};
 use crate::math::{Counting, Estimator, Moments, Momentum, Running, Summary};
-use crate::problem::{DType, Input, Output, Problem, Result, ensure, try_resize};
+use crate::problem::{DType, Input, Output, Problem, Result, ensure, try_reserve, try_resize};
 
 /// The buffers of one forward pass. Unless told otherwise it uses the input's own statistics.
 ///
@@ -121,7 +121,7 @@ impl<'a> Norm<'a> {
         let mut batch = mem::take(&mut engine.spare_moments);
         let outcome = self.run_forward(engine, &mut call, origin, &mut record, &mut batch);
         if let (Ok(()), Some(saved)) = (&outcome, call.saved) {
-            mem::swap(&mut saved.moments, &mut record.moments);
+            saved.moments.clone_from(&record.moments);
             saved.call = record.call;
         }
         (engine.spare_record, engine.spare_moments) = (record, batch);
@@ -184,6 +184,9 @@ impl<'a> Norm<'a> {
         let kept = origin == Origin::Constants || (wanted && origin != Origin::Nowhere);
         let moments = &mut record.moments;
         try_resize(moments, if kept { problem.view.statistics() } else { 0 })?;
+        if let Some(saved) = &mut call.saved {
+            try_reserve(&mut saved.moments, moments.len())?;
+        }
         match call.source {
             Source::Measured(measured) if kept => moments.copy_from_slice(measured),
             Source::Given { mean, variance } => {

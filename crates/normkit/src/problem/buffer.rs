@@ -5,6 +5,7 @@
 use std::marker::PhantomData;
 use std::slice;
 
+use super::element::{BLOCK, Sealed};
 use super::{DType, Element, Result, View, ensure, with_element};
 
 /// Values that a call reads: a tensor, or a vector of parameters.
@@ -96,7 +97,11 @@ impl<'a> Input<'a> {
     pub(crate) fn zip_into<S>(&self, slots: &mut [S], mut visit: impl FnMut(&mut S, f64)) {
         with_element!(self.dtype, T => {
             let values = self.as_slice::<T>().expect("a checked vector");
-            slots.iter_mut().zip(values).for_each(|(slot, &value)| visit(slot, Element::to_f64(value)));
+            let mut wide = [0.0; BLOCK];
+            for (slots, values) in slots.chunks_mut(BLOCK).zip(values.chunks(BLOCK)) {
+                T::widen(values, &mut wide);
+                slots.iter_mut().zip(&wide).for_each(|(slot, &value)| visit(slot, value));
+            }
         })
     }
 
@@ -193,15 +198,23 @@ impl Output<'_> {
         self.memory
     }
 
-    /// Overwrites each value of a checked vector with `value(index)`.
-    pub(crate) fn fill(&mut self, mut value: impl FnMut(usize) -> f64) {
+    /// Overwrites a checked vector with the first of `values`, and with zeros if they run out.
+    pub(crate) fn copy_from(&mut self, values: &[f64]) {
         with_element!(self.memory.dtype, T => {
             let start = self.memory.start.cast_mut().cast::<T>();
-            for index in 0..self.memory.len {
-                // SAFETY: the index is in bounds, and the memory is borrowed exclusively.
-                unsafe { start.add(index).write(<T as Element>::from_f64(value(index))) };
-            }
+            // SAFETY: the memory is borrowed exclusively, and is initialised before it is viewed.
+            let all = unsafe {
+                start.write_bytes(0, self.memory.len);
+                slice::from_raw_parts_mut(start, self.memory.len)
+            };
+            all.chunks_mut(BLOCK).zip(values.chunks(BLOCK)).for_each(|(to, from)| T::narrow(from, to));
         })
+    }
+
+    /// Overwrites each value of a checked vector with `value(index)`.
+    pub(crate) fn fill(&mut self, mut value: impl FnMut(usize) -> f64) {
+        self.copy_from(&[]);
+        self.modify(|index, _| value(index));
     }
 
     /// Replaces each value of a checked, initialised vector with `change(index, value)`.
@@ -209,9 +222,14 @@ impl Output<'_> {
         with_element!(self.memory.dtype, T => {
             let start = self.memory.start.cast_mut().cast::<T>();
             // SAFETY: the memory is initialised and borrowed exclusively.
-            let values = unsafe { slice::from_raw_parts_mut(start, self.memory.len) };
-            for (index, value) in values.iter_mut().enumerate() {
-                *value = <T as Element>::from_f64(change(index, Element::to_f64(*value)));
+            let all = unsafe { slice::from_raw_parts_mut(start, self.memory.len) };
+            let mut wide = [0.0; BLOCK];
+            for (block, values) in all.chunks_mut(BLOCK).enumerate() {
+                T::widen(values, &mut wide);
+                for (index, value) in wide[..values.len()].iter_mut().enumerate() {
+                    *value = change(block * BLOCK + index, *value);
+                }
+                T::narrow(&wide, values);
             }
         })
     }

@@ -3,6 +3,7 @@
 use std::fmt::{self, Debug, Display};
 use std::str::FromStr;
 
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::Error;
@@ -106,12 +107,18 @@ pub trait Element: Copy + Debug + Default + PartialOrd + Send + Sync + Sealed + 
     fn to_f64(self) -> f64;
 }
 
-pub trait Sealed {}
+/// The most values that [`Sealed`] converts at once.
+pub(crate) const BLOCK: usize = 64;
+
+/// Conversions of up to [`BLOCK`] values, which are far faster than those of single half values.
+pub trait Sealed: Sized {
+    fn widen(from: &[Self], to: &mut [f64]);
+
+    fn narrow(from: &[f64], to: &mut [Self]);
+}
 
 macro_rules! element {
     ($type:ty, $dtype:ident, $narrow:expr) => {
-        impl Sealed for $type {}
-
         impl Element for $type {
             const DTYPE: DType = DType::$dtype;
 
@@ -132,3 +139,40 @@ element!(f32, F32, |value| value as f32);
 element!(f64, F64, |value| value);
 element!(f16, F16, f16::from_f64);
 element!(bf16, BF16, bf16::from_f64);
+
+macro_rules! full_width {
+    ($($type:ty),*) => {$(
+        impl Sealed for $type {
+            #[inline]
+            fn widen(from: &[Self], to: &mut [f64]) {
+                to.iter_mut().zip(from).for_each(|(to, from)| *to = from.to_f64());
+            }
+
+            #[inline]
+            fn narrow(from: &[f64], to: &mut [Self]) {
+                to.iter_mut().zip(from).for_each(|(to, &from)| *to = Self::from_f64(from));
+            }
+        }
+    )*};
+}
+
+macro_rules! half_width {
+    ($($type:ty),*) => {$(
+        impl Sealed for $type {
+            fn widen(from: &[Self], to: &mut [f64]) {
+                let singles = &mut [0.0; BLOCK][..from.len()];
+                from.convert_to_f32_slice(singles);
+                f32::widen(singles, to);
+            }
+
+            fn narrow(from: &[f64], to: &mut [Self]) {
+                let singles = &mut [0.0; BLOCK][..to.len()];
+                f32::narrow(from, singles);
+                to.convert_from_f32_slice(singles);
+            }
+        }
+    )*};
+}
+
+full_width!(f32, f64);
+half_width!(f16, bf16);

@@ -50,11 +50,15 @@ macro_rules! ensure {
 }
 pub(crate) use ensure;
 
-/// `Vec::resize` that reports a failed allocation instead of aborting.
+/// Makes room for `len` values in all, and reports a failed allocation instead of aborting.
+pub(crate) fn try_reserve<T>(values: &mut Vec<T>, len: usize) -> Result<()> {
+    let (bytes, more) = (len.saturating_mul(size_of::<T>()), len.saturating_sub(values.len()));
+    values.try_reserve_exact(more).map_err(|_| Error::OutOfMemory { bytes })
+}
+
+/// `Vec::resize`, likewise.
 pub(crate) fn try_resize<T: Clone + Default>(values: &mut Vec<T>, len: usize) -> Result<()> {
-    let bytes = len.saturating_mul(size_of::<T>());
-    let more = len.saturating_sub(values.len());
-    values.try_reserve_exact(more).map_err(|_| Error::OutOfMemory { bytes })?;
+    try_reserve(values, len)?;
     values.resize(len, T::default());
     Ok(())
 }

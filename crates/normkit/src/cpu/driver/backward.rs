@@ -7,7 +7,7 @@ use super::bits::{self, Signs};
 use super::pass::{Partial, Pass, Sweeps};
 use super::scratch::{Scratch, Tables, grow};
 use super::tables::Table;
-use super::tiles::{Operand, Operands, Sweep, Tiler};
+use super::tiles::{NextUnit, Operand, Operands, Sweep, Tiler};
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{GradientApply, GradientSums, SUMS, Walk};
@@ -48,25 +48,26 @@ impl Gradients<'_> {
     }
 
     /// Writes the parameters' gradients from `sums`, which is `[sum, parameter]`.
-    fn write_parameters(&mut self, problem: &Problem, sums: &[f64]) {
+    fn write_parameters(&mut self, problem: &Problem, sums: &mut [f64]) {
         let count = problem.view.parameters();
-        if let Some(dbias) = &mut self.dbias {
-            dbias.fill(|index| sums[index]);
-        }
-        match (&mut self.dweight, problem.noise) {
-            (Some(dweight), None) => dweight.fill(|index| sums[count + index]),
-            (Some(dweight), Some(noise)) => {
-                let mut draws = noise.draws();
-                dweight.fill(|index| {
-                    let (gain, shift) = draws.next().expect("the draws never end");
-                    gain * sums[count + index] + shift * sums[index]
-                });
+        let (plain, rest) = sums.split_at_mut(count);
+        let (weighted, rest) = rest.split_at_mut(count);
+        if let Some(noise) = problem.noise {
+            for ((weighted, plain), (gain, shift)) in
+                weighted.iter_mut().zip(&*plain).zip(noise.draws())
+            {
+                *weighted = gain * *weighted + shift * plain;
             }
-            (None, _) => {}
         }
-        if let Some(dslopes) = &mut self.dslopes {
-            let (sums, shared) = (&sums[2 * count..3 * count], dslopes.as_input().len() != count);
-            dslopes.fill(|index| if shared { sums.iter().sum() } else { sums[index] });
+        if self.dslopes.as_ref().is_some_and(|dslopes| dslopes.as_input().len() != count) {
+            rest[0] = rest[..count].iter().sum();
+        }
+        for (gradient, sums) in
+            [(&mut self.dbias, plain), (&mut self.dweight, weighted), (&mut self.dslopes, rest)]
+        {
+            if let Some(gradient) = gradient {
+                gradient.copy_from(sums);
+            }
         }
     }
 }
@@ -83,7 +84,10 @@ impl Engine {
     ) -> Result<()> {
         if problem.view.elements() == 0 {
             let Gradients { dweight, dbias, dslopes, .. } = &mut gradients;
-            [dweight, dbias, dslopes].into_iter().flatten().for_each(|output| output.fill(|_| 0.0));
+            [dweight, dbias, dslopes]
+                .into_iter()
+                .flatten()
+                .for_each(|output| output.copy_from(&[]));
             return Ok(());
         }
         let machine = Machine { level: self.level, executor: &*self.executor };
@@ -153,7 +157,7 @@ impl<F: Real> Scratch<F> {
         self.team.run(machine, schedule, sweeps, &pass);
 
         if kept > 0 {
-            super::tables::add_repeats(sums, chunk_len);
+            super::pattern::add_repeats(sums, chunk_len);
             gradients.write_parameters(problem, sums);
         }
         Ok(())
@@ -219,10 +223,22 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
                 }
             })
         });
-        let sweep = Sweep { third_sum: self.kept == SUMS, column_sums, ..Sweep::PLAIN };
+        let sweep = Sweep {
+            third_sum: self.kept == SUMS,
+            column_sums,
+            fetches_next: NextUnit::X,
+            ..Sweep::PLAIN
+        };
         let [plain, weighted, slopes] = self.tiler.sum::<GradientSums>(tables, unit, piece, sweep);
         for (index, partial) in partials.iter_mut().enumerate() {
             *partial = [plain[index], weighted[index], slopes[index], 0.0];
+        }
+        if !self.sums_columns() {
+            // The kernel summed `g * (x - mean)`; this makes it `g * xh`.
+            let [scales, shifts] = tables.coefficients.pick([Table::ChannelScale, Table::Shift]);
+            for ((partial, scale), shift) in partials.iter_mut().zip(scales).zip(shifts) {
+                partial[1] = partial[1] * scale.to_f64() + partial[0] * shift.to_f64();
+            }
         }
     }
 
@@ -249,19 +265,39 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
         pattern.gather_groups(plain);
         pattern.gather_groups(weighted);
 
-        let [_, _, _, tilts, lifts, ..] = tables.coefficients.split();
-        const { assert!(Table::Tilt as usize == 3 && Table::Lift as usize == 4) };
         for (group, moments) in moments[unit.statistics.clone()].iter().enumerate() {
-            let lift = -plain[group] / moments.divisor(Estimator::Biased);
-            lifts[group] = F::from_f64(if problem.remove_mean { lift } else { 0.0 });
-            tilts[group] = F::from_f64(-weighted[group] / moments.divisor(problem.estimator()));
+            plain[group] /= -moments.divisor(Estimator::Biased);
+            weighted[group] /= -moments.divisor(problem.estimator());
         }
-        pattern.spread_groups(tilts);
-        pattern.spread_groups(lifts);
+        if !problem.remove_mean {
+            plain[..pattern.groups].fill(0.0);
+        }
+        pattern.groups_to_channels(plain);
+        pattern.groups_to_channels(weighted);
+
+        let [channel_scales, shifts, scales, tilts, lifts] = tables.coefficients.pick([
+            Table::ChannelScale,
+            Table::Shift,
+            Table::Scale,
+            Table::Tilt,
+            Table::Lift,
+        ]);
+        for channel in 0..pattern.channels {
+            // Outside the rows walk the kernel has `x - mean`, not `xh`.
+            let (scale, shift) = match self.sums_columns() {
+                true => (1.0, 0.0),
+                false => (channel_scales[channel].to_f64(), shifts[channel].to_f64()),
+            };
+            tilts[channel] = F::from_f64(weighted[channel] * scale);
+            lifts[channel] = F::from_f64(weighted[channel] * shift + plain[channel]);
+            scales[channel] = channel_scales[channel];
+        }
+        [scales, tilts, lifts].into_iter().for_each(|table| pattern.spread_channels(table));
     }
 
     fn apply(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, cached: bool) {
-        let sweep = Sweep { reads_x: self.applies_to_x, cached, ..Sweep::PLAIN };
+        let fetches_next = if cached { NextUnit::Dy } else { NextUnit::Nothing };
+        let sweep = Sweep { reads_x: self.applies_to_x, fetches_next, ..Sweep::PLAIN };
         self.tiler.run::<GradientApply>(tables, unit, piece, sweep);
     }
 }

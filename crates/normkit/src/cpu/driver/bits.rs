@@ -104,17 +104,41 @@ pub fn widen_rows(positions: &[u8], rows: Range<usize>, width: usize, bytes: &mu
     rows.for_each(|row| writer.repeat(positions[row / 8] >> (row % 8) & 1 == 1, width));
 }
 
+/// The first bit in `range` of `positions`, and how many of the range's first bits equal it.
+pub fn leading_run(positions: &[u8], range: Range<usize>) -> (bool, usize) {
+    let bit = |index: usize| positions[index / 8] >> (index % 8) & 1 == 1;
+    let first = bit(range.start);
+    let (byte, mut end) = (if first { u8::MAX } else { 0 }, range.start);
+    while end < range.end && bit(end) == first {
+        end += if end.is_multiple_of(8) && positions[end / 8] == byte { 8 } else { 1 };
+    }
+    (first, end.min(range.end) - range.start)
+}
+
 /// Writes a bit for each value in `rows`, saying whether its slot is live.
 pub fn find_live_slots<'a, T: Storage>(
     rows: impl Iterator<Item = &'a [T]>,
     slot_dim: usize,
     bytes: &mut [u8],
 ) {
+    let is_live = |show: T| {
+        let dead = show.to_real().to_f64().abs() < SHOW_THRESHOLD;
+        !dead
+    };
     let mut writer = BitWriter::new(bytes);
     for row in rows {
-        for show in row.iter().step_by(slot_dim) {
-            let dead = show.to_real().to_f64().abs() < SHOW_THRESHOLD;
-            writer.repeat(!dead, slot_dim);
+        if slot_dim > BitWriter::WORD {
+            row.iter().step_by(slot_dim).for_each(|&show| writer.repeat(is_live(show), slot_dim));
+            continue;
+        }
+        for slots in row.chunks(BitWriter::WORD / slot_dim * slot_dim) {
+            let (mut firsts, mut start) = (0, 0);
+            while start < slots.len() {
+                firsts |= u64::from(is_live(slots[start])) << start;
+                start += slot_dim;
+            }
+            // The difference turns the first bit of each live slot into all of its bits.
+            writer.push((firsts << slot_dim) - firsts, slots.len());
         }
     }
 }

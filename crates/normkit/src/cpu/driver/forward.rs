@@ -6,7 +6,7 @@ use super::bits::{self, Signs};
 use super::pass::{Partial, Pass, Sweeps};
 use super::scratch::{Scratch, Tables};
 use super::tables::Table;
-use super::tiles::{Operand, Operands, Sweep, Tiler};
+use super::tiles::{NextUnit, Operand, Operands, Sweep, Tiler};
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{Apply, Measure, Walk};
@@ -142,7 +142,7 @@ impl<F: Real> ForwardPass<'_, F> {
         pivots: &[Partial],
     ) -> [&'t mut [f64]; 3] {
         let (pattern, ragged) = (self.tiler.pattern(unit), self.tiler.problem.is_ragged());
-        let table = tables.table(Table::Pivot);
+        let table = tables.coefficients.get(Table::Pivot);
         table.iter_mut().zip(pivots).for_each(|(entry, pivot)| *entry = F::from_f64(pivot[0]));
         pattern.spread_groups(table);
         let sweep = Sweep { centre: Table::Pivot, third_sum: ragged, ..Sweep::PLAIN };
@@ -236,10 +236,11 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
 
     fn complete(&self, tables: &mut Tables<F>, unit: &Unit, totals: &[Partial]) {
         let moments = totals.iter().copied().map(Moments::from_array);
-        tables.load_moments(self.tiler.pattern(unit), self.tiler.problem, moments);
+        self.tiler.load_moments(tables, unit, moments);
     }
 
     fn apply(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, cached: bool) {
-        self.tiler.run::<Apply>(tables, unit, piece, Sweep { cached, ..Sweep::PLAIN });
+        let fetches_next = if cached { NextUnit::X } else { NextUnit::Nothing };
+        self.tiler.run::<Apply>(tables, unit, piece, Sweep { fetches_next, ..Sweep::PLAIN });
     }
 }

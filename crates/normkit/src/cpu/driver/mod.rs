@@ -5,6 +5,7 @@ mod backward;
 mod bits;
 mod forward;
 mod pass;
+mod pattern;
 mod scratch;
 mod tables;
 mod tiles;

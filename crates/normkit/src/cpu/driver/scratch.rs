@@ -120,7 +120,7 @@ impl<F> Desk<F> {
 #[derive(Default)]
 pub struct Tables<F> {
     /// In the order of [`Table`](super::tables::Table).
-    pub coefficients: Arrays<F, 9>,
+    pub coefficients: Arrays<F, 10>,
     pub totals: Arrays<f64, SUMS>,
     /// All zeros between kernel calls.
     pub recent: Arrays<F, SUMS>,
@@ -149,9 +149,21 @@ impl<T: Clone + Default, const COUNT: usize> Arrays<T, COUNT> {
     }
 
     #[inline]
-    pub fn get(&mut self, index: usize) -> &mut [T] {
-        let start = self.first() + index * self.stride;
+    pub fn get(&mut self, index: impl Into<usize>) -> &mut [T] {
+        let start = self.first() + index.into() * self.stride;
         &mut self.values[start..start + self.stride]
+    }
+
+    #[inline]
+    pub fn pick<const N: usize>(&mut self, indices: [impl Into<usize>; N]) -> [&mut [T]; N] {
+        let mut all = self.split();
+        indices.map(|index| std::mem::take(&mut all[index.into()]))
+    }
+
+    #[inline]
+    pub fn pointers(&mut self) -> [*mut T; COUNT] {
+        let (first, start) = (self.first(), self.values.as_mut_ptr());
+        array::from_fn(|index| start.wrapping_add(first + index * self.stride))
     }
 
     #[inline]

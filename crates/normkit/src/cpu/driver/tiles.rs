@@ -1,12 +1,12 @@
 //! From a piece of a unit to the jobs that cover it.
 
 use std::ops::Range;
-use std::{ptr, slice};
+use std::{mem, ptr, slice};
 
-use super::Normalizer;
 use super::bits::{self, Signs, TILE_ROWS};
+use super::pattern::Pattern;
 use super::scratch::{Parameters, Tables};
-use super::tables::{Pattern, Table};
+use super::tables::Table;
 use crate::cpu::kernel::{self, Coefficients, Grid, Job, Kernel, SUMS, Sums, Walk};
 use crate::cpu::schedule::{Piece, Schedule, Unit, tune};
 use crate::cpu::simd::{Real, STREAM_ALIGNMENT, SimdLevel};
@@ -16,7 +16,7 @@ use crate::problem::{Activation, DType, Input, Problem, View, with_element};
 pub const STREAM_BYTES: usize = 8 << 20;
 
 /// How far ahead of a sweep memory is asked for.
-const AHEAD_BYTES: usize = 2048;
+const AHEAD_BYTES: usize = 4096;
 
 /// A tensor or bit map: `(outer, channel, inner)` is at `outer * outer_stride + channel *
 /// channel_stride + inner`.
@@ -93,6 +93,14 @@ pub struct Tiler<'a, F> {
 // SAFETY: threads only read through its pointers, but for outputs, where each has its own pieces.
 unsafe impl<F: Sync> Sync for Tiler<'_, F> {}
 
+/// Which values of a tile count.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Liveness {
+    All,
+    Some,
+    None,
+}
+
 /// What differs between the sweeps of one call.
 #[derive(Clone, Copy)]
 pub struct Sweep {
@@ -102,8 +110,16 @@ pub struct Sweep {
     pub third_sum: bool,
     /// The parameter sums of the rows walk, for the piece's columns.
     pub column_sums: Option<[*mut f64; SUMS]>,
-    /// Whether the piece was just read.
-    pub cached: bool,
+    pub fetches_next: NextUnit,
+}
+
+/// Which tensor of the next unit a sweep prefetches. Spreading that over the sweeps of a unit that
+/// is in cache keeps the memory busy all the time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NextUnit {
+    Nothing,
+    X,
+    Dy,
 }
 
 impl Sweep {
@@ -112,20 +128,13 @@ impl Sweep {
         reads_x: true,
         third_sum: false,
         column_sums: None,
-        cached: false,
+        fetches_next: NextUnit::Nothing,
     };
 }
 
 impl<F: Real> Tiler<'_, F> {
     pub fn pattern(&self, unit: &Unit) -> Pattern {
         Pattern::new(self.schedule, unit, self.fold)
-    }
-
-    /// Loads a unit's parameters, and its statistics if they are known before the pass.
-    pub fn load_known(&self, tables: &mut Tables<F>, unit: &Unit, statistics: Normalizer) {
-        let pattern = self.pattern(unit);
-        tables.load_parameters(pattern, unit, self.parameters, self.problem.has_slopes());
-        tables.load_statistics(pattern, unit, self.problem, statistics);
     }
 
     /// Runs a reducing kernel over a piece, and returns each of its sums for each channel.
@@ -148,29 +157,62 @@ impl<F: Real> Tiler<'_, F> {
 
     /// Runs a kernel over a piece, which this thread must have to itself.
     pub fn run<K: Kernel>(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, sweep: Sweep) {
-        let columns = self.schedule.walk == Walk::Columns;
         let mut rest = piece.outer.clone();
         while !rest.is_empty() && !piece.inner.is_empty() {
-            // Rows that do not fill a fold make a last tile of one short row.
-            let mut len = if rest.len() < self.fold {
-                rest.len()
-            } else {
-                rest.len() / self.fold * self.fold
-            };
-            if columns && self.problem.is_ragged() {
-                len = len.min(TILE_ROWS * self.fold);
-            }
+            let (len, liveness) = self.next_tile(&rest);
             let tile = Piece { outer: rest.start..rest.start + len, inner: piece.inner.clone() };
-            let mut job = self.job(tables, unit, &tile, sweep);
+            rest.start += len;
+            if K::REDUCES && liveness == Liveness::None {
+                continue;
+            }
+            let mut job = self.job(tables, unit, &tile, sweep, liveness);
             job.stream = !K::REDUCES && self.can_stream(&job);
+            // Where all values count, counting them needs no kernel.
+            let counted =
+                !K::ACTIVATES && liveness == Liveness::All && mem::take(&mut job.sums.third);
             // SAFETY: the operands were checked against the view, the tile lies inside it, the
             // tables were reserved for this schedule, and no other thread has this piece.
             unsafe { kernel::run::<K, F>(self.level, self.dtype, &job) };
-            rest.start += len;
+            if counted {
+                tables.totals.get(SUMS - 1)[..job.width]
+                    .iter_mut()
+                    .for_each(|count| *count += job.rows as f64);
+            }
         }
     }
 
-    fn job(&self, tables: &mut Tables<F>, unit: &Unit, tile: &Piece, sweep: Sweep) -> Job<F> {
+    /// How many of the `rest` of a piece's rows make its next tile, and which of their values count.
+    fn next_tile(&self, rest: &Range<usize>) -> (usize, Liveness) {
+        // Rows that do not fill a fold make a last tile of one short row.
+        let folded = |len: usize| {
+            if self.fold == 1 || len < self.fold { len } else { len - len % self.fold }
+        };
+        if !self.problem.is_ragged() {
+            return (folded(rest.len()), Liveness::All);
+        }
+        if self.schedule.walk != Walk::Columns {
+            return (rest.len(), Liveness::Some);
+        }
+        let mixed = TILE_ROWS * self.fold;
+        if self.problem.mask.is_some() {
+            let (live, len) = bits::leading_run(self.positions, rest.clone());
+            if len >= mixed / 4 && live {
+                return (folded(len), Liveness::All);
+            } else if len >= mixed / 4 {
+                return (folded(len.min(mixed)), Liveness::None);
+            }
+        }
+        (folded(rest.len().min(mixed)), Liveness::Some)
+    }
+
+    fn job(
+        &self,
+        tables: &mut Tables<F>,
+        unit: &Unit,
+        tile: &Piece,
+        sweep: Sweep,
+        liveness: Liveness,
+    ) -> Job<F> {
         let (walk, channels) = (self.schedule.walk, unit.channels.len());
         let [layers, rows, width] = match walk {
             Walk::Columns => {
@@ -186,9 +228,17 @@ impl<F: Real> Tiler<'_, F> {
                 + tile.inner.start;
             let row_stride =
                 if walk == Walk::Columns { outer_stride * self.fold } else { channel_stride };
-            Grid { base, origin, layer_stride: outer_stride, row_stride }
+            Grid { base, origin, layer_stride: outer_stride, row_stride, ahead: 0 }
         };
-        let live = match (self.problem.is_ragged(), walk) {
+        let input = |operand: Operand, next_unit: bool| {
+            let (grid, next) = (grid(operand), channels * operand.channel_stride);
+            let next_unit = next_unit && self.schedule.chains_units && tune("NEXT", 1) == 1;
+            Grid {
+                ahead: if next_unit { next } else { self.near(&grid, [layers, rows, width]) },
+                ..grid
+            }
+        };
+        let live = match (liveness != Liveness::All, walk) {
             (false, _) => Grid::ABSENT,
             (true, Walk::Columns) => {
                 self.find_live(&mut tables.live, unit, tile.outer.clone());
@@ -200,53 +250,52 @@ impl<F: Real> Tiler<'_, F> {
                 channel_stride: 0,
             }),
         };
-        let totals = tables.totals.split().map(<[f64]>::as_mut_ptr);
+        let totals = tables.totals.pointers();
         let columns = match walk {
             Walk::Columns => totals,
             _ => sweep.column_sums.unwrap_or([ptr::null_mut(); SUMS]),
         };
-        let recent = tables.recent.split().map(<[F]>::as_mut_ptr);
+        let recent = tables.recent.pointers();
         let operands = &self.operands;
         Job {
             walk,
             layers,
             rows,
             width,
-            x: if sweep.reads_x { grid(operands.x) } else { Grid::ABSENT },
-            dy: grid(operands.dy),
-            residual: grid(operands.residual),
+            x: if sweep.reads_x {
+                input(operands.x, sweep.fetches_next == NextUnit::X)
+            } else {
+                Grid::ABSENT
+            },
+            dy: input(operands.dy, sweep.fetches_next == NextUnit::Dy),
+            residual: input(operands.residual, false),
             output: grid(operands.output),
             dresidual: grid(operands.dresidual),
             live,
             signs: grid(operands.signs),
-            coefficients: self.coefficients(tables, unit, tile, sweep.centre),
+            coefficients: self.coefficients(tables, tile, sweep.centre),
             sums: Sums { third: sweep.third_sum, rows: totals, columns, recent },
             activation: self.problem.activation,
             settings: settings(self.problem.activation).map(F::from_f64),
             frozen: self.frozen,
             stream: false,
-            ahead: self.ahead(unit, tile, [rows, width], sweep.cached),
         }
     }
 
-    fn coefficients(
-        &self,
-        tables: &mut Tables<F>,
-        unit: &Unit,
-        tile: &Piece,
-        centre: Table,
-    ) -> Coefficients<F> {
-        let tables = tables.coefficients.split().map(|table| table.as_ptr());
-        let table = |table: Table| tables[table as usize];
-        let pattern = self.pattern(unit);
-        let parameter = |spread: Table, values: &[F]| match self.schedule.walk {
+    fn coefficients(&self, tables: &mut Tables<F>, tile: &Piece, centre: Table) -> Coefficients<F> {
+        let tables = tables.coefficients.pointers();
+        let table = |table: Table| tables[table as usize].cast_const();
+        let parameter = |folded: Table, values: &[F]| match self.schedule.walk {
             Walk::Rows => values[tile.inner.clone()].as_ptr(),
-            _ if pattern.entries() == pattern.channels => values[unit.channels.clone()].as_ptr(),
-            _ => table(spread),
+            _ => table(folded),
         };
         Coefficients {
             mean: table(centre),
-            scale: table(Table::Scale),
+            scale: table(if self.schedule.walk == Walk::Columns {
+                Table::Scale
+            } else {
+                Table::ChannelScale
+            }),
             shift: table(Table::Shift),
             tilt: table(Table::Tilt),
             lift: table(Table::Lift),
@@ -256,14 +305,12 @@ impl<F: Real> Tiler<'_, F> {
         }
     }
 
-    fn ahead(&self, unit: &Unit, tile: &Piece, [rows, width]: [usize; 2], cached: bool) -> usize {
-        let size = self.dtype.size();
-        let near = tune("AHEAD", AHEAD_BYTES) / size;
-        let x = self.operands.x;
+    /// How far ahead in `grid` to prefetch the data that this sweep is about to read.
+    fn near(&self, grid: &Grid, [layers, rows, width]: [usize; 3]) -> usize {
+        let near = tune("AHEAD", AHEAD_BYTES) / self.dtype.size();
         match self.schedule.walk {
-            Walk::Columns => near.div_ceil(width).next_multiple_of(4).max(tune("AROWS", 4)),
-            _ if cached && tune("NEXT", 1) == 1 => unit.channels.len() * x.channel_stride,
-            _ if tile.outer.len() > 1 && rows * width < tune("LAYER", 4) * near => x.outer_stride,
+            Walk::Columns => near.div_ceil(width).next_multiple_of(4) * grid.row_stride,
+            _ if layers > 1 && rows * width < 4 * near => grid.layer_stride,
             _ => near,
         }
     }
@@ -286,8 +333,7 @@ impl<F: Real> Tiler<'_, F> {
         let aligned = start == 0 && row == 0 && (layer == 0 || job.layers == 1);
         let writes_signs = job.signs.is_present() && !job.dy.is_present();
         // A row's unaligned ends cost too much if it is short.
-        let realigns =
-            job.walk != Walk::Columns && !writes_signs && job.width * size >= AHEAD_BYTES;
+        let realigns = !writes_signs && job.width * size >= 512;
         let alike = !job.dresidual.is_present() || phase(&job.dresidual) == phase(&job.output);
         let dense = job.width == job.output.row_stride || job.width * size >= 512;
         (aligned || realigns) && alike && dense

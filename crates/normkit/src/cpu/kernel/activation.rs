@@ -54,7 +54,7 @@ pub fn linear_gradient<S: Isa, T: Storage, const N: usize>(
     match at.job.activation {
         Activation::LeakyRelu(_) => second_slope.select(dy * at.splat(at.job.settings[0]), dy),
         // Not a product: an infinite `dy` must not pass as NaN.
-        _ => second_slope.select(dy.like(0.0), dy),
+        _ => second_slope.clear(dy),
     }
 }
 
@@ -99,7 +99,7 @@ pub fn smooth_gradient<S: Isa, T: Storage, const N: usize>(
         Activation::HardSigmoid { .. } => {
             // Rounding the product first puts PyTorch's kinks at exactly 0 and 1.
             let line = z * alpha + beta;
-            (line.le(zero) | one.le(line)).select(zero, dy * alpha)
+            (line.le(zero) | one.le(line)).clear(dy * alpha)
         }
         Activation::HardSwish => {
             let middle = dy * z.mul_add(z.like(1.0 / 3.0), z.like(0.5));

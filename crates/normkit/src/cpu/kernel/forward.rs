@@ -1,7 +1,7 @@
 //! The two kernels of the forward pass.
 
 use super::place::{Place, Values};
-use super::{Kernel, RowSums, activation};
+use super::{Kernel, RowSums, Walk, activation};
 use crate::cpu::simd::{Isa, Storage};
 
 /// Sums `x - pivot`, its square and, if wanted, the count.
@@ -10,6 +10,7 @@ pub struct Measure;
 impl Kernel for Measure {
     const REDUCES: bool = true;
     const ACTIVATES: bool = false;
+    const BACKWARD: bool = false;
 
     #[inline(always)]
     fn step<S: Isa, T: Storage, const N: usize, const SMOOTH: bool>(
@@ -31,6 +32,7 @@ pub struct Apply;
 
 impl Kernel for Apply {
     const REDUCES: bool = false;
+    const BACKWARD: bool = false;
 
     #[inline(always)]
     fn step<S: Isa, T: Storage, const N: usize, const SMOOTH: bool>(
@@ -38,7 +40,7 @@ impl Kernel for Apply {
         _: &mut RowSums<S, T::Real>,
     ) {
         let job = at.job;
-        let z = activation_input(at, whitened(at));
+        let z = activation_input(at, centred(at));
         let y = if SMOOTH {
             activation::smooth_value(at, z)
         } else {
@@ -51,20 +53,24 @@ impl Kernel for Apply {
     }
 }
 
-/// `xh`. The backward pass shares this and [`activation_input`], so both see the same side of a kink.
+/// The `c` of [`Coefficients`](super::Coefficients). The backward pass shares this and
+/// [`activation_input`], so both passes see the same side of a kink.
 #[inline(always)]
-pub fn whitened<S: Isa, T: Storage, const N: usize>(at: &Place<'_, S, T, N>) -> Values<S, T, N> {
+pub fn centred<S: Isa, T: Storage, const N: usize>(at: &Place<'_, S, T, N>) -> Values<S, T, N> {
     let table = &at.job.coefficients;
     let centred = at.load(&at.job.x) - at.statistic(table.mean);
-    centred.mul_add(at.statistic(table.scale), at.statistic(table.shift))
+    match at.walk {
+        Walk::Rows => centred.mul_add(at.statistic(table.scale), at.statistic(table.shift)),
+        _ => centred,
+    }
 }
 
 #[inline(always)]
 pub fn activation_input<S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
-    xh: Values<S, T, N>,
+    c: Values<S, T, N>,
 ) -> Values<S, T, N> {
     let job = at.job;
-    let z = xh.mul_add(at.parameter(job.coefficients.weight), at.parameter(job.coefficients.bias));
+    let z = c.mul_add(at.parameter(job.coefficients.weight), at.parameter(job.coefficients.bias));
     if job.residual.is_present() { z + at.load(&job.residual) } else { z }
 }

@@ -21,11 +21,13 @@ pub struct Grid {
     pub origin: usize,
     pub layer_stride: usize,
     pub row_stride: usize,
+    /// How far beyond what it reads a kernel prefetches.
+    pub ahead: usize,
 }
 
 impl Grid {
     pub const ABSENT: Self =
-        Self { base: std::ptr::null_mut(), origin: 0, layer_stride: 0, row_stride: 0 };
+        Self { base: std::ptr::null_mut(), origin: 0, layer_stride: 0, row_stride: 0, ahead: 0 };
 
     #[inline(always)]
     pub fn is_present(&self) -> bool {
@@ -39,14 +41,17 @@ impl Grid {
 }
 
 /// Tables with an entry for each row or column of the tile, as its [`Walk`] has it.
+///
+/// The activation's input is `c * weight + bias`. In the rows walk `c` is `xh`. In the others it is
+/// just `x - mean`, since there the statistics can be folded into `weight` and `bias` beforehand.
 #[derive(Clone, Copy, Debug)]
 pub struct Coefficients<F> {
-    /// `xh = (x - mean) * scale + shift`, where `shift` makes up for the rounding of the mean.
-    /// When measuring, `mean` is the pivot that the sums are taken about.
+    /// When measuring, this is the pivot that the sums are taken about.
     pub mean: *const F,
+    /// `xh = (x - mean) * scale + shift`, where `shift` makes up for the rounding of the mean.
     pub scale: *const F,
     pub shift: *const F,
-    /// `dx = scale * (weight * g + xh * tilt + lift)`.
+    /// The gradient that flows through the statistics is `scale * (c * tilt + lift)`.
     pub tilt: *const F,
     pub lift: *const F,
     /// The parameters; the others are statistics.
@@ -94,11 +99,9 @@ pub struct Job<F> {
     pub activation: Activation,
     /// The activation's settings, converted once.
     pub settings: [F; 2],
-    /// Whether the statistics are constants to the gradient.
+    /// Whether the statistics are constants to the gradient, as they never are in the rows walk.
     pub frozen: bool,
-    /// Whether to bypass the cache. The outputs must then be aligned alike, and in the columns walk
-    /// or when writing signs, each of their rows must start aligned.
+    /// Whether to bypass the cache. The outputs must then be aligned alike, and when writing signs,
+    /// each of their rows must start aligned.
     pub stream: bool,
-    /// How far ahead to prefetch the inputs: elements along a row, or rows in the columns walk.
-    pub ahead: usize,
 }

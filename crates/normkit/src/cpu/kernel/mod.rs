@@ -6,6 +6,7 @@ mod backward;
 mod forward;
 mod job;
 mod place;
+mod variant;
 mod walk;
 
 pub(super) use backward::{GradientApply, GradientSums};
@@ -28,6 +29,8 @@ pub(super) trait Kernel: Sized {
     /// Whether it evaluates the activation.
     const ACTIVATES: bool = true;
 
+    const BACKWARD: bool;
+
     /// Does one pack. `SMOOTH` chooses the family of activations that is compiled in.
     fn step<S: Isa, T: Storage, const N: usize, const SMOOTH: bool>(
         at: &Place<'_, S, T, N>,
@@ -38,16 +41,26 @@ pub(super) trait Kernel: Sized {
     ///
     /// # Safety
     ///
-    /// As [`run`], and `WALK` is the job's.
+    /// As [`run`]; `WALK` is the job's, and `VARIANT` can do it.
     #[inline(never)]
-    unsafe fn compiled<S: Isa, T: Storage, const WALK: u8, const N: usize, const SMOOTH: bool>(
+    unsafe fn compiled<S: Isa, T: Storage, const WALK: u8, const VARIANT: u8>(
         isa: S,
         job: &Job<T::Real>,
     ) {
         isa.vectorize(
             #[inline(always)]
-            // SAFETY: the caller's promise. The copy tells the optimiser that no store changes it.
-            || unsafe { walk::walk::<Self, S, T, WALK, N, SMOOTH>(isa, &{ *job }) },
+            // SAFETY: the caller's promise.
+            || unsafe {
+                let job = &variant::specialized::<Self, _, VARIANT>(*job);
+                // Narrower packs leave registers for the longer formulas, and compile faster.
+                if const { VARIANT == variant::SILU } {
+                    walk::walk::<Self, S, T, WALK, 4, true>(isa, job);
+                } else if const { VARIANT == variant::SMOOTH } {
+                    walk::walk::<Self, S, T, WALK, 2, true>(isa, job);
+                } else {
+                    walk::walk::<Self, S, T, WALK, 4, false>(isa, job);
+                }
+            },
         );
     }
 }
@@ -81,23 +94,38 @@ struct ChooseLoop<'a, K, T: Storage> {
 
 impl<K: Kernel, T: Storage> OnIsa for ChooseLoop<'_, K, T> {
     fn run<S: Isa>(self, isa: S) {
-        macro_rules! along {
-            ($walk:expr) => {
-                if const { K::ACTIVATES } && activation::is_smooth(self.job.activation) {
-                    // Narrower packs leave registers for the longer formulas.
-                    K::compiled::<S, T, { $walk as u8 }, 2, true>(isa, self.job)
-                } else {
-                    K::compiled::<S, T, { $walk as u8 }, 4, false>(isa, self.job)
+        match self.job.walk {
+            Walk::Planes => self.run_variant::<S, { Walk::Planes as u8 }>(isa),
+            Walk::Columns => self.run_variant::<S, { Walk::Columns as u8 }>(isa),
+            Walk::Rows => self.run_variant::<S, { Walk::Rows as u8 }>(isa),
+        }
+    }
+}
+
+impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
+    fn run_variant<S: Isa, const WALK: u8>(self, isa: S) {
+        use variant::{IDENTITY, LINEAR, OTHER_RELU, RELU, RESIDUAL_RELU, SILU, SMOOTH};
+        let job = self.job;
+        let fastest = variant::fastest::<K, _>(job);
+        macro_rules! run_if {
+            ($compiled:expr, $applies:expr, $variant:ident) => {
+                if const { $compiled } {
+                    if $applies {
+                        // SAFETY: only `run` makes this value, and its caller vouched for the job.
+                        return unsafe { K::compiled::<S, T, WALK, $variant>(isa, job) };
+                    }
                 }
             };
         }
-        // SAFETY: only `run` makes this value, and its caller has vouched for the job.
-        unsafe {
-            match self.job.walk {
-                Walk::Planes => along!(Walk::Planes),
-                Walk::Columns => along!(Walk::Columns),
-                Walk::Rows => along!(Walk::Rows),
-            }
+        macro_rules! specialize {
+            ($compiled:expr => $($variant:ident),*) => {$(
+                run_if!(S::TUNED && size_of::<T>() < 8 && $compiled, fastest == $variant, $variant);
+            )*};
         }
+        specialize!(true => IDENTITY);
+        // Layer norm is seldom followed by an activation.
+        specialize!(K::ACTIVATES && WALK != Walk::Rows as u8 => RELU, RESIDUAL_RELU, OTHER_RELU, SILU);
+        run_if!(K::ACTIVATES, variant::general(job) == SMOOTH, SMOOTH);
+        run_if!(true, true, LINEAR);
     }
 }

@@ -4,13 +4,12 @@ use std::marker::PhantomData;
 
 use super::RowSums;
 use super::job::{Grid, Job, Walk};
-use crate::cpu::simd::{CACHE_LINE, Isa, Pack, PackMask, Storage, each, prefetch};
+use crate::cpu::simd::{CACHE_LINE, Isa, Pack, PackMask, Storage, each, prefetch, stream_whole};
 
 /// The pack that `T` is computed in.
 pub type Values<S, T, const N: usize> = Pack<S, <T as Storage>::Real, N>;
 
-/// `N` vectors of a tile: one below the other in the columns walk, so that they share their
-/// coefficients, and side by side in the others.
+/// `N` vectors of a tile, side by side or one below the other.
 ///
 /// A value of this type proves that the place lies inside a sound [`Job`]. Its methods take the
 /// grids and tables of that job.
@@ -19,6 +18,7 @@ pub struct Place<'a, S, T: Storage, const N: usize> {
     pub job: &'a Job<T::Real>,
     /// The job's, but known at compile time once the walk is inlined.
     pub walk: Walk,
+    stacked: bool,
     layer: usize,
     row: usize,
     column: usize,
@@ -41,14 +41,33 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         [layer, row, column]: [usize; 3],
         count: usize,
     ) -> Self {
-        Self { isa, job, walk, layer, row, column, count, storage: PhantomData }
+        Self { isa, job, walk, stacked: false, layer, row, column, count, storage: PhantomData }
+    }
+
+    /// Vectors one below the other in the columns walk, where they share coefficients and sums.
+    ///
+    /// # Safety
+    ///
+    /// As [`new`](Self::new).
+    #[inline(always)]
+    pub unsafe fn stacked(
+        isa: S,
+        job: &'a Job<T::Real>,
+        [row, column]: [usize; 2],
+        count: usize,
+    ) -> Self {
+        // SAFETY: the caller's promise.
+        Self {
+            stacked: true,
+            ..unsafe { Self::new(isa, job, Walk::Columns, [0, row, column], count) }
+        }
     }
 
     #[inline(always)]
     fn index(&self, grid: &Grid, part: usize) -> usize {
-        match self.walk {
-            Walk::Columns => grid.index(0, self.row + part, self.column),
-            _ => grid.index(self.layer, self.row, self.column + part * Self::LANES),
+        match self.stacked {
+            true => grid.index(0, self.row + part, self.column),
+            false => grid.index(self.layer, self.row, self.column + part * Self::LANES),
         }
     }
 
@@ -74,16 +93,16 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
 
     #[inline(always)]
     fn prefetch(&self, grid: &Grid) {
-        let (ahead, span) = (self.job.ahead, N * Self::LANES);
-        let index = match self.walk {
+        let span = N * Self::LANES;
+        let index = match self.stacked {
             // Successive packs take turns at the rows, so that each line is asked for once.
-            Walk::Columns => {
+            true => {
                 let turn = self.column / Self::LANES % N;
-                grid.index(0, self.row + ahead + turn, self.column / span * span)
+                grid.index(0, self.row + turn, self.column / span * span)
             }
-            _ => self.index(grid, 0) + ahead,
+            false => self.index(grid, 0),
         };
-        let start = grid.base.wrapping_add(index * size_of::<T>());
+        let start = grid.base.wrapping_add((index + grid.ahead) * size_of::<T>());
         for line in 0..(span * size_of::<T>()).div_ceil(CACHE_LINE) {
             prefetch(start.wrapping_add(line * CACHE_LINE));
         }
@@ -92,12 +111,24 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     /// Stores to a grid that is present.
     #[inline(always)]
     pub fn store(&self, grid: &Grid, values: Values<S, T, N>) {
+        let (vectors, stream) = (values.0, self.job.stream);
         // SAFETY: the pack lies inside the grid, which this thread owns; the walk has aligned it.
         unsafe {
-            if self.job.stream {
-                let _ = each!(part => T::store(self.address(grid, part), values.0[part], self.count, true));
+            if const { N == 1 } {
+                return T::store(self.address(grid, 0), vectors[0], self.count, stream);
+            }
+            let first = T::encode_pair(self.isa, [vectors[0], vectors[1 % N]]);
+            let second = if const { N > 2 } {
+                T::encode_pair(self.isa, [vectors[2 % N], vectors[3 % N]])
             } else {
-                let _ = each!(part => T::store(self.address(grid, part), values.0[part], self.count, false));
+                first
+            };
+            let raw = [first[0], first[1], second[0], second[1]];
+            if stream {
+                let _ =
+                    each!(part => stream_whole::<S, _>(self.address(grid, part).cast(), raw[part]));
+            } else {
+                let _ = each!(part => self.address(grid, part).cast::<T::Raw<S>>().write_unaligned(raw[part]));
             }
         }
     }
@@ -122,7 +153,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
 
     #[inline(always)]
     fn by_column(&self, table: *const T::Real) -> Values<S, T, N> {
-        let step = if self.walk == Walk::Columns { 0 } else { Self::LANES };
+        let step = if self.stacked { 0 } else { Self::LANES };
         // SAFETY: the table has an entry for each column.
         Pack(each!(part => unsafe {
             <T::Real>::load(self.isa, table.add(self.column + part * step), self.count)
@@ -214,7 +245,7 @@ impl<S: Isa, T: Storage, const N: usize> Live<S, T, N> {
     #[inline(always)]
     pub fn keep(&self, values: Values<S, T, N>) -> Values<S, T, N> {
         match self.0 {
-            Some(mask) => mask.select(values, values.like(0.0)),
+            Some(mask) => mask.keep(values),
             None => values,
         }
     }

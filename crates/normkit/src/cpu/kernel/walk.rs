@@ -30,10 +30,11 @@ pub unsafe fn walk<
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        if const { WALK == Walk::Columns as u8 } {
+        // Stores go along rows, since memory takes one stream of them far faster than several.
+        if const { K::REDUCES && WALK == Walk::Columns as u8 } {
             down_columns::<K, S, T, N, SMOOTH>(isa, job);
         } else {
-            let walk = if WALK == Walk::Rows as u8 { Walk::Rows } else { Walk::Planes };
+            let walk = const { [Walk::Planes, Walk::Columns, Walk::Rows][WALK as usize] };
             along_rows::<K, S, T, N, SMOOTH>(isa, job, walk);
         }
     }
@@ -114,7 +115,7 @@ unsafe fn down_columns<K: Kernel, S: Isa, T: Storage, const N: usize, const SMOO
         let mut packed = 0;
         while rows == N && packed + lanes <= job.width {
             // SAFETY: `N` rows follow, and the vector ends inside them.
-            let at = unsafe { Place::new(isa, job, Walk::Columns, [0, first, packed], lanes) };
+            let at = unsafe { Place::stacked(isa, job, [first, packed], lanes) };
             K::step::<S, T, N, SMOOTH>(&at, &mut unused);
             packed += lanes;
         }
@@ -122,7 +123,7 @@ unsafe fn down_columns<K: Kernel, S: Isa, T: Storage, const N: usize, const SMOO
             let count = lanes.min(job.width - packed);
             for row in first..first + rows {
                 // SAFETY: the lanes in use end inside the row.
-                let at = unsafe { Place::new(isa, job, Walk::Columns, [0, row, packed], count) };
+                let at = unsafe { Place::stacked(isa, job, [row, packed], count) };
                 K::step::<S, T, 1, SMOOTH>(&at, &mut unused);
             }
             packed += count;
@@ -130,7 +131,7 @@ unsafe fn down_columns<K: Kernel, S: Isa, T: Storage, const N: usize, const SMOO
         first += rows;
         // The last columns of a row are summed one row at a time, so their chains are longer.
         let chain = if job.width % lanes == 0 { CHAIN * N } else { CHAIN * 2 };
-        if K::REDUCES && (first & (chain - 1) == 0 || first == job.rows) {
+        if first & (chain - 1) == 0 || first == job.rows {
             // SAFETY: a reducing job in this walk has column sums.
             unsafe { flush_columns(job) };
         }

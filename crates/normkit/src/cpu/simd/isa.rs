@@ -14,10 +14,24 @@ pub trait Isa: Simd {
     /// Whether instructions have the VEX encoding, which is slow to mix with the older one.
     const VEX: bool = false;
 
+    /// Whether it is common enough to be worth the compile time of specialised loops.
+    const TUNED: bool = true;
+
     fn widen(self, halves: Self::Halves) -> Self::u32s;
 
     /// Each lane must fit in 16 bits.
     fn narrow(self, lanes: Self::u32s) -> Self::Halves;
+
+    /// Puts each value in the upper half of a lane.
+    #[inline(always)]
+    fn widen_high(self, halves: Self::Halves) -> Self::u32s {
+        self.widen(halves) << 16
+    }
+
+    #[inline(always)]
+    fn narrow_pair(self, [first, second]: [Self::u32s; 2]) -> [Self::Halves; 2] {
+        [self.narrow(first), self.narrow(second)]
+    }
 
     #[inline(always)]
     fn f16_to_f32(self, halves: Self::Halves) -> Self::f32s {

@@ -28,14 +28,33 @@ pub unsafe fn write_first<S: Isa, R: Copy>(to: *mut u8, raw: R, bytes: usize, st
         if bytes != size_of::<R>() {
             copy_short::<S>(from, to, bytes % size_of::<R>(), stream);
         } else if stream {
-            copy_short::<S>(from, to, size_of::<R>(), true);
+            stream_whole::<S, R>(to, raw);
         } else {
             to.cast::<R>().write_unaligned(raw);
         }
     }
 }
 
-/// Copies an even number of bytes, at most 64, without the call that `memcpy` would cost.
+/// Streams all of `raw`, which is 8, 16, 32 or 64 bytes.
+///
+/// # Safety
+///
+/// As [`write_first`].
+#[inline(always)]
+pub unsafe fn stream_whole<S: Isa, R: Copy>(to: *mut u8, raw: R) {
+    let from = (&raw const raw).cast::<u8>();
+    // SAFETY: the caller's promise.
+    unsafe {
+        if const { size_of::<R>() == 8 } {
+            return copy_piece::<S, 8>(from, to, true);
+        }
+        for piece in 0..size_of::<R>() / 16 {
+            copy_piece::<S, 16>(from.add(16 * piece), to.add(16 * piece), true);
+        }
+    }
+}
+
+/// Copies an even number of bytes, below 64, without the call that `memcpy` would cost.
 ///
 /// # Safety
 ///
@@ -53,7 +72,6 @@ pub(super) unsafe fn copy_short<S: Isa>(from: *const u8, to: *mut u8, bytes: usi
     copy!(bytes >= 16, 0, 16);
     copy!(bytes >= 32, 16, 16);
     copy!(bytes >= 48, 32, 16);
-    copy!(bytes >= 64, 48, 16);
     copy!(bytes & 8 != 0, bytes & !15, 8);
     copy!(bytes & 4 != 0, bytes & !7, 4);
     copy!(bytes & 2 != 0, bytes & !3, 2);

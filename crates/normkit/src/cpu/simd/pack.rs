@@ -12,7 +12,7 @@ use super::{Isa, Real};
 /// One register of `F`.
 pub type Vector<S, F> = <F as SimdFloatElement>::Native<S>;
 
-type Mask<S, F> = <Vector<S, F> as SimdBase<S>>::Mask;
+pub type Mask<S, F> = <Vector<S, F> as SimdBase<S>>::Mask;
 
 /// An array of the expression at each `$part` in `0..N`, for an `N` of 1, 2 or 4 that is in scope.
 /// It has no loop and no closure for the optimiser to remove.
@@ -171,6 +171,18 @@ impl<S: Isa, F: Real, const N: usize> PackMask<S, F, N> {
     #[inline(always)]
     pub fn to_bits(self) -> [u32; N] {
         each!(part => self.0[part].to_bitmask() as u32)
+    }
+
+    /// `values` where set, and 0 elsewhere.
+    #[inline(always)]
+    pub fn keep(self, values: Pack<S, F, N>) -> Pack<S, F, N> {
+        Pack(each!(part => F::keep(self.0[part], values.0[part])))
+    }
+
+    /// 0 where set, and `values` elsewhere.
+    #[inline(always)]
+    pub fn clear(self, values: Pack<S, F, N>) -> Pack<S, F, N> {
+        Self(each!(part => !self.0[part])).keep(values)
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 use fearless_simd::prelude::*;
 use half::{bf16, f16};
 
+use super::pack::Mask;
 use super::{Isa, Storage, Vector};
 use crate::problem::{DType, Element};
 
@@ -31,6 +32,9 @@ pub trait Real: SimdFloatElement + Element + Storage<Real = Self> {
     /// Runs `work` with the storage type `dtype`, whose arithmetic must be in this type.
     fn with_storage(dtype: DType, work: impl OnStorage<Self>);
 
+    /// `values` where `mask` is set, and 0 elsewhere: one instruction, where a select takes two.
+    fn keep<S: Isa>(mask: Mask<S, Self>, values: Vector<S, Self>) -> Vector<S, Self>;
+
     /// The number whose exponent field holds the lowest bits of `carrier`.
     #[inline(always)]
     fn exponent_from<S: Isa>(carrier: Vector<S, Self>) -> Vector<S, Self> {
@@ -58,6 +62,11 @@ impl Real for f32 {
     #[inline]
     fn square_root(self) -> Self {
         self.sqrt()
+    }
+
+    #[inline(always)]
+    fn keep<S: Isa>(mask: S::mask32s, values: S::f32s) -> S::f32s {
+        S::f32s::from_bits(values.to_bits() & mask.to_vector().bitcast::<S::u32s>())
     }
 
     #[inline]
@@ -113,6 +122,11 @@ impl Real for f64 {
     #[inline]
     fn square_root(self) -> Self {
         self.sqrt()
+    }
+
+    #[inline(always)]
+    fn keep<S: Isa>(mask: S::mask64s, values: S::f64s) -> S::f64s {
+        S::f64s::from_bits(values.to_bits() & mask.to_vector().bitcast::<S::u64s>())
     }
 
     #[inline]

@@ -3,7 +3,8 @@
 use fearless_simd::prelude::*;
 use half::{bf16, f16};
 
-use super::{Isa, Real, Vector, write_first};
+use super::memory::write_first;
+use super::{Isa, Real, Vector};
 use crate::problem::Element;
 
 pub trait Storage: Element {
@@ -15,6 +16,14 @@ pub trait Storage: Element {
     fn decode<S: Isa>(isa: S, raw: Self::Raw<S>) -> Vector<S, Self::Real>;
 
     fn encode<S: Isa>(isa: S, values: Vector<S, Self::Real>) -> Self::Raw<S>;
+
+    #[inline(always)]
+    fn encode_pair<S: Isa>(
+        isa: S,
+        [first, second]: [Vector<S, Self::Real>; 2],
+    ) -> [Self::Raw<S>; 2] {
+        [Self::encode(isa, first), Self::encode(isa, second)]
+    }
 
     /// This value, without the processor detection that `half` does on each conversion.
     fn to_real(self) -> Self::Real;
@@ -107,20 +116,31 @@ impl Storage for bf16 {
 
     #[inline(always)]
     fn decode<S: Isa>(isa: S, raw: S::Halves) -> S::f32s {
-        S::f32s::from_bits(isa.widen(raw) << 16)
+        S::f32s::from_bits(isa.widen_high(raw))
     }
 
     #[inline(always)]
     fn encode<S: Isa>(isa: S, values: S::f32s) -> S::Halves {
-        let bits = values.to_bits();
-        let rounded = bits + 0x7fff + ((bits >> 16) & 1);
-        // Rounding could carry a NaN's payload into infinity or zero; all ones stays NaN.
-        let nan: S::u32s = values.is_nan().to_vector().bitcast();
-        isa.narrow((rounded | nan) >> 16)
+        isa.narrow(bf16_bits::<S>(values))
+    }
+
+    #[inline(always)]
+    fn encode_pair<S: Isa>(isa: S, [first, second]: [S::f32s; 2]) -> [S::Halves; 2] {
+        isa.narrow_pair([bf16_bits::<S>(first), bf16_bits::<S>(second)])
     }
 
     #[inline(always)]
     fn to_real(self) -> f32 {
         f32::from_bits(u32::from(self.to_bits()) << 16)
     }
+}
+
+/// Rounds to nearest, ties to even.
+#[inline(always)]
+fn bf16_bits<S: Isa>(values: S::f32s) -> S::u32s {
+    let bits = values.to_bits();
+    let rounded = bits + 0x7fff + ((bits >> 16) & 1);
+    // Rounding could carry a NaN's payload into infinity or zero; all ones stays NaN.
+    let nan: S::u32s = values.is_nan().to_vector().bitcast();
+    (rounded | nan) >> 16
 }

@@ -1,5 +1,6 @@
 //! [`Isa`] for x86-64. Each `unsafe` intrinsic is one that the token in `self` vouches for.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute_copy;
 
@@ -10,6 +11,8 @@ use super::Isa;
 
 impl Isa for Sse2 {
     type Halves = i64;
+
+    const TUNED: bool = false;
 
     #[inline(always)]
     fn widen(self, halves: i64) -> Self::u32s {
@@ -46,6 +49,47 @@ impl Isa for Avx2 {
         // SAFETY: AVX2.
         unsafe {
             _mm_packus_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256::<1>(lanes))
+        }
+    }
+
+    // A load that broadcasts is free, which leaves one shuffle for the widening and the shift.
+    #[inline(always)]
+    fn widen_high(self, halves: __m128i) -> Self::u32s {
+        const fn lane(index: i32) -> i32 {
+            0x8080 | (0x0100 + 0x0202 * index) << 16
+        }
+        // As assembly, or the optimiser merges a later mask into it at twice the cost.
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn shuffle(halves: __m128i) -> __m256i {
+            let order = _mm256_setr_epi32(
+                lane(0),
+                lane(1),
+                lane(2),
+                lane(3),
+                lane(4),
+                lane(5),
+                lane(6),
+                lane(7),
+            );
+            let both = _mm256_broadcastsi128_si256(halves);
+            let lanes;
+            // SAFETY: it touches only the registers named.
+            unsafe {
+                asm!("vpshufb {}, {}, {}", lateout(ymm_reg) lanes, in(ymm_reg) both, in(ymm_reg) order, options(pure, nomem, nostack, preserves_flags));
+            }
+            lanes
+        }
+        // SAFETY: AVX2.
+        unsafe { shuffle(halves) }.simd_into(self)
+    }
+
+    #[inline(always)]
+    fn narrow_pair(self, [first, second]: [Self::u32s; 2]) -> [__m128i; 2] {
+        // SAFETY: AVX2; a register is two of half its size.
+        unsafe {
+            let interleaved = _mm256_packus_epi32(first.into(), second.into());
+            transmute_copy(&_mm256_permute4x64_epi64::<0b11_01_10_00>(interleaved))
         }
     }
 

@@ -1,0 +1,112 @@
+//! Moving values between groups, channels and the entries of a kernel's tables.
+
+use crate::cpu::kernel::Walk;
+use crate::cpu::schedule::{Schedule, Unit};
+
+/// How the entries of a unit's tables map to its channels and groups.
+///
+/// Each channel has `repeat` entries in a row, and the whole pattern comes `fold` times.
+#[derive(Clone, Copy)]
+pub struct Pattern {
+    pub channels: usize,
+    pub groups: usize,
+    strided: bool,
+    repeat: usize,
+    fold: usize,
+}
+
+impl Pattern {
+    pub fn new(schedule: &Schedule, unit: &Unit, fold: usize) -> Self {
+        let axes = schedule.view.axes;
+        Self {
+            channels: unit.channels.len(),
+            groups: unit.statistics.len(),
+            strided: axes.strided_groups,
+            repeat: if schedule.walk == Walk::Columns { axes.inner } else { 1 },
+            fold,
+        }
+    }
+
+    pub fn entries(&self) -> usize {
+        self.channels * self.repeat * self.fold
+    }
+
+    /// Turns a value a group, at the start of `table`, into a value an entry.
+    #[inline]
+    pub fn spread_groups<T: Copy>(&self, table: &mut [T]) {
+        self.groups_to_channels(table);
+        self.spread_channels(table);
+    }
+
+    #[inline]
+    pub fn groups_to_channels<T: Copy>(&self, table: &mut [T]) {
+        if self.strided {
+            repeat_all(&mut table[..self.channels], self.groups);
+        } else if self.groups != self.channels {
+            repeat_each(table, self.groups, self.channels / self.groups);
+        }
+    }
+
+    #[inline]
+    pub fn spread_channels<T: Copy>(&self, table: &mut [T]) {
+        if self.repeat > 1 {
+            repeat_each(table, self.channels, self.repeat);
+        }
+        repeat_all(&mut table[..self.entries()], self.channels * self.repeat);
+    }
+
+    /// Turns a sum an entry into a sum a channel, at the start of `sums`.
+    #[inline]
+    pub fn gather_channels(&self, sums: &mut [f64]) {
+        if self.fold > 1 {
+            add_repeats(&mut sums[..self.entries()], self.channels * self.repeat);
+        }
+        if self.repeat > 1 {
+            add_runs(sums, self.channels, self.repeat);
+        }
+    }
+
+    /// Turns a sum a channel into a sum a group.
+    #[inline]
+    pub fn gather_groups(&self, sums: &mut [f64]) {
+        if self.strided {
+            add_repeats(&mut sums[..self.channels], self.groups);
+        } else if self.groups != self.channels {
+            add_runs(sums, self.groups, self.channels / self.groups);
+        }
+    }
+}
+
+fn repeat_each<T: Copy>(table: &mut [T], values: usize, times: usize) {
+    for index in (0..values).rev() {
+        let value = table[index];
+        table[index * times..][..times].fill(value);
+    }
+}
+
+#[inline]
+fn repeat_all<T: Copy>(table: &mut [T], mut filled: usize) {
+    while filled < table.len() {
+        let more = filled.min(table.len() - filled);
+        table.copy_within(..more, filled);
+        filled += more;
+    }
+}
+
+/// Adds each later run of `period` sums to the first.
+pub fn add_repeats(sums: &mut [f64], period: usize) {
+    let (first, rest) = sums.split_at_mut(period);
+    for repeat in rest.chunks_exact(period) {
+        first.iter_mut().zip(repeat).for_each(|(sum, more)| *sum += more);
+    }
+}
+
+fn add_runs(sums: &mut [f64], runs: usize, len: usize) {
+    for index in 0..runs {
+        // Four chains, since one would wait on each addition.
+        let (quads, rest) = sums[index * len..][..len].as_chunks::<4>();
+        let chains =
+            quads.iter().fold([0.0; 4], |sum, quad| [0, 1, 2, 3].map(|k| sum[k] + quad[k]));
+        sums[index] = chains.iter().chain(rest).sum();
+    }
+}
