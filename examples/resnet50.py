@@ -107,7 +107,9 @@ def worst_error(layer: Layer, dy: Tensor | None, results: list[Tensor]) -> float
         (g_size, gx_size) = (term.abs().mean(axes, keepdim=True) for term in terms)
         dx = r * gamma * (g - g_mean - xh * gx_mean)
         expected.append((dx, r * gamma.abs() * (g.abs() + g_size + xh.abs() * gx_size)))
-        expected += [(term.sum(axes), term.abs().sum(axes)) for term in reversed(terms)]
+        # An xh near 0 is only as exact as the mean: see the bounds in docs/accuracy.md.
+        dweight_size = (g * xh).abs().sum(axes).maximum(g.abs().amax(axes))
+        expected += [((g * xh).sum(axes), dweight_size), (g.sum(axes), g.abs().sum(axes))]
         expected += [] if layer.residual is None else [(g, g.abs())]
 
     underflow = torch.finfo(torch.float32).tiny / BOUND
