@@ -1,7 +1,9 @@
 from collections.abc import Sequence
 from typing import Any, final
 
-from normkit._call import Call
+from numpy.typing import NDArray
+
+from normkit._call import Call, Fields
 
 VERSION: str
 
@@ -11,11 +13,15 @@ class Record:
     def needs_residual(self) -> bool: ...
     def statistics(self) -> tuple[list[float], list[float]]: ...
 
-def torch_forward(call: Call) -> Any: ...
+def torch_forward(call: Fields, /) -> Any: ...
 def torch_backward(
-    record: Record, tensors: tuple[Any, ...], dy: Any, wanted: tuple[bool, ...]
+    record: Record,
+    tensors: tuple[Any, ...],
+    dy: Any,
+    wanted: tuple[bool, ...],
+    constant: bool = False,
 ) -> tuple[Any, ...] | None: ...
-def numpy_forward(call: Call, save: bool) -> tuple[Any, Record | None]: ...
+def numpy_forward(call: Call, save: bool) -> tuple[NDArray[Any], Record | None]: ...
 def numpy_backward(
     record: Record, arrays: tuple[Any, ...], dy: Any, wanted: tuple[bool, ...], out: Any
 ) -> tuple[Any, ...]: ...

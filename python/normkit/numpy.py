@@ -1,6 +1,7 @@
 """Norms on NumPy arrays: `y = act(weight * xh + bias + residual)`.
 
-Every function returns `y`, in the type and memory layout of `x`, and shares these keywords:
+Every function returns `y`, in the type of `x` and, for channels first or last, its memory layout.
+They share these keywords:
 
 - `activation`: a name such as `"relu"` or `"gelu_tanh"`, or a name with its settings:
   `("leaky_relu", slope)`, `("clamped_relu", max)`, `("elu", alpha)`,
@@ -23,6 +24,7 @@ from normkit._call import (
     DEFAULT_DECAY,
     PRELU,
     Call,
+    Fields,
     Fused,
     bad_type,
     bad_value,
@@ -271,7 +273,8 @@ def data_norm(
     arrays = (x, weight, bias, residual, slopes, None, None)
     settings = (slot_size(slot_dim), training, decay, None, None, None, channel_axis, out)
     summary = (batch_size, batch_sum, batch_square_sum)
-    return _run(Call(*arrays, "data", eps, fused, *settings, summary, increment, per_step), saved)
+    fields: Fields = (*arrays, "data", eps, fused, *settings, summary, increment, per_step)
+    return _run(Call(*fields), saved)
 
 
 def folded_batch_norm(
@@ -356,7 +359,8 @@ def _resolve(activation: Activation) -> tuple[Fused | None, Any]:
         return None, None
     if isinstance(activation, str):
         return named_activation(activation), None
-    name, *settings = activation if isinstance(activation, tuple | list) and activation else [None]
+    parts: Any = activation if isinstance(activation, tuple | list) and activation else [None]
+    name, *settings = parts
     if not isinstance(name, str) or _SETTING_COUNTS.get(name) != len(settings):
         expected = f"a name, or a tuple of one of {', '.join(_SETTING_COUNTS)} and its settings"
         raise bad_value("activation", expected, repr(activation))
@@ -387,8 +391,7 @@ def _run(call: Call, saved: Saved | None) -> Array:
         )
         call = call._replace(running_mean=mean, running_var=var)
     if saved is None:
-        y: Array = _native.numpy_forward(call, False)[0]
-        return y
+        return _native.numpy_forward(call, False)[0]
     if not isinstance(saved, Saved):
         raise bad_type("saved", "a Saved", type(saved).__name__)
 
@@ -401,11 +404,5 @@ def _run(call: Call, saved: Saved | None) -> Array:
     x, weight, bias, residual, slopes = inputs
     saved._record = record
     saved._arrays = x, weight, bias, residual if record.needs_residual else None, slopes
-    saved._present = (
-        True,
-        weight is not None,
-        bias is not None,
-        residual is not None,
-        slopes is not None,
-    )
+    saved._present = tuple([values is not None for values in inputs])
     return y

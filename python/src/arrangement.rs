@@ -69,23 +69,24 @@ impl Arrangement {
 
     /// The distance between the rows of an array of this shape, if the engine can use it as it is.
     pub fn pitch(&self, array: &Array) -> Option<usize> {
-        let width = self.row_len();
         if array.len() == 0 {
-            return Some(width);
+            return Some(self.row_len());
         }
-        let moving = |axes: &[usize]| {
-            axes.iter().rev().copied().filter(|&axis| self.shape[axis] > 1).collect::<Shape>()
-        };
-        let evenly_spaced = |axes: &[usize], first: usize| {
-            let next = |step: usize, &axis: &usize| {
-                (array.strides[axis] == step as isize).then(|| step * self.shape[axis])
-            };
-            axes.iter().try_fold(first, next).is_some()
-        };
-        let (rows, within) = self.order.split_at(self.leading);
-        let (rows, within) = (moving(rows), moving(within));
-        let pitch = rows.first().map_or(Ok(width), |&axis| array.strides[axis].try_into()).ok()?;
-        (array.plain && pitch >= width && evenly_spaced(&within, 1) && evenly_spaced(&rows, pitch))
-            .then_some(pitch)
+        let (mut step, mut pitch) = (1, None);
+        for (position, &axis) in self.order.iter().enumerate().rev() {
+            let (size, stride) = (self.shape[axis], array.strides[axis]);
+            if size == 1 {
+                continue;
+            }
+            // Only the step from one row to the next may leave a gap.
+            if position < self.leading && pitch.is_none() && stride >= step {
+                (step, pitch) = (stride, Some(stride));
+            }
+            if stride != step {
+                return None;
+            }
+            step *= size as isize;
+        }
+        array.plain.then(|| pitch.unwrap_or(step) as usize)
     }
 }

@@ -1,6 +1,7 @@
 //! Tensors and arrays as one description, and what the passes need from their framework.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 use std::thread::LocalKey;
 
 use normkit::{DType, Engine};
@@ -35,8 +36,7 @@ impl Scalar {
 }
 
 /// A tensor or array in the CPU's memory, which `object` keeps alive.
-#[derive(Clone)]
-pub struct Array<'py> {
+pub struct Description<'py> {
     pub name: &'static str,
     pub object: Object<'py>,
     pub data: *mut u8,
@@ -49,7 +49,10 @@ pub struct Array<'py> {
     pub writable: bool,
 }
 
-impl Array<'_> {
+/// Behind a pointer, since moving whole descriptions about would slow small calls.
+pub type Array<'py> = Rc<Description<'py>>;
+
+impl Description<'_> {
     pub fn len(&self) -> usize {
         self.shape.iter().product()
     }
@@ -69,7 +72,7 @@ impl Array<'_> {
     }
 
     pub fn require_shape(&self, expected: &[usize]) -> Result<()> {
-        if self.shape[..] == *expected {
+        if self.shape.iter().eq(expected) {
             return Ok(());
         }
         Err(bad_value(self.name, format!("the shape {expected:?}"), format!("{:?}", self.shape)))

@@ -28,11 +28,19 @@ impl<'py> Buffer<'py> {
 
     /// The values in their own order, with no gaps.
     pub fn vector(host: &impl Host<'py>, array: Array<'py>) -> Result<Self> {
-        if let (&[width], [1], true) = (&array.shape[..], &array.strides[..], array.plain) {
-            return Ok(Self { array, rows: 1, width, pitch: width });
-        }
-        let form = Arrangement::rows(&array.shape, 0);
-        Self::tensor(host, array, &form)
+        let arranged = || Self::tensor(host, array.clone(), &Arrangement::rows(&array.shape, 0));
+        Self::simple(&array).map_or_else(arranged, Ok)
+    }
+
+    /// The usual vector or scalar, which needs no arrangement.
+    fn simple(array: &Array<'py>) -> Option<Self> {
+        let width = array.len();
+        (array.plain && matches!(array.strides[..], [] | [1])).then(|| Self {
+            array: array.clone(),
+            rows: 1,
+            width,
+            pitch: width,
+        })
     }
 
     /// An optional vector of floating-point values.
@@ -175,8 +183,12 @@ impl<'py> Target<'py> {
         array: Array<'py>,
         is_read: impl Fn(&Buffer<'py>) -> bool,
     ) -> Result<Self> {
-        let form = Arrangement::rows(&array.shape, 0);
-        Self::given(host, array, &form, is_read)
+        match Buffer::simple(&array) {
+            Some(buffer) if array.writable && !is_read(&buffer) => {
+                Ok(Self { buffer, destination: Destination::Direct })
+            }
+            _ => Self::given(host, array.clone(), &Arrangement::rows(&array.shape, 0), is_read),
+        }
     }
 
     pub fn collides(&self, other: &Self) -> bool {
@@ -212,10 +224,10 @@ impl<'py> Target<'py> {
             Destination::Direct => host.mark_changed(&self.buffer.array)?,
             Destination::Deferred(array) => {
                 host.assign(&array, &self.buffer.array)?;
-                return Ok(array.object);
+                return Ok(array.object.clone());
             }
         }
-        Ok(self.buffer.array.object)
+        Ok(self.buffer.array.object.clone())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use pyo3::conversion::FromPyObjectOwned;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyNone, PyTuple};
 
 use crate::array::Object;
 use crate::error::{Result, bad_type, bad_value};
@@ -34,11 +34,27 @@ pub enum Field {
     Noise,
 }
 
-pub struct Call<'a, 'py>(pub &'a Bound<'py, PyTuple>);
+pub struct Call<'a, 'py> {
+    fields: &'a Bound<'py, PyTuple>,
+    len: usize,
+}
 
 impl<'a, 'py> Call<'a, 'py> {
+    pub fn new(fields: &'a Bound<'py, PyTuple>) -> Self {
+        Self { fields, len: fields.len() }
+    }
+
+    pub fn py(&self) -> Python<'py> {
+        self.fields.py()
+    }
+
+    /// A tuple may stop short, and the fields that it leaves out are `None`.
     pub fn get(&self, field: Field) -> Borrowed<'a, 'py, PyAny> {
-        self.0.get_borrowed_item(field as usize).expect("a whole `Call`")
+        if field as usize >= self.len {
+            // SAFETY: the pointer is to `None`, which outlives every borrow.
+            return unsafe { Borrowed::from_ptr(self.py(), PyNone::get(self.py()).as_ptr()) };
+        }
+        self.fields.get_borrowed_item(field as usize).expect("an index within the tuple")
     }
 
     pub fn flag(&self, field: Field) -> Result<bool> {

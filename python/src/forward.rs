@@ -47,9 +47,9 @@ pub fn forward<'py, H: Host<'py>>(
         pass = pass.save(saved);
     }
     let pass = state.join(pass)?;
-    with_engine(call.0.py(), H::ENGINE, elements, |engine| norm.forward(engine, pass))?;
+    with_engine(call.py(), H::ENGINE, elements, |engine| norm.forward(engine, pass))?;
 
-    state.finish(host, elements)?;
+    state.finish(host, elements == 0 || plan.masks_all())?;
     drop(norm);
     Ok((y.finish(host)?, saved.map(|saved| Record { plan, saved })))
 }

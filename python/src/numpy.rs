@@ -13,7 +13,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyEllipsis, PyTuple};
 
-use crate::array::{Array, Host, Object, Scalar, Shape, Strides};
+use crate::array::{Array, Description, Host, Object, Scalar, Shape, Strides};
 use crate::backward::{Each, backward};
 use crate::call::{Call, count, extract, fraction};
 use crate::error::{Result, bad_type, bad_value, to_python};
@@ -72,7 +72,7 @@ impl<'py> Host<'py> for NumPy {
         let raw = unsafe { &*_PyArray_GET_ITEM_DATA(array.as_array_ptr()) };
         let swapped = dtype.is_native_byteorder() == Some(false);
         let whole_steps = array.strides().iter().all(|stride| stride % size == 0);
-        Ok(Array {
+        Ok(Array::new(Description {
             name,
             object: object.clone(),
             data: raw.data.cast(),
@@ -81,7 +81,7 @@ impl<'py> Host<'py> for NumPy {
             strides: array.strides().iter().map(|stride| stride / size).collect(),
             plain: !swapped && whole_steps && raw.data.addr().is_multiple_of(size as usize),
             writable: raw.flags & NPY_ARRAY_WRITEABLE != 0,
-        })
+        }))
     }
 
     fn empty(&self, like: &Array<'py>, strides: &[isize]) -> Result<Array<'py>> {
@@ -127,7 +127,7 @@ pub fn numpy_forward<'py>(
     call: &Bound<'py, PyTuple>,
     save: bool,
 ) -> PyResult<Option<(Object<'py>, Option<Record>)>> {
-    to_python(forward(&NumPy, &Call(call), save))
+    to_python(forward(&NumPy, &Call::new(call), save))
 }
 
 #[pyfunction]
@@ -138,7 +138,7 @@ pub fn numpy_backward<'py>(
     wanted: Each<bool>,
     out: &Object<'py>,
 ) -> PyResult<Option<Each<Option<Object<'py>>>>> {
-    to_python(backward(&NumPy, record, &Call(arrays), dy, wanted, out))
+    to_python(backward(&NumPy, record, &Call::new(arrays), dy, wanted, out))
 }
 
 #[pyfunction]

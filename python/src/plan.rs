@@ -122,6 +122,11 @@ impl Plan {
         })
     }
 
+    /// Whether a mask leaves out every position.
+    pub fn masks_all(&self) -> bool {
+        self.mask.as_ref().is_some_and(|(values, _)| !values.contains(&true))
+    }
+
     pub fn is_ragged(&self) -> bool {
         self.mask.is_some() || matches!(self.kind, Kind::Data { slot_dim: Some(_), .. })
     }
@@ -193,7 +198,7 @@ fn normalized_axes(sizes: &Object, x: &Array) -> Result<usize> {
     } else {
         Shape::from_elem(size(sizes.clone())?, 1)
     };
-    if sizes.is_empty() || !x.shape.ends_with(&sizes) {
+    if sizes.is_empty() || !x.shape.iter().rev().take(sizes.len()).eq(sizes.iter().rev()) {
         let expected = format!("the last axes of the input's shape {:?}", x.shape);
         return Err(bad_value("normalized_shape", expected, format!("{sizes:?}")));
     }
@@ -206,7 +211,9 @@ fn channel_axis(call: &Call, kind: Kind, x: &Array) -> Result<usize> {
         let expected = if kind == Kind::Sparse { "2 axes" } else { "at least 2 axes" };
         return Err(bad_value(x.name, expected, format!("the shape {:?}", x.shape)));
     }
-    let given: isize = extract("channel_axis", "an integer", &call.get(Field::ChannelAxis))?;
+    let given: Option<isize> =
+        extract("channel_axis", "an integer", &call.get(Field::ChannelAxis))?;
+    let given = given.unwrap_or(1);
     let axis = if given < 0 { rank.wrapping_add_signed(given) } else { given as usize };
     // Where statistics belong to a sample, the samples lie along the first axis.
     let lowest = usize::from(matches!(kind, Kind::Group { .. } | Kind::Instance));

@@ -9,7 +9,6 @@ use crate::call::{Call, Field, fraction};
 use crate::error::{Result, bad_value};
 use crate::plan::Kind;
 
-#[expect(clippy::large_enum_variant, reason = "a box would cost every training call")]
 pub enum State<'py> {
     Absent,
     Given([Buffer<'py>; 2]),
@@ -20,8 +19,8 @@ pub enum State<'py> {
 /// Where a DataNorm increment goes.
 pub enum Update<'py> {
     Nowhere,
-    Absorbed { parts: Box<[Target<'py>; 3]>, decay: f64 },
-    Returned(Box<Target<'py>>),
+    Absorbed { parts: [Target<'py>; 3], decay: f64 },
+    Returned(Target<'py>),
 }
 
 const SUMMARY: [&str; 3] = ["batch_size", "batch_sum", "batch_square_sum"];
@@ -89,7 +88,7 @@ impl<'py> State<'py> {
                 array.require_shape(&[3, summary.batch_size.len()])?;
                 let mut target = Target::vector(host, array, is_read)?;
                 target.values_mut::<f64>()?;
-                Update::Returned(Box::new(target))
+                Update::Returned(target)
             } else if call.flag(Field::Training)? {
                 Update::absorbed(host, &parts, decay, is_read)?
             } else {
@@ -121,12 +120,12 @@ impl<'py> State<'py> {
         })
     }
 
-    /// Completes the update after a pass over `elements` values.
-    pub fn finish(self, host: &impl Host<'py>, elements: usize) -> Result<()> {
+    /// Completes the update after a pass. An `empty` batch is not counted.
+    pub fn finish(self, host: &impl Host<'py>, empty: bool) -> Result<()> {
         match self {
             Self::Absent | Self::Given(_) => Ok(()),
             Self::Tracked { running, mut counter, .. } => {
-                if let Some(counter) = counter.as_mut().filter(|_| elements > 0) {
+                if let Some(counter) = counter.as_mut().filter(|_| !empty) {
                     counter.values_mut::<i64>()?.iter_mut().for_each(|seen| *seen += 1);
                 }
                 running.into_iter().chain(counter).try_for_each(|part| part.finish(host).map(drop))
@@ -146,8 +145,8 @@ impl<'py> Update<'py> {
         let part = |index: usize| {
             Target::vector(host, host.read(SUMMARY[index], &parts.get_item(index)?)?, is_read)
         };
-        let parts = Box::new([part(0)?, part(1)?, part(2)?]);
-        require_apart(&*parts)?;
+        let parts = [part(0)?, part(1)?, part(2)?];
+        require_apart(&parts)?;
         Ok(Self::Absorbed { parts, decay })
     }
 

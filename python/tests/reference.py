@@ -49,6 +49,13 @@ def channels_last(tensor):
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
+def exactly(activation, z):
+    """PyTorch rounds the hard sigmoid's slope to float32, whatever the type."""
+    if isinstance(activation, nn.Hardsigmoid):
+        return (z / 6 + 0.5).clamp(0, 1)
+    return z if activation is None else activation(z)
+
+
 def assert_within(found, expected, magnitude, what="y", data_type=None):
     """The bound is relative to `magnitude`, plus one unit in the last place for half types."""
     bound = (1e-12 if (data_type or found.dtype) == torch.float64 else 1e-5) * magnitude
@@ -147,7 +154,7 @@ class Case:
         xh, gamma, beta = centred * r * live, shaped(self.weight, 1), shaped(self.bias, 0)
         residual = 0 if self.residual is None else torch.where(live, self.residual.double(), 0)
         z = (gamma * xh + beta + residual).requires_grad_()
-        y = (self.activation[0] or nn.Identity())(z) * live
+        y = exactly(self.activation[0], z) * live
         magnitude = torch.ones_like(x)
         for term in (gamma * xh, beta, residual):
             magnitude = torch.maximum(magnitude, torch.as_tensor(term).abs())

@@ -175,7 +175,7 @@ CAPTURES = {
     "compile": lambda m, x: torch.compile(m, fullgraph=True, dynamic=True, backend="aot_eager"),
     "export": lambda m, x: torch.export.export(m, (x,)).module(),
     "fx": lambda m, x: torch.fx.symbolic_trace(m),
-    "jit": lambda m, x: torch.jit.trace(m, x, check_trace=False),
+    "jit": lambda m, x: torch.jit._trace.trace(m, x, check_trace=False),
     "make_fx": lambda m, x: make_fx(m)(x),
     "pre_dispatch": lambda m, x: make_fx(m, pre_dispatch=True)(x),
 }

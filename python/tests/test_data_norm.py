@@ -104,7 +104,7 @@ def test_the_summary_survives_casts_and_checkpoints(cast):
 
 
 def test_sync_stats_sums_increments_in_one_collective(monkeypatch, route):
-    x, calls = torch.randn(5, 3), []
+    x, calls = torch.randn(5, 3).double(), []
     alone, synced, whole = (nt.DataNorm(3, sync_stats=sync) for sync in (True, True, False))
     alone(x)
     assert alone.batch_size[0].item() == pytest.approx(10005)

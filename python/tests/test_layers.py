@@ -169,6 +169,7 @@ def test_masked_running_statistics_count_only_live_positions(route):
 def test_an_empty_batch_changes_nothing(route):
     layer, x = nt.BatchNorm2d(3, activation="relu"), torch.empty(0, 3, 2, 2, requires_grad=True)
     layer(x).sum().backward()
+    assert not layer(torch.ones(2, 3, 2, 2), mask=torch.tensor(False)).any()
     assert x.grad.shape == x.shape
     assert not layer.weight.grad.any()
     assert not layer.bias.grad.any()

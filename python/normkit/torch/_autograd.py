@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.utils._python_dispatch import _disable_current_modes
 
-from normkit._call import Call
+from normkit._call import Call, Fields
 from normkit._native import Record, torch_backward
 from normkit.torch._decomposition import decompose
 
@@ -25,21 +25,19 @@ class Normalize(Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        call, y, ctx.record = inputs[5]
-        x, weight, bias, residual, slopes, mask, offsets = call[:7]
-        if residual is not None and not ctx.record.needs_residual:
+        fields, y, record = inputs[5]
+        x, weight, bias, residual, slopes, mask, offsets = fields[:7]
+        ctx.record = record, fields[7:], residual is not None
+        if residual is not None and not record.needs_residual:
             residual = None
         ctx.save_for_backward(x, weight, bias, residual, slopes, mask, offsets)
-        ctx.settings, ctx.had_residual = call[7:], call.residual is not None
         result: Tensor = y
         return result
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> _Gradients:
         tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[:5]
-        gradients = None
-        if not torch.is_grad_enabled():
-            gradients = torch_backward(ctx.record, tensors, dy, wanted)
+        gradients = torch_backward(ctx.record[0], tensors, dy, wanted)
         return *(gradients or _differentiate(ctx, tensors, dy, wanted)), None
 
 
@@ -78,15 +76,16 @@ def _differentiate(
     ctx: Any, tensors: tuple[Any, ...], dy: Tensor, wanted: tuple[bool, ...]
 ) -> _Gradients:
     """The gradients through the decomposition, so that they have gradients of their own."""
-    create_graph = torch.is_grad_enabled()
+    create_graph, (record, settings, had_residual) = torch.is_grad_enabled(), ctx.record
     with torch.enable_grad():
         # Aliases keep the inputs apart when one was computed from another, or is another.
         inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors[:5]]
-        call = _as_it_ran(Call._make((*inputs, *tensors[5:], *ctx.settings)), ctx.record)
-        if ctx.had_residual and call.residual is None:
+        fields: Fields = (*inputs, *tensors[5:], *settings)
+        call = _as_it_ran(Call(*fields), record)
+        if had_residual and call.residual is None:
             # Only the signs were kept. They fix the activation's slopes, which leaves a sum.
             if call.activation is not None:
-                dy = dy * _activation_slopes(ctx.record, tensors)
+                dy = dy * _activation_slopes(record, tensors)
             inputs[3] = torch.zeros_like(call.x, requires_grad=True)
             call = call._replace(residual=inputs[3], activation=None)
         sources: Any = [tensor for tensor, flag in zip(inputs, wanted, strict=True) if flag]
@@ -110,11 +109,10 @@ def _activation_slopes(record: Record, tensors: tuple[Any, ...]) -> Tensor:
     """The residual's gradient when the output's is 1."""
     only_residual = (False, False, False, True, False)
     with _disable_current_modes():
-        gradients = torch_backward(record, tensors, torch.ones_like(tensors[0]), only_residual)
-    if gradients is None:
-        raise RuntimeError(
-            "this backward pass runs under a transform that its forward pass did not:"
-            " run the fused norm with its residual under the transform too"
+        gradients = torch_backward(
+            record, tensors, torch.ones_like(tensors[0]), only_residual, True
         )
+    if gradients is None:
+        raise RuntimeError("normkit cannot read the tensors that its forward pass saved")
     slopes: Tensor = gradients[3]
     return slopes

@@ -21,7 +21,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "elu": lambda z, alpha: F.elu(z, alpha),
     "sigmoid": lambda z, _: torch.sigmoid(z),
     "tanh": lambda z, _: torch.tanh(z),
-    "hardsigmoid": lambda z, _: F.hardsigmoid(z),
+    # The slope of `F.hardsigmoid` is rounded to float32.
+    "hardsigmoid": lambda z, _: F.hardtanh(z, -3.0, 3.0) / 6 + 0.5,
     "hardswish": lambda z, _: F.hardswish(z),
     "silu": lambda z, _: F.silu(z),
     "gelu": lambda z, _: F.gelu(z),
@@ -47,7 +48,13 @@ def decompose(call: Call) -> Tensor:
     values = _keep(live, x.to(wide))
 
     weight, bias = call.weight, call.bias
-    if call.kind in ("layer", "rms"):
+    if call.kind == "layer" and x.is_nested:
+        # `nn.TransformerEncoder` makes these, and they have neither reductions nor broadcasting.
+        ones = torch.ones(normalized_shape(call), dtype=wide, device=x.device)
+        gamma, beta = ones if weight is None else weight, ones * 0 if bias is None else bias
+        z = F.layer_norm(values, ones.shape, gamma.to(wide), beta.to(wide), call.eps or 0.0)
+        weight = bias = None
+    elif call.kind in ("layer", "rms"):
         z = _whiten_rows(call, values)
     else:
         z = _whiten_channels(call, values, live)
@@ -109,13 +116,7 @@ def _inverse_deviation(variance: Tensor, eps: float | None) -> Tensor:
 
 
 def _whiten_rows(call: Call, x: Tensor) -> Tensor:
-    shape = normalized_shape(call)
-    if x.is_nested:
-        # Nested tensors have PyTorch's norms, but not the reductions below.
-        if call.kind == "rms":
-            return F.rms_norm(x, list(shape), eps=call.eps)
-        return F.layer_norm(x, shape, eps=call.eps or 0.0)
-    axes = tuple(range(-len(shape), 0))
+    axes = tuple(range(-len(normalized_shape(call)), 0))
     if call.kind == "layer":
         # The second mean is what rounding took from the first.
         x = x - x.detach().mean(axes, keepdim=True)
@@ -215,7 +216,7 @@ def _track(call: Call, count: Tensor, mean: Tensor, variance: Tensor) -> None:
             running, torch.where(finite & (samples > 0), blend.clamp(-largest, largest), old)
         )
     if call.counter is not None:
-        call.counter.add_(torch.sym_min(call.x.numel(), 1))
+        call.counter.add_((count > 0).any().to(call.counter.dtype))
 
 
 def _whiten_by_summary(call: Call, x: Tensor, live: Tensor | None) -> Tensor:

@@ -8,34 +8,43 @@ from torch import Tensor, distributed
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from normkit._call import Call, bad_value
-from normkit._native import torch_forward
+from normkit._call import Call, Fields, bad_value
+from normkit._native import Record, torch_forward
 from normkit.torch._autograd import Normalize, NormalizeIntoColumns
 from normkit.torch._checkpoint import is_recomputing, remember
 from normkit.torch._checks import check, check_like, check_tensor, check_vector, normalized_shape
 from normkit.torch._decomposition import absorb, decompose, prelu
 
 # `Function.apply` only adds support for `torch.func`, under which the engine declines.
-_attach = super(torch.autograd.Function, Normalize).apply  # type: ignore[misc]
+_attach = super(torch.autograd.Function, Normalize).apply
 
 
-def run(call: Call, fuses_slopes: bool = False) -> Tensor:
-    if call.slopes is not None and not fuses_slopes:
-        return _run_prelu(call)
+def run(fields: Fields) -> Tensor:
+    """Runs a call that has no `out`. An ordinary one goes no further than this function."""
+    if fields[4] is None and not is_dynamo_compiling():
+        y: Tensor | tuple[Tensor, Record] | None = torch_forward(fields)
+        if isinstance(y, tuple):
+            y = _attach(fields[0], fields[1], fields[2], fields[3], None, (fields, *y))
+        if y is not None:
+            return y
+    call = Call(*fields)
+    if isinstance(call.x, Proxy):
+        return _record(run, call)
+    return _run_any(call) if call.slopes is None else _run_prelu(call)
+
+
+def _run_any(call: Call) -> Tensor:
     if call.residual is not None:
         call = _with_common_type(call)
-    if is_dynamo_compiling():
-        return _run_decomposed(call)
-    if call.running_mean is not None and call.training and is_recomputing():
-        call = call._replace(running_mean=None, running_var=None, counter=None)
-    result: Any = torch_forward(call)
-    if type(result) is tuple:
-        result = (
-            _attach(*call[:5], (call, *result)) if call.out is None else _attach_out(call, result)
-        )
-    elif result is None:
-        result = _record(run, call) if isinstance(call.x, Proxy) else _run_decomposed(call)
-    y: Tensor = result
+    y: Tensor | tuple[Tensor, Record] | None = None
+    if not is_dynamo_compiling():
+        if call.running_mean is not None and call.training and is_recomputing():
+            call = call._replace(running_mean=None, running_var=None, counter=None)
+        y = torch_forward(call)
+    if isinstance(y, tuple):
+        y = _attach(*call[:5], (call, *y)) if call.out is None else _attach_out(call, y)
+    if y is None:
+        y = decompose(call) if call.out is None else _copied(call, decompose(call))
     return y
 
 
@@ -51,22 +60,25 @@ def run_sparse(call: Call, noise: float) -> Tensor:
     check_like("out", out, call.x)
     if call.residual is not None:
         check_like("residual", call.residual, call.x)
+    if any(step == 0 and size > 1 for step, size in zip(out.stride(), out.shape, strict=True)):
+        raise bad_value("out", "elements that do not overlap", f"the strides {list(out.stride())}")
     inputs = call[:4]
     if is_dynamo_compiling() or not torch.is_grad_enabled():
-        return run(call)
+        return _run_any(call)
     if not any(getattr(tensor, "requires_grad", False) for tensor in (*inputs, out)):
-        return run(call)
+        return _run_any(call)
 
     matrix = out if out._base is None else out._base
     if matrix.is_leaf and matrix.requires_grad:
         raise bad_value("out", "a tensor that autograd lets change", "a leaf that requires grad")
     # The backward pass needs the inputs as they are now, and all views share one version.
     x, weight, bias, residual = (
-        tensor.clone() if tensor is not None and torch._C._is_alias_of(tensor, out) else tensor
-        for tensor in inputs
+        tensor.clone() if _is_view_of(tensor, matrix) else tensor for tensor in inputs
     )
     call = call._replace(x=x, weight=weight, bias=bias, residual=residual)
-    return run(call) if _columns(out) is not None else _copied(call, run(call._replace(out=None)))
+    if _columns(out) is None:
+        return _copied(call, run(call._replace(out=None)))
+    return _run_any(call)
 
 
 def run_data(call: Call, sync_stats: bool) -> Tensor:
@@ -92,14 +104,10 @@ def run_data(call: Call, sync_stats: bool) -> Tensor:
     return y
 
 
-def _record(function: Callable[..., Tensor], call: Call, *arguments: Any) -> Any:
+def _record(function: Callable[..., Tensor], call: Call, *arguments: Any) -> Tensor:
     """Under `torch.fx`, the whole call is one node."""
-    return call.x.tracer.create_proxy("call_function", function, (call, *arguments), {})
-
-
-def _run_decomposed(call: Call) -> Tensor:
-    y = decompose(call)
-    return y if call.out is None else _copied(call, y)
+    y: Tensor = call.x.tracer.create_proxy("call_function", function, (call, *arguments), {})
+    return y
 
 
 def _copied(call: Call, y: Tensor) -> Tensor:
@@ -109,14 +117,12 @@ def _copied(call: Call, y: Tensor) -> Tensor:
 
 def _run_prelu(call: Call) -> Tensor:
     x, slopes = call.x, call.slopes
-    if isinstance(x, Proxy):
-        return _record(run, call)
     check_tensor("x", x, x)
     check_vector("slopes", slopes, x, 1 if slopes.numel() == 1 or x.dim() < 2 else x.size(1))
     # PReLU's slopes run along axis 1, and the engine's along the weight.
     along_weight = call.kind not in ("layer", "rms") or slopes.numel() == 1
     if along_weight or (x.dim() == 2 and len(normalized_shape(call)) == 1):
-        y = run(call, fuses_slopes=True)
+        y = _run_any(call)
     else:
         y = prelu(run(call._replace(slopes=None, activation=None)), slopes)
     device = y.device.type
@@ -149,6 +155,10 @@ def _with_noise(call: Call, strength: float) -> Call:
     weight = 1 if call.weight is None else call.weight.flatten()
     bias = 0 if call.bias is None else call.bias.flatten()
     return call._replace(weight=weight * (1 + gain), bias=bias + weight * shift)
+
+
+def _is_view_of(tensor: Any, matrix: Tensor) -> bool:
+    return isinstance(tensor, Tensor) and bool(torch._C._is_alias_of(tensor, matrix))  # type: ignore[attr-defined]
 
 
 def _columns(out: Tensor) -> range | None:

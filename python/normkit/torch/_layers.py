@@ -31,7 +31,7 @@ class _FusedBatchNorm(FusedNorm, _BatchNorm):
         self, input: Tensor, *, residual: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
         if isinstance(input, Tensor):
-            self._check_input_dim(input)
+            self._check_input_dim(input)  # type: ignore[no-untyped-call]
         parameters, buffers = self._parameters, self._buffers
         mean = variance = counter = None
         if self.track_running_stats or not self.training:
@@ -88,8 +88,8 @@ class _FusedInstanceNorm(FusedNorm, _InstanceNorm):
     ) -> Tensor:
         unbatched = False
         if offsets is None and isinstance(input, Tensor):
-            self._check_input_dim(input)
-            unbatched = input.dim() == self._get_no_batch_dim()
+            self._check_input_dim(input)  # type: ignore[no-untyped-call]
+            unbatched = input.dim() == self._get_no_batch_dim()  # type: ignore[no-untyped-call]
         if unbatched:
             input, residual = input[None], None if residual is None else residual[None]
         parameters, buffers = self._parameters, self._buffers

@@ -56,11 +56,11 @@ def batch_norm(
     plain average of all batches.
     """
     if training and isinstance(input, Tensor) and input.dim() > 1:
-        _refuse_single_values(input, input.size(1), "value per channel")
+        _refuse_single_values(input, input.shape[1], "value per channel")
     fused, slopes = resolve(activation)
     tensors = (input, weight, bias, residual, slopes, mask, None)
-    state = (running_mean, running_var, num_batches_tracked)
-    return run(Call(*tensors, "batch", eps, fused, None, training, momentum, *state))
+    state = (training, momentum, running_mean, running_var, num_batches_tracked)
+    return run((*tensors, "batch", eps, fused, None, *state))
 
 
 def instance_norm(
@@ -82,11 +82,11 @@ def instance_norm(
     if offsets is not None:
         offsets = _offsets(offsets, input)
     elif use_input_stats and isinstance(input, Tensor) and input.dim() > 1:
-        _refuse_single_values(input, input.size(0) * input.size(1), "spatial element")
+        _refuse_single_values(input, input.shape[0] * input.shape[1], "spatial element")
     fused, slopes = resolve(activation)
     tensors = (input, weight, bias, residual, slopes, mask, offsets)
-    state = (running_mean, running_var)
-    return run(Call(*tensors, "instance", eps, fused, None, use_input_stats, momentum, *state))
+    state = (use_input_stats, momentum, running_mean, running_var)
+    return run((*tensors, "instance", eps, fused, None, *state))
 
 
 def group_norm(
@@ -104,11 +104,12 @@ def group_norm(
     """GroupNorm: statistics for each sample and each of `num_groups` runs of channels."""
     if offsets is not None:
         offsets = _offsets(offsets, input)
-    elif isinstance(input, Tensor) and input.dim() > 1 and input.size(1) == num_groups:
-        _refuse_single_values(input, num_groups, "value per channel")
+    elif isinstance(input, Tensor) and input.numel() == num_groups and input.dim() > 1:
+        _refuse_single_values(input, input.shape[1], "value per channel")
     fused, slopes = resolve(activation)
-    tensors = (input, weight, bias, residual, slopes, mask, offsets)
-    return run(Call(*tensors, "group", eps, fused, num_groups))
+    return run(
+        (input, weight, bias, residual, slopes, mask, offsets, "group", eps, fused, num_groups)
+    )
 
 
 def layer_norm(
@@ -124,9 +125,7 @@ def layer_norm(
     """LayerNorm over the last axes, whose sizes are `normalized_shape`."""
     fused, slopes = resolve(activation)
     return run(
-        Call(
-            input, weight, bias, residual, slopes, None, None, "layer", eps, fused, normalized_shape
-        )
+        (input, weight, bias, residual, slopes, None, None, "layer", eps, fused, normalized_shape)
     )
 
 
@@ -142,7 +141,7 @@ def rms_norm(
     """RMSNorm. The default `eps` is float64's machine epsilon for float64, else float32's."""
     fused, slopes = resolve(activation)
     return run(
-        Call(input, weight, None, residual, slopes, None, None, "rms", eps, fused, normalized_shape)
+        (input, weight, None, residual, slopes, None, None, "rms", eps, fused, normalized_shape)
     )
 
 
@@ -170,6 +169,8 @@ def sparse_batch_norm(
     check_magnitude("noise", noise)
     tensors = (input, weight, bias, residual, None, None, None)
     settings = (leaky_activation(leakiness), None, training, momentum, running_mean, running_var)
+    if not noise and out is None:
+        return run((*tensors, "sparse", eps, *settings))
     return run_sparse(Call(*tensors, "sparse", eps, *settings, None, 1, out), noise)
 
 
@@ -214,7 +215,7 @@ def folded_batch_norm(
 ) -> Tensor:
     """`act(scale * input + offset + residual)`, with a scale and an offset for each channel."""
     fused, slopes = resolve(activation)
-    return run(Call(input, scale, offset, residual, slopes, mask, None, "folded", 0.0, fused))
+    return run((input, scale, offset, residual, slopes, mask, None, "folded", 0.0, fused))
 
 
 def scale_and_offset(

@@ -1,0 +1,91 @@
+//! Looking up PyTorch's functions, since nothing links against it.
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use dlpk::sys::{DLPackExchangeAPI, DLTensor};
+use pyo3::exceptions::PyImportError;
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+
+use super::pool::Pool;
+use crate::array::Object;
+
+pub static TORCH: OnceLock<Torch> = OnceLock::new();
+
+/// The parts of PyTorch that calls use, looked up once.
+pub struct Torch {
+    pub describe: unsafe extern "C" fn(*mut std::ffi::c_void, *mut DLTensor) -> i32,
+    pub pool: Pool,
+    pub plain_types: [Py<PyAny>; 2],
+    /// Each returns a true value while something must see every operator that runs.
+    pub observers: [Py<PyAny>; 3],
+    pub has_function_mode: Py<PyAny>,
+    pub pre_dispatch_modes: Py<PyAny>,
+    pub forward_ad: Py<PyAny>,
+    pub is_grad_enabled: Py<PyAny>,
+    pub data_ptr: Py<PyAny>,
+    pub is_neg: Py<PyAny>,
+    pub graph_task: Py<PyAny>,
+    /// What compiled graphs allocate with. It skips the dispatcher, which halves its cost.
+    pub empty_strided: Py<PyAny>,
+    pub increment_version: Py<PyAny>,
+}
+
+impl Torch {
+    pub fn get(py: Python) -> PyResult<&'static Self> {
+        if let Some(torch) = TORCH.get() {
+            return Ok(torch);
+        }
+        // Loading runs Python code, which must not happen while other threads wait on the cell.
+        let torch = Self::load(py)?;
+        Ok(TORCH.get_or_init(|| torch))
+    }
+
+    fn load(py: Python) -> PyResult<Self> {
+        let torch = py.import("torch")?.into_any();
+        let find = |path: &str| {
+            path.split('.')
+                .try_fold(torch.clone(), |owner, name| owner.getattr(name))
+                .map(Bound::unbind)
+        };
+        let capsule = find("Tensor.__dlpack_c_exchange_api__")?.into_bound(py);
+        let table = capsule.cast::<PyCapsule>()?.pointer_checked(Some(c"dlpack_exchange_api"))?;
+        // SAFETY: a capsule of that name holds the table, which lives as long as the process.
+        let table = unsafe { table.cast::<DLPackExchangeAPI>().as_ref() };
+        let (1, Some(describe)) =
+            (table.header.version.major, table.dltensor_from_py_object_no_sync)
+        else {
+            return Err(PyImportError::new_err("normkit needs DLPack 1 from PyTorch"));
+        };
+        let package: PathBuf = torch.getattr("__path__")?.get_item(0)?.extract()?;
+        let pool = Pool::load(&package).map_err(|error| {
+            PyImportError::new_err(format!("normkit cannot reach PyTorch's threads: {error:?}"))
+        })?;
+        Ok(Self {
+            describe,
+            pool,
+            plain_types: [find("Tensor")?, find("nn.Parameter")?],
+            observers: [
+                find("_C._are_functorch_transforms_active")?,
+                find("_C._len_torch_dispatch_stack")?,
+                find("_C._is_tracing")?,
+            ],
+            has_function_mode: find("_C._is_torch_function_mode_enabled")?,
+            pre_dispatch_modes: find("_ops._len_torch_dispatch_stack_pre_dispatch")?,
+            forward_ad: find("autograd.forward_ad")?,
+            is_grad_enabled: find("is_grad_enabled")?,
+            data_ptr: find("Tensor.data_ptr")?,
+            is_neg: find("Tensor.is_neg")?,
+            graph_task: find("_C._current_graph_task_id")?,
+            empty_strided: find("_C._dynamo.guards._empty_strided_cpu")?,
+            increment_version: find("_C._increment_version")?,
+        })
+    }
+
+    /// Whether this is a tensor whose operators no subclass overrides.
+    pub fn is_plain_type(&self, object: &Object) -> bool {
+        let class = object.get_type_ptr().cast();
+        self.plain_types.iter().any(|plain| plain.as_ptr() == class)
+    }
+}

@@ -1,0 +1,14 @@
+"""The snippets on the two Python pages run."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize("page", ["pytorch.md", "numpy.md"])
+def test_snippets_run(page):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    snippets = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert snippets
+    exec("\n".join(snippets), {})
