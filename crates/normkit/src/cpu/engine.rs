@@ -6,7 +6,6 @@ use std::sync::Arc;
 use super::driver::Scratch;
 use super::{Executor, Serial, SimdLevel};
 use crate::math::Moments;
-use crate::ops::Saved;
 use crate::problem::{Error, Result};
 
 /// Runs norms on the CPU. Keep one for each calling thread: it holds the scratch memory, so a call
@@ -24,8 +23,8 @@ pub struct Engine {
     pub(super) executor: Arc<dyn Executor>,
     pub(super) single: Scratch<f32>,
     pub(super) double: Scratch<f64>,
-    pub(crate) spare_record: Saved,
-    pub(crate) spare_moments: Vec<Moments>,
+    /// For statistics that a call needs and its caller does not keep.
+    pub(crate) spare_moments: [Vec<Moments>; 2],
 }
 
 impl Engine {
@@ -44,8 +43,7 @@ impl Engine {
             executor,
             single: Scratch::default(),
             double: Scratch::default(),
-            spare_record: Saved::new(),
-            spare_moments: Vec::new(),
+            spare_moments: Default::default(),
         }
     }
 
@@ -75,9 +73,8 @@ impl Engine {
 
     /// The scratch memory held. A [clone](Clone) has the same settings and starts with none.
     pub fn scratch_bytes(&self) -> usize {
-        let spare =
-            self.spare_record.bytes() + self.spare_moments.capacity() * size_of::<Moments>();
-        self.single.bytes() + self.double.bytes() + spare
+        let spare: usize = self.spare_moments.iter().map(Vec::capacity).sum();
+        self.single.bytes() + self.double.bytes() + spare * size_of::<Moments>()
     }
 }
 

@@ -115,9 +115,8 @@ impl<S: AsRef<[f64]>> Summary<S> {
         Ok(())
     }
 
-    /// Checks the summary, and writes it as moments whose variance is `1 / scale^2`.
-    pub(crate) fn to_moments(&self, moments: &mut [Moments]) -> Result<()> {
-        self.check_lengths(moments.len())?;
+    pub(crate) fn check(&self, columns: usize) -> Result<()> {
+        self.check_lengths(columns)?;
         for (column, [count, sum, square_sum]) in self.columns().enumerate() {
             for (name, value) in [("batch_size", count), ("batch_square_sum", square_sum)] {
                 ensure!(
@@ -128,11 +127,17 @@ impl<S: AsRef<[f64]>> Summary<S> {
                 );
             }
             ensure!(sum.is_finite(), "batch_sum", "finite values", "{sum} in column {column}");
-            let mean = sum / count;
-            let mean_low = (-mean).mul_add(count, sum) / count;
-            moments[column] = Moments { count, mean, mean_low, square_sum };
         }
         Ok(())
+    }
+
+    /// Writes a checked summary as moments whose variance is `1 / scale^2`.
+    pub(crate) fn to_moments(&self, moments: &mut [Moments]) {
+        for (moments, [count, sum, square_sum]) in moments.iter_mut().zip(self.columns()) {
+            let mean = sum / count;
+            let mean_low = (-mean).mul_add(count, sum) / count;
+            *moments = Moments { count, mean, mean_low, square_sum };
+        }
     }
 }
 

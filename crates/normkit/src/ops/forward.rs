@@ -6,7 +6,7 @@ use super::saved::{Identity, Origin, SavedCall};
 use super::{Family, Norm, Saved};
 use crate::cpu::{Engine, ForwardTensors, Normalizer};
 use crate::math::{Counting, Estimator, Moments, Momentum, Running, Summary};
-use crate::problem::{DType, Input, Output, Problem, Result, ensure, try_reserve, try_resize};
+use crate::problem::{DType, Input, Output, Problem, Result, ensure, try_resize};
 
 /// The buffers of one forward pass. Unless told otherwise it uses the input's own statistics.
 ///
@@ -116,15 +116,9 @@ impl<'a> Norm<'a> {
     /// Runs the forward pass.
     pub fn forward(&self, engine: &mut Engine, mut call: Forward<'_>) -> Result<()> {
         let origin = self.check_forward(&call)?;
-        // The pass fills the engine's spare record, so an error leaves the caller's as it was.
-        let mut record = mem::take(&mut engine.spare_record);
-        let mut batch = mem::take(&mut engine.spare_moments);
-        let outcome = self.run_forward(engine, &mut call, origin, &mut record, &mut batch);
-        if let (Ok(()), Some(saved)) = (&outcome, call.saved) {
-            saved.moments.clone_from(&record.moments);
-            saved.call = record.call;
-        }
-        (engine.spare_record, engine.spare_moments) = (record, batch);
+        let [mut moments, mut batch] = mem::take(&mut engine.spare_moments);
+        let outcome = self.run_forward(engine, &mut call, origin, &mut moments, &mut batch);
+        engine.spare_moments = [moments, batch];
         outcome
     }
 
@@ -176,24 +170,30 @@ impl<'a> Norm<'a> {
         engine: &mut Engine,
         call: &mut Forward<'_>,
         origin: Origin,
-        record: &mut Saved,
+        spare: &mut Vec<Moments>,
         batch: &mut Vec<Moments>,
     ) -> Result<()> {
         let problem = self.problem_for(origin);
         let wanted = call.saved.is_some() || call.running.is_some();
         let kept = origin == Origin::Constants || (wanted && origin != Origin::Nowhere);
-        let moments = &mut record.moments;
-        try_resize(moments, if kept { problem.view.statistics() } else { 0 })?;
-        if let Some(saved) = &mut call.saved {
-            try_reserve(&mut saved.moments, moments.len())?;
+        let count = if kept { problem.view.statistics() } else { 0 };
+        if let Source::Summary(summary) = call.source {
+            summary.check(count)?;
         }
+        // From here on only memory can run out, which leaves the record empty.
+        let (moments, signs, record) = match call.saved.as_deref_mut() {
+            Some(Saved { moments, signs, call }) => (moments, Some(signs), call),
+            None => (spare, None, &mut None),
+        };
+        *record = None;
+        try_resize(moments, count)?;
         match call.source {
             Source::Measured(measured) if kept => moments.copy_from_slice(measured),
             Source::Given { mean, variance } => {
                 mean.zip_into(moments, |slot, mean| *slot = Moments::new(1.0, mean, 0.0));
                 variance.zip_into(moments, |slot, variance| slot.square_sum = variance);
             }
-            Source::Summary(summary) => summary.to_moments(moments)?,
+            Source::Summary(summary) => summary.to_moments(moments),
             _ => {}
         }
         let mut batch_out = None;
@@ -212,7 +212,7 @@ impl<'a> Norm<'a> {
         let y = call.y.as_input();
         let residual = call.residual;
         let keeps_signs = residual.is_some() && problem.activation.has_two_slopes();
-        let signs = call.saved.as_mut().filter(|_| keeps_signs).map(|saved| &mut saved.signs);
+        let signs = signs.filter(|_| keeps_signs);
         let tensors = ForwardTensors { x: call.x.unwrap_or(y), y: Some(&call.y), residual, signs };
         engine.forward(&problem, tensors, normalizer, measured)?;
 
@@ -223,7 +223,7 @@ impl<'a> Norm<'a> {
             increment.set_increment(batch, moments, self.counting(), self.problem.eps);
         }
         let identity = self.identity(y.dtype());
-        record.call = Some(SavedCall { identity, origin, residual: residual.is_some() });
+        *record = Some(SavedCall { identity, origin, residual: residual.is_some() });
         Ok(())
     }
 

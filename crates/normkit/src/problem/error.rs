@@ -50,15 +50,10 @@ macro_rules! ensure {
 }
 pub(crate) use ensure;
 
-/// Makes room for `len` values in all, and reports a failed allocation instead of aborting.
-pub(crate) fn try_reserve<T>(values: &mut Vec<T>, len: usize) -> Result<()> {
-    let (bytes, more) = (len.saturating_mul(size_of::<T>()), len.saturating_sub(values.len()));
-    values.try_reserve_exact(more).map_err(|_| Error::OutOfMemory { bytes })
-}
-
-/// `Vec::resize`, likewise.
+/// `Vec::resize` that reports a failed allocation instead of aborting.
 pub(crate) fn try_resize<T: Clone + Default>(values: &mut Vec<T>, len: usize) -> Result<()> {
-    try_reserve(values, len)?;
+    let (bytes, more) = (len.saturating_mul(size_of::<T>()), len.saturating_sub(values.len()));
+    values.try_reserve_exact(more).map_err(|_| Error::OutOfMemory { bytes })?;
     values.resize(len, T::default());
     Ok(())
 }

@@ -14,7 +14,7 @@ pub use error::{Error, Result};
 pub use view::Layout;
 
 pub(crate) use element::with_element;
-pub(crate) use error::{ensure, try_reserve, try_resize};
+pub(crate) use error::{ensure, try_resize};
 pub(crate) use mask::Mask;
 pub(crate) use view::{Axes, Shape, View, checked_product};
 
