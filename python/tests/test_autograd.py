@@ -82,11 +82,11 @@ def test_columns_are_written_and_read_without_a_copy():
 def test_the_residual_is_kept_only_where_needed(activation, kept):
     residual = torch.randn(4, 3, requires_grad=True) * 2
     y = nt.BatchNorm1d(3, activation=activation)(torch.randn(4, 3), residual=residual)
-    alive, output, node = weakref.ref(residual), weakref.ref(y), y.grad_fn
+    alive, output, loss = weakref.ref(residual), weakref.ref(y), y.sum()
     del residual, y
     assert (alive() is not None) == kept
     assert output() is None
-    assert node.saved_tensors[0].shape == (4, 3)
+    loss.backward()
 
 
 def test_the_output_can_be_changed_in_place():

@@ -1,6 +1,7 @@
 """The drop-ins for `torch.nn`, beside the layers that they replace."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -107,6 +108,15 @@ def test_modes_without_gradients_still_track(mode, engine_only):
         assert_close(y, theirs(x))
     assert not y.requires_grad
     assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("name", sorted({layer[0] for layer in LAYERS}))
+def test_constructors_have_the_arguments_and_defaults_of_torch_nn(name):
+    def positional(layer):
+        parameters = inspect.signature(layer).parameters.values()
+        return [(p.name, p.default) for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+
+    assert positional(getattr(nt, name)) == positional(getattr(nn, name))
 
 
 def test_checkpoints_from_before_the_batch_counter_load():

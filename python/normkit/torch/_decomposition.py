@@ -220,8 +220,8 @@ def _track(call: Call, count: Tensor, mean: Tensor, variance: Tensor) -> None:
 
 
 def _whiten_by_summary(call: Call, x: Tensor, live: Tensor | None) -> Tensor:
-    # The copies keep what autograd saves apart from the update.
-    size, total, squares = (part.flatten().clone() for part in call.summary)
+    # Autograd must save a copy. A compiler drops a `clone`, and then reads the updated summary.
+    size, total, squares = torch.stack([part.flatten() for part in call.summary])
     mean = total / size
     scale = torch.where((size > 0) & (squares > 0), size / squares, math.nan).sqrt()
     if call.increment is not None:

@@ -1,14 +1,19 @@
-"""Subclasses of `torch.nn`'s norms, with a fused activation, residual and mask."""
+"""Subclasses of `torch.nn`'s norms, with a fused activation, residual and mask.
+
+A constructor's `options` are the keywords that only some releases of PyTorch have, such as `bias`.
+"""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from normkit.torch import functional
-from normkit.torch._activation import resolve
+from normkit.torch._activation import Activation, resolve
 from normkit.torch._fused import FusedNorm, member
 from normkit.torch.functional import Offsets
 
@@ -27,6 +32,31 @@ _REBUILDERS = frozenset(
 
 
 class _FusedBatchNorm(FusedNorm, _BatchNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            num_features,
+            eps,
+            momentum,
+            affine,
+            track_running_stats,
+            device,
+            dtype,
+            activation=activation,
+            **options,
+        )
+
     def forward(
         self, input: Tensor, *, residual: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
@@ -78,6 +108,31 @@ class BatchNorm3d(_FusedBatchNorm, nn.BatchNorm3d):
 
 
 class _FusedInstanceNorm(FusedNorm, _InstanceNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            num_features,
+            eps,
+            momentum,
+            affine,
+            track_running_stats,
+            device,
+            dtype,
+            activation=activation,
+            **options,
+        )
+
     def forward(
         self,
         input: Tensor,
@@ -125,6 +180,22 @@ class InstanceNorm3d(_FusedInstanceNorm, nn.InstanceNorm3d):
 class GroupNorm(FusedNorm, nn.GroupNorm):
     """`torch.nn.GroupNorm`, with `activation`; `forward` takes `residual`, `mask` and `offsets`."""
 
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            num_groups, num_channels, eps, affine, device, dtype, activation=activation, **options
+        )
+
     def forward(
         self,
         input: Tensor,
@@ -153,6 +224,29 @@ def _insist_on_forward(module: nn.Module, inputs: Any) -> None:
 class LayerNorm(FusedNorm, nn.LayerNorm):
     """`torch.nn.LayerNorm`, with `activation`; `forward` takes `residual`."""
 
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            normalized_shape,
+            eps,
+            elementwise_affine,
+            bias,
+            device,
+            dtype,
+            activation=activation,
+            **options,
+        )
+
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
         return functional.layer_norm(
             input,
@@ -173,6 +267,27 @@ class LayerNorm(FusedNorm, nn.LayerNorm):
 
 class RMSNorm(FusedNorm, nn.RMSNorm):
     """`torch.nn.RMSNorm`, with `activation`; `forward` takes `residual`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            normalized_shape,
+            eps,
+            elementwise_affine,
+            device,
+            dtype,
+            activation=activation,
+            **options,
+        )
 
     def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
         return functional.rms_norm(
