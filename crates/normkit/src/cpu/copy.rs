@@ -2,12 +2,12 @@
 
 use super::Engine;
 use super::driver::STREAM_BYTES;
+use super::kernel::{STREAMS, TURN_BYTES};
 use super::parallel::{Order, SharedSlice};
-use super::simd::{CACHE_LINE, Isa, OnIsa, STREAM_ALIGNMENT, dispatch, prefetch, stream_whole};
+use super::simd::{CACHE_LINE, Isa, OnIsa, dispatch, stream_whole};
 use crate::problem::{Result, ensure};
 
 const TASK_BYTES: usize = 128 * 1024;
-const AHEAD_BYTES: usize = 2048;
 
 impl Engine {
     /// Copies `from` to `to` on the engine's threads, bypassing the cache where a norm of that size
@@ -22,11 +22,12 @@ impl Engine {
     pub fn copy(&mut self, from: &[u8], to: &mut [u8]) -> Result<()> {
         let (len, found) = (from.len(), to.len());
         ensure!(found == len, "to", "{len} bytes", "{found}");
-        let (tasks, to, level) = (len.div_ceil(TASK_BYTES), SharedSlice::new(to), self.level);
+        let step = (len / 64).next_multiple_of(CACHE_LINE).max(TASK_BYTES);
+        let (tasks, to, level) = (len.div_ceil(step), SharedSlice::new(to), self.level);
         let workers = if tasks > 1 { self.threads() } else { 1 };
         let crew = self.single.crew(workers);
         crew.share(&*self.executor, tasks, Order::Forward, &|_, task| {
-            let range = task * TASK_BYTES..len.min((task + 1) * TASK_BYTES);
+            let range = task * step..len.min((task + 1) * step);
             // SAFETY: each task has its own range.
             let (from, to) = (&from[range.clone()], unsafe { to.part(range) });
             if len < STREAM_BYTES {
@@ -46,8 +47,7 @@ struct Stream<'a> {
 
 impl OnIsa for Stream<'_> {
     fn run<S: Isa>(self, isa: S) {
-        let head =
-            self.to.as_ptr().align_offset(CACHE_LINE.max(STREAM_ALIGNMENT)).min(self.to.len());
+        let head = self.to.as_ptr().align_offset(CACHE_LINE).min(self.to.len());
         self.to[..head].copy_from_slice(&self.from[..head]);
         let (lines, tail) = self.from[head..].as_chunks::<CACHE_LINE>();
         let (targets, tail_target) = self.to[head..].as_chunks_mut::<CACHE_LINE>();
@@ -55,10 +55,17 @@ impl OnIsa for Stream<'_> {
         isa.vectorize(
             #[inline(always)]
             || {
-                for (line, target) in lines.iter().zip(targets) {
-                    prefetch(line.as_ptr().wrapping_add(AHEAD_BYTES));
-                    // SAFETY: the target is an aligned line, and the crew finishes the streaming.
-                    unsafe { stream_whole::<S, _>(target.as_mut_ptr(), *line) };
+                let turn = TURN_BYTES / CACHE_LINE;
+                let share = lines.len().div_ceil(STREAMS).next_multiple_of(turn);
+                for first in (0..share).step_by(turn) {
+                    for start in (first..lines.len()).step_by(share) {
+                        for (line, target) in
+                            lines[start..].iter().zip(&mut targets[start..]).take(turn)
+                        {
+                            // SAFETY: the target is an aligned line, and the crew finishes the streaming.
+                            unsafe { stream_whole::<S, _>(target.as_mut_ptr(), *line) };
+                        }
+                    }
                 }
             },
         );

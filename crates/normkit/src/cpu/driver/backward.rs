@@ -7,7 +7,7 @@ use super::bits::{self, Signs};
 use super::pass::{Partial, Pass, Sweeps};
 use super::scratch::{Scratch, Tables, grow};
 use super::tables::Table;
-use super::tiles::{NextUnit, Operand, Operands, Sweep, Tiler};
+use super::tiles::{Operand, Operands, Sweep, Tiler};
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{GradientApply, GradientSums, SUMS, Walk};
@@ -223,12 +223,7 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
                 }
             })
         });
-        let sweep = Sweep {
-            third_sum: self.kept == SUMS,
-            column_sums,
-            fetches_next: NextUnit::X,
-            ..Sweep::PLAIN
-        };
+        let sweep = Sweep { third_sum: self.kept == SUMS, column_sums, ..Sweep::PLAIN };
         let [plain, weighted, slopes] = self.tiler.sum::<GradientSums>(tables, unit, piece, sweep);
         for (index, partial) in partials.iter_mut().enumerate() {
             *partial = [plain[index], weighted[index], slopes[index], 0.0];
@@ -296,8 +291,7 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
     }
 
     fn apply(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, cached: bool) {
-        let fetches_next = if cached { NextUnit::Dy } else { NextUnit::Nothing };
-        let sweep = Sweep { reads_x: self.applies_to_x, fetches_next, ..Sweep::PLAIN };
+        let sweep = Sweep { reads_x: self.applies_to_x, cached, ..Sweep::PLAIN };
         self.tiler.run::<GradientApply>(tables, unit, piece, sweep);
     }
 }

@@ -6,7 +6,7 @@ use super::bits::{self, Signs};
 use super::pass::{Partial, Pass, Sweeps};
 use super::scratch::{Scratch, Tables};
 use super::tables::Table;
-use super::tiles::{NextUnit, Operand, Operands, Sweep, Tiler};
+use super::tiles::{Operand, Operands, Sweep, Tiler};
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{Apply, Measure, Walk};
@@ -240,7 +240,6 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
     }
 
     fn apply(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, cached: bool) {
-        let fetches_next = if cached { NextUnit::X } else { NextUnit::Nothing };
-        self.tiler.run::<Apply>(tables, unit, piece, Sweep { fetches_next, ..Sweep::PLAIN });
+        self.tiler.run::<Apply>(tables, unit, piece, Sweep { cached, ..Sweep::PLAIN });
     }
 }

@@ -7,16 +7,15 @@ use super::bits::{self, Signs, TILE_ROWS};
 use super::pattern::Pattern;
 use super::scratch::{Parameters, Tables};
 use super::tables::Table;
-use crate::cpu::kernel::{self, Coefficients, Grid, Job, Kernel, SUMS, Sums, Walk};
+use crate::cpu::kernel::{
+    self, Coefficients, Grid, Job, Kernel, STREAMS, SUMS, Sums, TURN_BYTES, Walk,
+};
 use crate::cpu::schedule::{Piece, Schedule, Unit, tune};
-use crate::cpu::simd::{Real, STREAM_ALIGNMENT, SimdLevel};
+use crate::cpu::simd::{CACHE_LINE, Real, SimdLevel};
 use crate::problem::{Activation, DType, Input, Problem, View, with_element};
 
 /// Outputs from this size on bypass the cache, which they would mostly have left before their use.
 pub const STREAM_BYTES: usize = 8 << 20;
-
-/// How far ahead of a sweep memory is asked for.
-const AHEAD_BYTES: usize = 4096;
 
 /// A tensor or bit map: `(outer, channel, inner)` is at `outer * outer_stride + channel *
 /// channel_stride + inner`.
@@ -110,16 +109,8 @@ pub struct Sweep {
     pub third_sum: bool,
     /// The parameter sums of the rows walk, for the piece's columns.
     pub column_sums: Option<[*mut f64; SUMS]>,
-    pub fetches_next: NextUnit,
-}
-
-/// Which tensor of the next unit a sweep prefetches. Spreading that over the sweeps of a unit that
-/// is in cache keeps the memory busy all the time.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum NextUnit {
-    Nothing,
-    X,
-    Dy,
+    /// Whether the piece was just read, so that memory is free to fetch some of the next unit.
+    pub cached: bool,
 }
 
 impl Sweep {
@@ -128,7 +119,7 @@ impl Sweep {
         reads_x: true,
         third_sum: false,
         column_sums: None,
-        fetches_next: NextUnit::Nothing,
+        cached: false,
     };
 }
 
@@ -166,7 +157,12 @@ impl<F: Real> Tiler<'_, F> {
                 continue;
             }
             let mut job = self.job(tables, unit, &tile, sweep, liveness);
-            job.stream = !K::REDUCES && self.can_stream(&job);
+            if !K::REDUCES {
+                job.stream = self.can_stream(&job);
+                // Two inputs make two streams already, and a unit in cache needs none.
+                let single = !sweep.cached && !job.dy.is_present();
+                job.interleave = (single || job.layers >= STREAMS) && self.can_interleave(&job);
+            }
             // Where all values count, counting them needs no kernel.
             let counted =
                 !K::ACTIVATES && liveness == Liveness::All && mem::take(&mut job.sums.third);
@@ -228,15 +224,7 @@ impl<F: Real> Tiler<'_, F> {
                 + tile.inner.start;
             let row_stride =
                 if walk == Walk::Columns { outer_stride * self.fold } else { channel_stride };
-            Grid { base, origin, layer_stride: outer_stride, row_stride, ahead: 0 }
-        };
-        let input = |operand: Operand, next_unit: bool| {
-            let (grid, next) = (grid(operand), channels * operand.channel_stride);
-            let next_unit = next_unit && self.schedule.chains_units && tune("NEXT", 1) == 1;
-            Grid {
-                ahead: if next_unit { next } else { self.near(&grid, [layers, rows, width]) },
-                ..grid
-            }
+            Grid { base, origin, layer_stride: outer_stride, row_stride }
         };
         let live = match (liveness != Liveness::All, walk) {
             (false, _) => Grid::ABSENT,
@@ -257,18 +245,15 @@ impl<F: Real> Tiler<'_, F> {
         };
         let recent = tables.recent.pointers();
         let operands = &self.operands;
+        let next_input = if operands.dy.is_present() { operands.dy } else { operands.x };
         Job {
             walk,
             layers,
             rows,
             width,
-            x: if sweep.reads_x {
-                input(operands.x, sweep.fetches_next == NextUnit::X)
-            } else {
-                Grid::ABSENT
-            },
-            dy: input(operands.dy, sweep.fetches_next == NextUnit::Dy),
-            residual: input(operands.residual, false),
+            x: if sweep.reads_x { grid(operands.x) } else { Grid::ABSENT },
+            dy: grid(operands.dy),
+            residual: grid(operands.residual),
             output: grid(operands.output),
             dresidual: grid(operands.dresidual),
             live,
@@ -279,6 +264,12 @@ impl<F: Real> Tiler<'_, F> {
             settings: settings(self.problem.activation).map(F::from_f64),
             frozen: self.frozen,
             stream: false,
+            interleave: false,
+            ahead: if sweep.cached && self.schedule.chains_units {
+                channels * next_input.channel_stride
+            } else {
+                0
+            },
         }
     }
 
@@ -305,14 +296,17 @@ impl<F: Real> Tiler<'_, F> {
         }
     }
 
-    /// How far ahead in `grid` to prefetch the data that this sweep is about to read.
-    fn near(&self, grid: &Grid, [layers, rows, width]: [usize; 3]) -> usize {
-        let near = tune("AHEAD", AHEAD_BYTES) / self.dtype.size();
-        match self.schedule.walk {
-            Walk::Columns => near.div_ceil(width).next_multiple_of(4) * grid.row_stride,
-            _ if layers > 1 && rows * width < 4 * near => grid.layer_stride,
-            _ => near,
-        }
+    fn can_interleave(&self, job: &Job<F>) -> bool {
+        let (size, Grid { base, origin, layer_stride, row_stride, .. }) =
+            (self.dtype.size(), job.output);
+        let on_lines = [base.addr() + origin * size, layer_stride * size, row_stride * size]
+            .iter()
+            .all(|bytes| bytes.is_multiple_of(CACHE_LINE));
+        // A streamed line that two turns share would go to memory in two parts.
+        let long_rows = job.width * size >= 8 * TURN_BYTES && !job.signs.is_present();
+        self.schedule.view.elements() * size >= tune("WEAVE", STREAM_BYTES)
+            && job.width * size >= TURN_BYTES
+            && (on_lines || long_rows || !job.stream)
     }
 
     fn can_stream(&self, job: &Job<F>) -> bool {
@@ -321,19 +315,20 @@ impl<F: Real> Tiler<'_, F> {
         if !large || !output.is_present() || output.base == x.base {
             return false;
         }
+        // A vector of `f32` is stored in half the bytes as a half type.
+        let alignment = self.level.vector_bytes() * size / size_of::<F>();
         let phase = |grid: &Grid| {
             [
                 grid.base.addr() + grid.origin * size,
                 grid.layer_stride * size,
                 grid.row_stride * size,
             ]
-            .map(|bytes| bytes % STREAM_ALIGNMENT)
+            .map(|bytes| bytes & (alignment - 1))
         };
         let [start, layer, row] = phase(&job.output);
-        let aligned = start == 0 && row == 0 && (layer == 0 || job.layers == 1);
-        let writes_signs = job.signs.is_present() && !job.dy.is_present();
+        let aligned = start == 0 && (row == 0 || job.rows == 1) && (layer == 0 || job.layers == 1);
         // A row's unaligned ends cost too much if it is short.
-        let realigns = !writes_signs && job.width * size >= 512;
+        let realigns = job.width * size >= 512;
         let alike = !job.dresidual.is_present() || phase(&job.dresidual) == phase(&job.output);
         let dense = job.width == job.output.row_stride || job.width * size >= 512;
         (aligned || realigns) && alike && dense

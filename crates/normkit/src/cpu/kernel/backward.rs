@@ -57,6 +57,7 @@ impl Kernel for GradientApply {
         _: &mut RowSums<S, T::Real>,
     ) {
         let (job, live) = (at.job, at.live(false));
+        at.prefetch(&job.dy);
         let dy = at.load(&job.dy);
         let c = if job.x.is_present() { centred(at) } else { dy.like(0.0) };
         let g = gradient::<S, T, N, SMOOTH>(at, c, dy);

@@ -40,6 +40,7 @@ impl Kernel for Apply {
         _: &mut RowSums<S, T::Real>,
     ) {
         let job = at.job;
+        at.prefetch(&job.x);
         let z = activation_input(at, centred(at));
         let y = if SMOOTH {
             activation::smooth_value(at, z)

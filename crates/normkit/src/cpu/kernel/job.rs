@@ -21,13 +21,11 @@ pub struct Grid {
     pub origin: usize,
     pub layer_stride: usize,
     pub row_stride: usize,
-    /// How far beyond what it reads a kernel prefetches.
-    pub ahead: usize,
 }
 
 impl Grid {
     pub const ABSENT: Self =
-        Self { base: std::ptr::null_mut(), origin: 0, layer_stride: 0, row_stride: 0, ahead: 0 };
+        Self { base: std::ptr::null_mut(), origin: 0, layer_stride: 0, row_stride: 0 };
 
     #[inline(always)]
     pub fn is_present(&self) -> bool {
@@ -35,8 +33,8 @@ impl Grid {
     }
 
     #[inline(always)]
-    pub fn index(&self, layer: usize, row: usize, column: usize) -> usize {
-        self.origin + layer * self.layer_stride + row * self.row_stride + column
+    pub fn distance(&self, [layers, rows, columns]: [usize; 3]) -> usize {
+        layers * self.layer_stride + rows * self.row_stride + columns
     }
 }
 
@@ -101,7 +99,12 @@ pub struct Job<F> {
     pub settings: [F; 2],
     /// Whether the statistics are constants to the gradient, as they never are in the rows walk.
     pub frozen: bool,
-    /// Whether to bypass the cache. The outputs must then be aligned alike, and when writing signs,
-    /// each of their rows must start aligned.
+    /// Whether to bypass the cache. There must then be an output, and any `dresidual` must be
+    /// aligned like it.
     pub stream: bool,
+    /// Whether a kernel that writes takes turns at several far parts of the tile. When writing
+    /// signs, each row of the output must then start on a cache line.
+    pub interleave: bool,
+    /// If not 0, a kernel that writes prefetches `x` (forward) or `dy` (backward) this far ahead.
+    pub ahead: usize,
 }

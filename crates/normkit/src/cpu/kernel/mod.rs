@@ -12,12 +12,14 @@ mod walk;
 pub(super) use backward::{GradientApply, GradientSums};
 pub(super) use forward::{Apply, Measure};
 pub(super) use job::{Coefficients, Grid, Job, SUMS, Sums, Walk};
+pub(super) use walk::{STREAMS, TURN_BYTES};
 
 use std::marker::PhantomData;
 
 use super::simd::{Isa, OnIsa, OnStorage, Pack, Real, SimdLevel, Storage, dispatch};
 use crate::problem::DType;
 use place::Place;
+use walk::Walker;
 
 /// A row's running sums, in the walks that go along rows.
 type RowSums<S, F> = [Pack<S, F, 1>; SUMS];
@@ -54,11 +56,11 @@ pub(super) trait Kernel: Sized {
                 let job = &variant::specialized::<Self, _, VARIANT>(*job);
                 // Narrower packs leave registers for the longer formulas, and compile faster.
                 if const { VARIANT == variant::SILU } {
-                    walk::walk::<Self, S, T, WALK, 4, true>(isa, job);
+                    Walker::<Self, S, T, 4, true>::run::<WALK>(isa, job);
                 } else if const { VARIANT == variant::SMOOTH } {
-                    walk::walk::<Self, S, T, WALK, 2, true>(isa, job);
+                    Walker::<Self, S, T, 2, true>::run::<WALK>(isa, job);
                 } else {
-                    walk::walk::<Self, S, T, WALK, 4, false>(isa, job);
+                    Walker::<Self, S, T, 4, false>::run::<WALK>(isa, job);
                 }
             },
         );

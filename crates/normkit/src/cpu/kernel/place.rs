@@ -1,7 +1,5 @@
 //! One pack's position in a tile, and all access to memory from there.
 
-use std::marker::PhantomData;
-
 use super::RowSums;
 use super::job::{Grid, Job, Walk};
 use crate::cpu::simd::{CACHE_LINE, Isa, Pack, PackMask, Storage, each, prefetch, stream_whole};
@@ -9,7 +7,10 @@ use crate::cpu::simd::{CACHE_LINE, Isa, Pack, PackMask, Storage, each, prefetch,
 /// The pack that `T` is computed in.
 pub type Values<S, T, const N: usize> = Pack<S, <T as Storage>::Real, N>;
 
-/// `N` vectors of a tile, side by side or one below the other.
+/// A layer, a row and a column of a tile, or a distance in each.
+pub type Point = [usize; 3];
+
+/// `N` evenly spaced vectors of a tile. They share a row's coefficients, or else a column's.
 ///
 /// A value of this type proves that the place lies inside a sound [`Job`]. Its methods take the
 /// grids and tables of that job.
@@ -18,13 +19,12 @@ pub struct Place<'a, S, T: Storage, const N: usize> {
     pub job: &'a Job<T::Real>,
     /// The job's, but known at compile time once the walk is inlined.
     pub walk: Walk,
-    stacked: bool,
     layer: usize,
     row: usize,
     column: usize,
+    spacing: Point,
     /// The lanes in use. Only a pack of one vector may leave some out.
     count: usize,
-    storage: PhantomData<T>,
 }
 
 impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
@@ -38,37 +38,18 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         isa: S,
         job: &'a Job<T::Real>,
         walk: Walk,
-        [layer, row, column]: [usize; 3],
+        [layer, row, column]: Point,
+        spacing: Point,
         count: usize,
     ) -> Self {
-        Self { isa, job, walk, stacked: false, layer, row, column, count, storage: PhantomData }
-    }
-
-    /// Vectors one below the other in the columns walk, where they share coefficients and sums.
-    ///
-    /// # Safety
-    ///
-    /// As [`new`](Self::new).
-    #[inline(always)]
-    pub unsafe fn stacked(
-        isa: S,
-        job: &'a Job<T::Real>,
-        [row, column]: [usize; 2],
-        count: usize,
-    ) -> Self {
-        // SAFETY: the caller's promise.
-        Self {
-            stacked: true,
-            ..unsafe { Self::new(isa, job, Walk::Columns, [0, row, column], count) }
-        }
+        Self { isa, job, walk, layer, row, column, spacing, count }
     }
 
     #[inline(always)]
     fn index(&self, grid: &Grid, part: usize) -> usize {
-        match self.stacked {
-            true => grid.index(0, self.row + part, self.column),
-            false => grid.index(self.layer, self.row, self.column + part * Self::LANES),
-        }
+        grid.origin
+            + grid.distance([self.layer, self.row, self.column])
+            + part * grid.distance(self.spacing)
     }
 
     #[inline(always)]
@@ -81,30 +62,21 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         Pack::splat(self.isa, value)
     }
 
-    /// Loads from a grid that is present, and asks for the data that a later pack will need.
+    /// Loads from a grid that is present.
     #[inline(always)]
     pub fn load(&self, grid: &Grid) -> Values<S, T, N> {
-        if const { N > 1 } {
-            self.prefetch(grid);
-        }
         // SAFETY: the pack lies inside the grid.
         Pack(each!(part => unsafe { T::load(self.isa, self.address(grid, part), self.count) }))
     }
 
+    /// Asks for as much of `grid` as the pack covers, from [`Job::ahead`] further on.
     #[inline(always)]
-    fn prefetch(&self, grid: &Grid) {
-        let span = N * Self::LANES;
-        let index = match self.stacked {
-            // Successive packs take turns at the rows, so that each line is asked for once.
-            true => {
-                let turn = self.column / Self::LANES % N;
-                grid.index(0, self.row + turn, self.column / span * span)
+    pub fn prefetch(&self, grid: &Grid) {
+        if const { N > 1 } && self.job.ahead != 0 {
+            let start = self.address(grid, 0).wrapping_add(self.job.ahead).cast::<u8>();
+            for line in 0..(N * Self::LANES * size_of::<T>()).div_ceil(CACHE_LINE) {
+                prefetch(start.wrapping_add(line * CACHE_LINE));
             }
-            false => self.index(grid, 0),
-        };
-        let start = grid.base.wrapping_add((index + grid.ahead) * size_of::<T>());
-        for line in 0..(span * size_of::<T>()).div_ceil(CACHE_LINE) {
-            prefetch(start.wrapping_add(line * CACHE_LINE));
         }
     }
 
@@ -153,10 +125,9 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
 
     #[inline(always)]
     fn by_column(&self, table: *const T::Real) -> Values<S, T, N> {
-        let step = if self.stacked { 0 } else { Self::LANES };
         // SAFETY: the table has an entry for each column.
         Pack(each!(part => unsafe {
-            <T::Real>::load(self.isa, table.add(self.column + part * step), self.count)
+            <T::Real>::load(self.isa, table.add(self.column + part * self.spacing[2]), self.count)
         }))
     }
 
@@ -185,7 +156,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     fn add_to_recent(&self, which: usize, part: usize, terms: Values<S, T, 1>) {
         // SAFETY: the table has an entry for each column, and this thread owns it.
         unsafe {
-            let sums = self.job.sums.recent[which].add(self.column + part * Self::LANES);
+            let sums = self.job.sums.recent[which].add(self.column + part * self.spacing[2]);
             let sum = Pack([<T::Real>::load(self.isa, sums, self.count)]) + terms;
             <T::Real>::store::<S>(sums, sum.0[0], self.count, false);
         }
@@ -223,13 +194,14 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
             let (bit, bits) = (self.index(grid, part), bits[part]);
             // SAFETY: these bytes belong to the row, which this thread owns.
             unsafe {
-                let byte = grid.base.add(bit / 8);
-                if Self::LANES < 8 && !bit.is_multiple_of(8) {
-                    *byte |= (bits << (bit % 8)) as u8;
-                } else if self.count <= 8 {
-                    *byte = bits as u8;
-                } else {
-                    byte.cast::<u16>().write_unaligned((bits as u16).to_le());
+                let (first, shift) = (grid.base.add(bit / 8), bit % 8);
+                let word = if shift == 0 { bits } else { bits << shift | u32::from(*first) & ((1 << shift) - 1) };
+                *first = word as u8;
+                if shift + self.count > 8 {
+                    *first.add(1) = (word >> 8) as u8;
+                }
+                if Self::LANES > 8 && shift + self.count > 16 {
+                    *first.add(2) = (word >> 16) as u8;
                 }
             }
         });

@@ -1,140 +1,235 @@
 //! The order in which a kernel visits a tile.
 //!
 //! Each walk has a fast step of whole packs, and a step of one vector, whole or not, for the edges.
+//! Where it can, it reads four far parts of the tile by turns: a processor fetches only so far
+//! ahead in each stream, and four streams came in 1.7 times as fast as one (Zen 3).
 
+use std::marker::PhantomData;
+use std::ops::Range;
 use std::slice;
 
 use super::job::{Job, SUMS, Walk};
-use super::place::{Place, Values};
+use super::place::{Place, Point, Values};
 use super::{Kernel, RowSums};
-use crate::cpu::simd::{Isa, Pack, Real, STREAM_ALIGNMENT, Storage};
+use crate::cpu::simd::{CACHE_LINE, Isa, Pack, Real, Storage};
 use crate::problem::Element;
 
 /// The additions that a sum takes in its own type before it moves to `f64`.
 const CHAIN: usize = 32;
 
-/// # Safety
-///
-/// The job is sound for `K`, and `WALK` is its walk.
-#[inline(always)]
-pub unsafe fn walk<
-    K: Kernel,
-    S: Isa,
-    T: Storage,
-    const WALK: u8,
-    const N: usize,
-    const SMOOTH: bool,
->(
-    isa: S,
-    job: &Job<T::Real>,
-) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        // Stores go along rows, since memory takes one stream of them far faster than several.
-        if const { K::REDUCES && WALK == Walk::Columns as u8 } {
-            down_columns::<K, S, T, N, SMOOTH>(isa, job);
-        } else {
-            let walk = const { [Walk::Planes, Walk::Columns, Walk::Rows][WALK as usize] };
-            along_rows::<K, S, T, N, SMOOTH>(isa, job, walk);
-        }
-    }
-}
+pub const STREAMS: usize = 4;
 
-#[inline(always)]
-fn zeros<S: Isa, F: Real>(isa: S) -> RowSums<S, F> {
-    [Pack::splat(isa, F::default()); SUMS]
-}
+/// How much of one stream is written before the next. Much less breaks up the streaming stores.
+pub const TURN_BYTES: usize = 1024;
 
-#[inline(always)]
-unsafe fn along_rows<K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>(
+/// A row shorter than this is not worth dividing into streams.
+const LONG_ROW_BYTES: usize = 8192;
+
+/// Moves kernel `K` over a job in packs of `N` vectors.
+pub struct Walker<'a, K, S, T: Storage, const N: usize, const SMOOTH: bool> {
     isa: S,
-    job: &Job<T::Real>,
+    job: &'a Job<T::Real>,
     walk: Walk,
-) {
-    let lanes = Values::<S, T, N>::LANES;
-    let sums_columns = K::REDUCES && walk == Walk::Rows && !job.sums.columns[0].is_null();
-    for layer in 0..if walk == Walk::Planes { job.layers } else { 1 } {
-        for row in 0..job.rows {
-            // The first stretch of a streamed row ends where the output is aligned.
-            let head = if K::REDUCES { 0 } else { unaligned_head::<T>(job, layer, row) };
-            let mut column = 0;
-            while column < job.width {
-                let stretch = if K::REDUCES { CHAIN * N * lanes } else { job.width };
-                let end = job.width.min(if column < head { head } else { column + stretch });
-                let mut sums = zeros(isa);
-                while column + N * lanes <= end {
-                    // SAFETY: the pack ends inside the row.
-                    let at = unsafe { Place::new(isa, job, walk, [layer, row, column], lanes) };
-                    K::step::<S, T, N, SMOOTH>(&at, &mut sums);
-                    column += N * lanes;
-                }
-                while column < end {
-                    let count = lanes.min(end - column);
-                    // SAFETY: the lanes in use end inside the row.
-                    let at = unsafe { Place::new(isa, job, walk, [layer, row, column], count) };
-                    K::step::<S, T, 1, SMOOTH>(&at, &mut sums);
-                    column += count;
-                }
-                if K::REDUCES {
-                    // SAFETY: the tables have an entry for each row, and this thread owns them.
-                    unsafe {
-                        *job.sums.rows[0].add(row) += sums[0].total().to_f64();
-                        *job.sums.rows[1].add(row) += sums[1].total().to_f64();
-                        if job.sums.third {
-                            *job.sums.rows[2].add(row) += sums[2].total().to_f64();
-                        }
+    kernel: PhantomData<K>,
+}
+
+impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
+    Walker<'a, K, S, T, N, SMOOTH>
+{
+    const LANES: usize = Values::<S, T, N>::LANES;
+
+    /// # Safety
+    ///
+    /// The job is sound for `K`, and `WALK` is its walk.
+    #[inline(always)]
+    pub unsafe fn run<const WALK: u8>(isa: S, job: &'a Job<T::Real>) {
+        let walk = const { [Walk::Planes, Walk::Columns, Walk::Rows][WALK as usize] };
+        let walker = Self { isa, job, walk, kernel: PhantomData };
+        if const { !K::REDUCES } {
+            walker.write_rows();
+        } else if const { WALK == Walk::Columns as u8 } {
+            walker.sum_columns();
+        } else {
+            walker.sum_rows();
+        }
+    }
+
+    #[inline(always)]
+    fn zeros(&self) -> RowSums<S, T::Real> {
+        [Pack::splat(self.isa, Default::default()); SUMS]
+    }
+
+    /// # Safety
+    ///
+    /// All of the pack lies inside the tile.
+    #[inline(always)]
+    unsafe fn pack(&self, point: Point, spacing: Point, sums: &mut RowSums<S, T::Real>) {
+        // SAFETY: the caller's promise.
+        let at = unsafe { Place::new(self.isa, self.job, self.walk, point, spacing, Self::LANES) };
+        K::step::<S, T, N, SMOOTH>(&at, sums);
+    }
+
+    /// Does some columns of a row, a vector at a time.
+    ///
+    /// # Safety
+    ///
+    /// They lie inside the tile.
+    #[inline(always)]
+    unsafe fn edge(
+        &self,
+        [layer, row]: [usize; 2],
+        mut columns: Range<usize>,
+        sums: &mut RowSums<S, T::Real>,
+    ) {
+        while columns.start < columns.end {
+            let (point, count) =
+                ([layer, row, columns.start], Self::LANES.min(columns.end - columns.start));
+            // SAFETY: the caller's promise.
+            let at = unsafe { Place::new(self.isa, self.job, self.walk, point, [0; 3], count) };
+            K::step::<S, T, 1, SMOOTH>(&at, sums);
+            columns.start += count;
+        }
+    }
+
+    #[inline(always)]
+    fn layers(&self) -> usize {
+        if self.walk == Walk::Planes { self.job.layers } else { 1 }
+    }
+
+    /// Goes along rows, since memory takes long runs of stores far faster than short ones.
+    #[inline(always)]
+    fn write_rows(&self) {
+        let (layers, Job { rows, width, interleave, .. }) = (self.layers(), *self.job);
+        let turn = if interleave { TURN_BYTES / size_of::<T>() } else { width };
+        // One stream's part of the tile, and the way to the next stream.
+        let (part, next) = match (layers.div_ceil(STREAMS), rows.div_ceil(STREAMS)) {
+            _ if !interleave => ([layers, rows, width], [layers, 0, 0]),
+            (share, _) if layers >= STREAMS => ([share, rows, width], [share, 0, 0]),
+            (_, share) if rows >= STREAMS => ([layers, share, width], [0, share, 0]),
+            _ => {
+                let share = width.div_ceil(STREAMS).next_multiple_of(turn);
+                ([layers, rows, share], [0, 0, share])
+            }
+        };
+        for layer in 0..part[0] {
+            for row in 0..part[1] {
+                let mut column = 0;
+                while column < part[2] {
+                    let mut point = [layer, row, column];
+                    while point[0] < layers && point[1] < rows && point[2] < width {
+                        self.write_turn(point, turn);
+                        point = [point[0] + next[0], point[1] + next[1], point[2] + next[2]];
                     }
+                    column += turn;
                 }
             }
-            if sums_columns && ((row + 1) % CHAIN == 0 || row + 1 == job.rows) {
-                // SAFETY: the job has column sums.
-                unsafe { flush_columns(job) };
+        }
+    }
+
+    /// Writes about `len` values from a point inside the tile. Turns end on lines of the output.
+    #[inline(always)]
+    fn write_turn(&self, [layer, row, column]: Point, len: usize) {
+        let (job, mut unused) = (self.job, self.zeros());
+        let start = job.output.base.addr()
+            + (job.output.origin + job.output.distance([layer, row, 0])) * size_of::<T>();
+        let gap = if job.stream { start.wrapping_neg() % CACHE_LINE / size_of::<T>() } else { 0 };
+        let last = job.width.min(column + len + gap);
+        let mut column = if column == 0 { 0 } else { column + gap };
+        // A streamed row starts with the few values before its output is aligned.
+        let head = gap % Self::LANES;
+        while column < last {
+            let end = if column < head { head.min(last) } else { last };
+            // SAFETY: each step ends by `end`, inside the row.
+            unsafe {
+                while column + N * Self::LANES <= end {
+                    self.pack([layer, row, column], [0, 0, Self::LANES], &mut unused);
+                    column += N * Self::LANES;
+                }
+                self.edge([layer, row], column..end, &mut unused);
+            }
+            column = end;
+        }
+    }
+
+    #[inline(always)]
+    fn sum_rows(&self) {
+        let (job, share) = (self.job, self.layers() / N);
+        let sums_columns = self.walk == Walk::Rows && !job.sums.columns[0].is_null();
+        // Packs reach across `N` layers while there are enough, and then along the rows of the rest.
+        for layer in (0..share).chain(share * N..self.layers()) {
+            for row in 0..job.rows {
+                self.sum_row([layer, row], if layer < share { share } else { 0 });
+                if sums_columns && ((row + 1) % CHAIN == 0 || row + 1 == job.rows) {
+                    // SAFETY: the job has column sums.
+                    unsafe { flush_columns(job) };
+                }
             }
         }
     }
-}
 
-#[inline(always)]
-fn unaligned_head<T: Storage>(job: &Job<T::Real>, layer: usize, row: usize) -> usize {
-    if !job.stream {
-        return 0;
-    }
-    let start = job.output.base.addr() + job.output.index(layer, row, 0) * size_of::<T>();
-    start.wrapping_neg() % STREAM_ALIGNMENT / size_of::<T>()
-}
-
-#[inline(always)]
-unsafe fn down_columns<K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>(
-    isa: S,
-    job: &Job<T::Real>,
-) {
-    let (lanes, mut unused) = (Values::<S, T, N>::LANES, zeros(isa));
-    let mut first = 0;
-    while first < job.rows {
-        let rows = N.min(job.rows - first);
-        let mut packed = 0;
-        while rows == N && packed + lanes <= job.width {
-            // SAFETY: `N` rows follow, and the vector ends inside them.
-            let at = unsafe { Place::stacked(isa, job, [first, packed], lanes) };
-            K::step::<S, T, N, SMOOTH>(&at, &mut unused);
-            packed += lanes;
-        }
-        while packed < job.width {
-            let count = lanes.min(job.width - packed);
-            for row in first..first + rows {
-                // SAFETY: the lanes in use end inside the row.
-                let at = unsafe { Place::stacked(isa, job, [row, packed], count) };
-                K::step::<S, T, 1, SMOOTH>(&at, &mut unused);
+    /// Sums a row of one layer or, unless `layer_step` is 0, of `N` layers.
+    #[inline(always)]
+    fn sum_row(&self, [layer, row]: [usize; 2], layer_step: usize) {
+        let (job, lanes) = (self.job, Self::LANES);
+        let packs = job.width / if layer_step > 0 { lanes } else { N * lanes };
+        let (spacing, advance, packed, layers) = if layer_step > 0 {
+            ([layer_step, 0, 0], lanes, packs * lanes, N)
+        } else if self.walk == Walk::Planes && job.width * size_of::<T>() >= LONG_ROW_BYTES {
+            ([0, 0, packs * lanes], lanes, packs * lanes * N, 1)
+        } else {
+            ([0, 0, lanes], N * lanes, packs * lanes * N, 1)
+        };
+        let (mut column, last) = (0, packs * advance);
+        loop {
+            let (mut sums, end) = (self.zeros(), last.min(column + CHAIN * advance));
+            // SAFETY: the layers exist, `packs` whole packs fit in their rows, and the tables have
+            // an entry for each row, which this thread owns.
+            unsafe {
+                while column < end {
+                    self.pack([layer, row, column], spacing, &mut sums);
+                    column += advance;
+                }
+                for part in 0..if column == last && packed < job.width { layers } else { 0 } {
+                    self.edge([layer + part * layer_step, row], packed..job.width, &mut sums);
+                }
+                *job.sums.rows[0].add(row) += sums[0].total().to_f64();
+                *job.sums.rows[1].add(row) += sums[1].total().to_f64();
+                if job.sums.third {
+                    *job.sums.rows[2].add(row) += sums[2].total().to_f64();
+                }
             }
-            packed += count;
+            if column == last {
+                return;
+            }
         }
-        first += rows;
-        // The last columns of a row are summed one row at a time, so their chains are longer.
-        let chain = if job.width % lanes == 0 { CHAIN * N } else { CHAIN * 2 };
-        if first & (chain - 1) == 0 || first == job.rows {
-            // SAFETY: a reducing job in this walk has column sums.
-            unsafe { flush_columns(job) };
+    }
+
+    /// Packs reach across `N` rows, which then share each load of a coefficient or a sum.
+    #[inline(always)]
+    fn sum_columns(&self) {
+        let (job, share, mut unused) = (self.job, self.job.rows / N, self.zeros());
+        let whole = job.width / Self::LANES * Self::LANES;
+        // The last columns of a row are summed one row at a time, so their chains grow faster.
+        let chain = if whole == job.width { CHAIN } else { CHAIN / 2 };
+        for row in (0..share).chain(share * N..job.rows) {
+            let (packed, rows) = if row < share { (whole, N) } else { (0, 1) };
+            // SAFETY: the rows exist, each step ends inside them, and the job has column sums.
+            unsafe {
+                let mut column = 0;
+                while column < packed {
+                    self.pack([0, row, column], [0, share, 0], &mut unused);
+                    column += Self::LANES;
+                }
+                for part in 0..if packed < job.width { rows } else { 0 } {
+                    self.edge([0, row + part * share], packed..job.width, &mut unused);
+                }
+                if (row + 1) & (chain - 1) == 0 && row + 1 < share {
+                    flush_columns(job);
+                }
+            }
         }
+        // SAFETY: the job has column sums.
+        unsafe { flush_columns(job) };
     }
 }
 

@@ -74,7 +74,7 @@ pub trait Isa: Simd {
         let mut raw = MaybeUninit::<R>::zeroed();
         // SAFETY: both ends have room for `bytes`, and any bits are a valid `R`.
         unsafe {
-            super::memory::copy_short::<Self>(from, raw.as_mut_ptr().cast(), bytes, false);
+            super::memory::copy_short(from, raw.as_mut_ptr().cast(), bytes, false);
             raw.assume_init()
         }
     }

@@ -56,6 +56,14 @@ impl SimdLevel {
         }
     }
 
+    pub(crate) fn vector_bytes(self) -> usize {
+        match self {
+            Self::Portable | Self::Neon => 16,
+            Self::Avx2 => 32,
+            Self::Avx512 => 64,
+        }
+    }
+
     /// The level's name, which [`FromStr`] reads back.
     pub fn name(self) -> &'static str {
         match self {

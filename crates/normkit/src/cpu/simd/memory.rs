@@ -10,23 +10,19 @@ use super::Isa;
 
 pub const CACHE_LINE: usize = 64;
 
-/// What a streaming store of 16 bytes or more must be aligned to. Neighbouring stores combine into
-/// whole lines, so narrow ones lose nothing and suit `malloc`'s alignment.
-pub const STREAM_ALIGNMENT: usize = 16;
-
 /// Writes the first `bytes` of `raw`.
 ///
 /// # Safety
 ///
 /// `bytes` is even and at most the size of `R`, and that many can be written at `to`. With `stream`,
-/// `to` is aligned as [`STREAM_ALIGNMENT`] says, and [`finish_streaming`] must follow.
+/// a whole `R` must be aligned to its size, and [`finish_streaming`] must follow.
 #[inline(always)]
 pub unsafe fn write_first<S: Isa, R: Copy>(to: *mut u8, raw: R, bytes: usize, stream: bool) {
     let from = (&raw const raw).cast::<u8>();
     // SAFETY: the caller's promise.
     unsafe {
         if bytes != size_of::<R>() {
-            copy_short::<S>(from, to, bytes % size_of::<R>(), stream);
+            copy_short(from, to, bytes % size_of::<R>(), stream);
         } else if stream {
             stream_whole::<S, R>(to, raw);
         } else {
@@ -42,15 +38,28 @@ pub unsafe fn write_first<S: Isa, R: Copy>(to: *mut u8, raw: R, bytes: usize, st
 /// As [`write_first`].
 #[inline(always)]
 pub unsafe fn stream_whole<S: Isa, R: Copy>(to: *mut u8, raw: R) {
-    let from = (&raw const raw).cast::<u8>();
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller's promise; SSE2 is always there, and `VEX` implies AVX.
+    #[cfg(target_arch = "x86_64")]
     unsafe {
-        if const { size_of::<R>() == 8 } {
-            return copy_piece::<S, 8>(from, to, true);
+        let from = (&raw const raw).cast::<u8>();
+        for at in (0..size_of::<R>()).step_by(if S::VEX { 32 } else { 16 }) {
+            let (from, to) = (from.add(at), to.add(at));
+            match (size_of::<R>(), S::VEX) {
+                (8, _) => copy_piece::<8>(from, to, true),
+                (_, false) => _mm_stream_si128(to.cast(), _mm_loadu_si128(from.cast())),
+                // That intrinsic always has the old encoding.
+                (16, true) => {
+                    let value = _mm_loadu_si128(from.cast());
+                    asm!("vmovntdq [{}], {}", in(reg) to, in(xmm_reg) value, options(nostack, preserves_flags));
+                }
+                (_, true) => _mm256_stream_si256(to.cast(), _mm256_loadu_si256(from.cast())),
+            }
         }
-        for piece in 0..size_of::<R>() / 16 {
-            copy_piece::<S, 16>(from.add(16 * piece), to.add(16 * piece), true);
-        }
+    }
+    // SAFETY: the caller's promise.
+    #[cfg(not(target_arch = "x86_64"))]
+    unsafe {
+        to.cast::<R>().write_unaligned(raw);
     }
 }
 
@@ -60,12 +69,12 @@ pub unsafe fn stream_whole<S: Isa, R: Copy>(to: *mut u8, raw: R) {
 ///
 /// As [`write_first`], and `bytes` can be read at `from`.
 #[inline(always)]
-pub(super) unsafe fn copy_short<S: Isa>(from: *const u8, to: *mut u8, bytes: usize, stream: bool) {
+pub(super) unsafe fn copy_short(from: *const u8, to: *mut u8, bytes: usize, stream: bool) {
     macro_rules! copy {
         ($wanted:expr, $at:expr, $size:literal) => {
             if $wanted {
                 // SAFETY: the piece ends at or before `bytes`.
-                unsafe { copy_piece::<S, $size>(from.add($at), to.add($at), stream) }
+                unsafe { copy_piece::<$size>(from.add($at), to.add($at), stream) }
             }
         };
     }
@@ -77,23 +86,24 @@ pub(super) unsafe fn copy_short<S: Isa>(from: *const u8, to: *mut u8, bytes: usi
     copy!(bytes & 2 != 0, bytes & !3, 2);
 }
 
+/// Streams from integer registers, which needs no alignment; such stores still combine into lines.
 #[inline(always)]
-unsafe fn copy_piece<S: Isa, const SIZE: usize>(from: *const u8, to: *mut u8, stream: bool) {
-    // SAFETY: the caller's promise; SSE2 is always there, and `VEX` implies AVX.
+unsafe fn copy_piece<const SIZE: usize>(from: *const u8, to: *mut u8, stream: bool) {
+    // SAFETY: the caller's promise; SSE2 is always there.
     unsafe {
-        match (SIZE, stream, S::VEX) {
-            // The intrinsic always has the old encoding.
+        match (SIZE, stream) {
             #[cfg(target_arch = "x86_64")]
-            (16, true, true) => {
-                let value = _mm_loadu_si128(from.cast());
-                asm!("vmovntdq [{}], {}", in(reg) to, in(xmm_reg) value, options(nostack, preserves_flags));
+            (8 | 16, true) => {
+                for word in 0..SIZE / 8 {
+                    let value = from.cast::<i64>().add(word).read_unaligned();
+                    asm!("movnti [{}], {}", in(reg) to.add(8 * word), in(reg) value, options(nostack, preserves_flags));
+                }
             }
             #[cfg(target_arch = "x86_64")]
-            (16, true, false) => _mm_stream_si128(to.cast(), _mm_loadu_si128(from.cast())),
-            #[cfg(target_arch = "x86_64")]
-            (8, true, _) => _mm_stream_si64(to.cast(), from.cast::<i64>().read_unaligned()),
-            #[cfg(target_arch = "x86_64")]
-            (4, true, _) => _mm_stream_si32(to.cast(), from.cast::<i32>().read_unaligned()),
+            (4, true) => {
+                let value = from.cast::<i32>().read_unaligned();
+                asm!("movnti [{}], {:e}", in(reg) to, in(reg) value, options(nostack, preserves_flags));
+            }
             _ => to.copy_from_nonoverlapping(from, SIZE),
         }
     }

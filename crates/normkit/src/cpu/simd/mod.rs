@@ -17,7 +17,7 @@ mod x86;
 pub use level::SimdLevel;
 
 pub(super) use isa::{Isa, OnIsa, dispatch};
-pub(super) use memory::{CACHE_LINE, STREAM_ALIGNMENT, finish_streaming, prefetch, stream_whole};
+pub(super) use memory::{CACHE_LINE, finish_streaming, prefetch, stream_whole};
 pub(super) use pack::{Pack, PackMask, Vector, each};
 pub(super) use real::{OnStorage, Real};
 pub(super) use storage::Storage;

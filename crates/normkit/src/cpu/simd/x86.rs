@@ -52,36 +52,10 @@ impl Isa for Avx2 {
         }
     }
 
-    // A load that broadcasts is free, which leaves one shuffle for the widening and the shift.
     #[inline(always)]
     fn widen_high(self, halves: __m128i) -> Self::u32s {
-        const fn lane(index: i32) -> i32 {
-            0x8080 | (0x0100 + 0x0202 * index) << 16
-        }
-        // As assembly, or the optimiser merges a later mask into it at twice the cost.
-        #[inline]
-        #[target_feature(enable = "avx2")]
-        fn shuffle(halves: __m128i) -> __m256i {
-            let order = _mm256_setr_epi32(
-                lane(0),
-                lane(1),
-                lane(2),
-                lane(3),
-                lane(4),
-                lane(5),
-                lane(6),
-                lane(7),
-            );
-            let both = _mm256_broadcastsi128_si256(halves);
-            let lanes;
-            // SAFETY: it touches only the registers named.
-            unsafe {
-                asm!("vpshufb {}, {}, {}", lateout(ymm_reg) lanes, in(ymm_reg) both, in(ymm_reg) order, options(pure, nomem, nostack, preserves_flags));
-            }
-            lanes
-        }
         // SAFETY: AVX2.
-        unsafe { shuffle(halves) }.simd_into(self)
+        unsafe { to_upper_halves(halves) }.simd_into(self)
     }
 
     #[inline(always)]
@@ -122,6 +96,28 @@ impl Isa for Avx2 {
             transmute_copy(&_mm_blendv_epi8(pairs, last, is_last))
         }
     }
+}
+
+/// A load that broadcasts is free, which leaves one shuffle for the widening and the shift. It is
+/// assembly because the optimiser would merge a later mask into it, at twice the cost.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn to_upper_halves(halves: __m128i) -> __m256i {
+    let lane = |index: i32| 0x8080 | (0x0100 + 0x0202 * index) << 16;
+    let order =
+        _mm256_setr_epi32(lane(0), lane(1), lane(2), lane(3), lane(4), lane(5), lane(6), lane(7));
+    let lanes;
+    // SAFETY: it touches only the registers named.
+    unsafe {
+        asm!(
+            "vpshufb {}, {}, {}",
+            lateout(ymm_reg) lanes,
+            in(ymm_reg) _mm256_broadcastsi128_si256(halves),
+            in(ymm_reg) order,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    lanes
 }
 
 impl Isa for Avx512 {
