@@ -10,25 +10,10 @@ use super::kernel::Walk;
 use super::parallel::even_part;
 use crate::problem::{Problem, View};
 
-pub fn tune(name: &'static str, default: usize) -> usize {
-    thread_local!(static SEEN: std::cell::RefCell<Vec<(&'static str, Option<usize>)>> = const { std::cell::RefCell::new(Vec::new()) });
-    if !cfg!(quick) {
-        return default;
-    }
-    SEEN.with_borrow_mut(|seen| {
-        if let Some(found) = seen.iter().find(|entry| entry.0.as_ptr() == name.as_ptr()) {
-            return found.1.unwrap_or(default);
-        }
-        let value = std::env::var(name).ok().map(|text| text.parse().unwrap());
-        seen.push((name, value));
-        value.unwrap_or(default)
-    })
-}
-
 const KIB: usize = 1024;
 /// The size of unit to aim for: with its gradient it fits any core's second-level cache.
 const UNIT_BYTES: usize = 128 * KIB;
-/// The largest unit worth keeping in the last-level cache at the price of reading narrow strips.
+/// The largest unit that is likely to stay in the last-level cache.
 const CACHED_BYTES: usize = 2048 * KIB;
 /// Narrower strips of a matrix read memory slowly.
 const STRIP_BYTES: usize = KIB;
@@ -43,6 +28,8 @@ const FOLDED_WIDTH: usize = 256;
 const LANES: usize = 16;
 /// The fewest elements worth a task of their own.
 const PIECE_ELEMENTS: usize = 32 * KIB;
+/// In the columns walk, the rows that outweigh the scalar work that a piece does on every column.
+const PIECE_ROWS: usize = 512;
 /// Enough tasks to keep a large machine busy.
 const TASKS: usize = 64;
 
@@ -88,9 +75,7 @@ impl<'a> Schedule<'a> {
     pub fn new(problem: &Problem<'a>, size: usize, parameter_sums: usize) -> Self {
         let (view, axes) = (problem.view, problem.view.axes);
         let outer = axes.total_outer.div_ceil(axes.samples);
-        let short = axes.inner < tune("SHORT", SHORT_PLANE)
-            && outer >= SHORT_PLANE_ROWS
-            && !problem.is_ragged();
+        let short = axes.inner < SHORT_PLANE && outer >= SHORT_PLANE_ROWS && !problem.is_ragged();
         let walk = match axes.inner_parameters {
             true => Walk::Rows,
             false if axes.inner == 1 || short => Walk::Columns,
@@ -104,33 +89,25 @@ impl<'a> Schedule<'a> {
 
         // Partial results take a share of the input's size, or a little where that is small.
         let budget = (view.elements() / 64 * size).max(256 * KIB);
-        let mut chunks = bands.min(4 * TASKS).min(view.elements().div_ceil(PIECE_ELEMENTS / 2));
-        if parameter_sums > 0 {
-            let affordable = budget / (view.parameters() * parameter_sums * size_of::<f64>());
-            chunks = chunks.min(floor_power_of_two(
-                affordable.max((view.elements() / view.parameters() / 16).min(4)),
-            ));
-        }
+        let chunks = chunks(&view, bands, parameter_sums, budget);
 
         let elements = unit_channels * outer * axes.inner;
         let wanted = TASKS.div_ceil(chunks * blocks).max(elements * size / CACHED_BYTES * 2);
         let affordable = budget / 2 / (axes.samples * axes.channels) / size_of::<[f64; 4]>();
         let mut pieces = wanted.min(elements / PIECE_ELEMENTS).min(affordable);
         if walk == Walk::Columns {
-            // Each piece ends with scalar work on every column.
+            // A few threads are worth shorter pieces.
             let rows = outer / fold;
-            pieces = pieces.min((rows / tune("PROWS", 512)).max((rows / 128).min(4)));
+            pieces = pieces.min((rows / PIECE_ROWS).max((4 * rows / PIECE_ROWS).min(4)));
         }
-        let mut pieces = floor_power_of_two(pieces);
+        let pieces = floor_power_of_two(pieces);
         let splits_inner =
             walk != Walk::Columns && outer < 4 * pieces && axes.inner >= KIB * pieces;
-        if !splits_inner {
-            pieces = pieces.min(outer);
-        }
+        let pieces = if splits_inner { pieces } else { pieces.min(outer) };
+
         let adjacent = blocks > 1 || (bands > 1 && walk != Walk::Columns);
-        let chains_units = adjacent && elements * size <= tune("CHAIN", CACHED_BYTES);
+        let chains_units = adjacent && elements * size <= CACHED_BYTES;
         Self {
-            chains_units,
             view,
             walk,
             bands,
@@ -140,6 +117,7 @@ impl<'a> Schedule<'a> {
             pieces,
             splits_inner,
             chunks,
+            chains_units,
         }
     }
 
@@ -199,7 +177,7 @@ fn unit_channels(problem: &Problem, walk: Walk, outer: usize, size: usize) -> us
         return axes.channels;
     }
     let channel_bytes = outer * axes.inner * size;
-    let cached = tune("UNIT", UNIT_BYTES) / channel_bytes;
+    let cached = UNIT_BYTES / channel_bytes;
     let mut step = problem.slot_dim.unwrap_or(view.group_size());
     let most = match walk {
         Walk::Planes => cached.min(TABLE_LEN),
@@ -208,10 +186,10 @@ fn unit_channels(problem: &Problem, walk: Walk, outer: usize, size: usize) -> us
         Walk::Columns => {
             // Strips start on whole vectors.
             step *= LANES >> (step * axes.inner).trailing_zeros().min(LANES.ilog2());
-            let narrowest = (tune("STRIP", STRIP_BYTES) / size).div_ceil(axes.inner);
+            let narrowest = (STRIP_BYTES / size).div_ceil(axes.inner);
             // Strips pay only while they stay in the second-level cache.
-            if narrowest * channel_bytes <= tune("CACHED", 2 * UNIT_BYTES) {
-                cached.max(narrowest).min(tune("TABLE", TABLE_LEN / 2) / axes.inner)
+            if narrowest * channel_bytes <= 2 * UNIT_BYTES {
+                cached.max(narrowest).min(TABLE_LEN / 2 / axes.inner)
             } else {
                 2 * TABLE_LEN / axes.inner
             }
@@ -225,11 +203,22 @@ fn unit_channels(problem: &Problem, walk: Walk, outer: usize, size: usize) -> us
     axes.channels.div_ceil(units).next_multiple_of(step).min(axes.channels)
 }
 
+fn chunks(view: &View, bands: usize, parameter_sums: usize, budget: usize) -> usize {
+    let wanted = bands.min(4 * TASKS).min(view.elements().div_ceil(PIECE_ELEMENTS / 2));
+    let Some(affordable) =
+        budget.checked_div(view.parameters() * parameter_sums * size_of::<f64>())
+    else {
+        return wanted;
+    };
+    // A few threads are worth more memory.
+    let uses = view.elements() / view.parameters();
+    wanted.min(floor_power_of_two(affordable.max((uses / 16).min(4))))
+}
+
 /// The rows to join so that they fill whole vectors and outweigh the work of starting a row.
 fn fold(width: usize, rows: usize) -> usize {
     let whole = LANES >> width.trailing_zeros().min(LANES.ilog2());
-    let fold =
-        tune("FOLD", FOLDED_WIDTH).div_ceil(width).min(rows / 64).max(1).next_multiple_of(whole);
+    let fold = FOLDED_WIDTH.div_ceil(width).min(rows / 64).max(1).next_multiple_of(whole);
     if fold * width <= 2 * TABLE_LEN && rows >= 8 * fold { fold } else { 1 }
 }
 

@@ -4,6 +4,8 @@
 //! their seeds. Under an emulator, set the effort to 0.1 and pass `--skip large`.
 
 mod activations;
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod bad_calls;
 mod conformance;
 mod data_norm;
@@ -11,6 +13,7 @@ mod folding;
 mod half_types;
 mod harness;
 mod huge;
+mod layers;
 mod memory;
 mod noise;
 mod properties;

@@ -4,10 +4,11 @@ use std::array;
 use std::ops::Range;
 
 use super::bits::{self, Signs};
+use super::operands::{Operand, Operands};
 use super::pass::{Partial, Pass, Sweeps};
 use super::scratch::{Scratch, Tables, grow};
 use super::tables::Table;
-use super::tiles::{Operand, Operands, Sweep, Tiler};
+use super::tiles::{Sweep, Tiler};
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{GradientApply, GradientSums, SUMS, Walk};

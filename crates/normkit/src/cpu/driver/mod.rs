@@ -4,9 +4,11 @@
 mod backward;
 mod bits;
 mod forward;
+mod operands;
 mod pass;
 mod pattern;
 mod scratch;
+mod stores;
 mod tables;
 mod tiles;
 
@@ -14,7 +16,7 @@ pub(crate) use backward::{BackwardTensors, Gradients};
 pub(crate) use bits::Signs;
 pub(crate) use forward::ForwardTensors;
 pub(super) use scratch::Scratch;
-pub(super) use tiles::STREAM_BYTES;
+pub(super) use stores::STREAM_BYTES;
 
 use super::{Executor, SimdLevel};
 use crate::math::Moments;

@@ -6,7 +6,7 @@ use super::Machine;
 use super::pass::Partial;
 use crate::cpu::kernel::{SUMS, Walk};
 use crate::cpu::parallel::Crew;
-use crate::cpu::schedule::{Schedule, tune};
+use crate::cpu::schedule::Schedule;
 use crate::cpu::simd::{CACHE_LINE, Real};
 use crate::problem::{Input, Problem, Result, try_resize};
 
@@ -67,8 +67,8 @@ impl<F: Real> Team<F> {
     ) -> Result<()> {
         let (view, axes) = (schedule.view, schedule.view.axes);
         let weight = if problem.activation.backward_needs_residual() { 4 } else { 1 };
-        let useful = (view.elements() * weight / tune("GRAIN", ELEMENTS_A_WORKER))
-            .min(schedule.tasks() * schedule.pieces);
+        let useful =
+            (view.elements() * weight / ELEMENTS_A_WORKER).min(schedule.tasks() * schedule.pieces);
         let workers = if useful > 1 { useful.min(machine.executor.threads()).max(1) } else { 1 };
         self.shares_pieces = schedule.shares_pieces(workers);
         if self.shares_pieces {

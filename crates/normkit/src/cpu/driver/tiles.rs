@@ -3,75 +3,16 @@
 use std::ops::Range;
 use std::{mem, ptr, slice};
 
-use super::bits::{self, Signs, TILE_ROWS};
+use super::bits::{self, TILE_ROWS};
+use super::operands::{Operand, Operands};
 use super::pattern::Pattern;
 use super::scratch::{Parameters, Tables};
+use super::stores::{STREAM_BYTES, plan_large_output};
 use super::tables::Table;
-use crate::cpu::kernel::{
-    self, Coefficients, Grid, Job, Kernel, STREAMS, SUMS, Sums, TURN_BYTES, Walk,
-};
-use crate::cpu::schedule::{Piece, Schedule, Unit, tune};
-use crate::cpu::simd::{CACHE_LINE, Real, SimdLevel};
-use crate::problem::{Activation, DType, Input, Problem, View, with_element};
-
-/// Outputs from this size on bypass the cache, which they would mostly have left before their use.
-pub const STREAM_BYTES: usize = 8 << 20;
-
-/// A tensor or bit map: `(outer, channel, inner)` is at `outer * outer_stride + channel *
-/// channel_stride + inner`.
-#[derive(Clone, Copy)]
-pub struct Operand {
-    base: *mut u8,
-    outer_stride: usize,
-    channel_stride: usize,
-}
-
-impl Operand {
-    pub const ABSENT: Self = Self { base: ptr::null_mut(), outer_stride: 0, channel_stride: 0 };
-
-    /// From a tensor that has been checked against `view`.
-    pub fn tensor(tensor: Option<Input>, view: &View) -> Self {
-        let Some(tensor) = tensor else { return Self::ABSENT };
-        let pitch = tensor.pitch(view);
-        let channel_stride = if view.axes.inner_parameters { pitch } else { view.axes.inner };
-        Self { base: tensor.start().cast_mut(), outer_stride: pitch, channel_stride }
-    }
-
-    pub fn signs(signs: &Signs) -> Self {
-        let Signs { outer_stride, channel_stride, .. } = *signs;
-        Self { base: signs.bits.as_ptr().cast_mut(), outer_stride, channel_stride }
-    }
-
-    pub fn signs_to_write(signs: &mut Signs) -> Self {
-        Self { base: signs.bits.as_mut_ptr(), ..Self::signs(signs) }
-    }
-
-    fn is_present(&self) -> bool {
-        !self.base.is_null()
-    }
-
-    /// Whether its rows follow each other without gaps, or it is absent.
-    pub fn is_dense(&self, view: &View) -> bool {
-        !self.is_present() || self.outer_stride == view.row_len()
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Operands {
-    pub x: Operand,
-    pub dy: Operand,
-    pub residual: Operand,
-    pub output: Operand,
-    pub dresidual: Operand,
-    pub signs: Operand,
-}
-
-impl Operands {
-    pub fn are_dense(&self, view: &View) -> bool {
-        let Self { x, dy, residual, output, dresidual, signs } = self;
-        [x, dy, residual, output, dresidual, signs].iter().all(|operand| operand.is_dense(view))
-    }
-}
+use crate::cpu::kernel::{self, Coefficients, Grid, Job, Kernel, SUMS, Sums, Walk};
+use crate::cpu::schedule::{Piece, Schedule, Unit};
+use crate::cpu::simd::{Real, SimdLevel};
+use crate::problem::{Activation, DType, Problem, with_element};
 
 /// What the jobs of one call have in common.
 pub struct Tiler<'a, F> {
@@ -157,11 +98,8 @@ impl<F: Real> Tiler<'_, F> {
                 continue;
             }
             let mut job = self.job(tables, unit, &tile, sweep, liveness);
-            if !K::REDUCES {
-                job.stream = self.can_stream(&job);
-                // Two inputs make two streams already, and a unit in cache needs none.
-                let single = !sweep.cached && !job.dy.is_present();
-                job.interleave = (single || job.layers >= STREAMS) && self.can_interleave(&job);
+            if !K::REDUCES && self.schedule.view.elements() * self.dtype.size() >= STREAM_BYTES {
+                plan_large_output(&mut job, self.level, self.dtype.size(), sweep.cached);
             }
             // Where all values count, counting them needs no kernel.
             let counted =
@@ -294,44 +232,6 @@ impl<F: Real> Tiler<'_, F> {
             bias: parameter(Table::Bias, self.parameters.bias),
             slope: parameter(Table::Slope, self.parameters.slope),
         }
-    }
-
-    fn can_interleave(&self, job: &Job<F>) -> bool {
-        let (size, Grid { base, origin, layer_stride, row_stride, .. }) =
-            (self.dtype.size(), job.output);
-        let on_lines = [base.addr() + origin * size, layer_stride * size, row_stride * size]
-            .iter()
-            .all(|bytes| bytes.is_multiple_of(CACHE_LINE));
-        // A streamed line that two turns share would go to memory in two parts.
-        let long_rows = job.width * size >= 8 * TURN_BYTES && !job.signs.is_present();
-        self.schedule.view.elements() * size >= tune("WEAVE", STREAM_BYTES)
-            && job.width * size >= TURN_BYTES
-            && (on_lines || long_rows || !job.stream)
-    }
-
-    fn can_stream(&self, job: &Job<F>) -> bool {
-        let (size, Operands { x, output, .. }) = (self.dtype.size(), self.operands);
-        let large = self.schedule.view.elements() * size >= tune("STREAM", STREAM_BYTES);
-        if !large || !output.is_present() || output.base == x.base {
-            return false;
-        }
-        // A vector of `f32` is stored in half the bytes as a half type.
-        let alignment = self.level.vector_bytes() * size / size_of::<F>();
-        let phase = |grid: &Grid| {
-            [
-                grid.base.addr() + grid.origin * size,
-                grid.layer_stride * size,
-                grid.row_stride * size,
-            ]
-            .map(|bytes| bytes & (alignment - 1))
-        };
-        let [start, layer, row] = phase(&job.output);
-        let aligned = start == 0 && (row == 0 || job.rows == 1) && (layer == 0 || job.layers == 1);
-        // A row's unaligned ends cost too much if it is short.
-        let realigns = job.width * size >= 512;
-        let alike = !job.dresidual.is_present() || phase(&job.dresidual) == phase(&job.output);
-        let dense = job.width == job.output.row_stride || job.width * size >= 512;
-        (aligned || realigns) && alike && dense
     }
 
     /// Writes a bit for each of a unit's values in `rows` of a matrix.

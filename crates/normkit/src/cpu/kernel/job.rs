@@ -103,7 +103,7 @@ pub struct Job<F> {
     /// aligned like it.
     pub stream: bool,
     /// Whether a kernel that writes takes turns at several far parts of the tile. When writing
-    /// signs, each row of the output must then start on a cache line.
+    /// signs, a streamed output's rows must then start on cache lines.
     pub interleave: bool,
     /// If not 0, a kernel that writes prefetches `x` (forward) or `dy` (backward) this far ahead.
     pub ahead: usize,

@@ -92,13 +92,9 @@ pub fn dispatch(level: SimdLevel, work: impl OnIsa) {
     let found = fearless_simd::Level::new();
     #[cfg(target_arch = "x86_64")]
     match level {
-        #[cfg(not(quick))]
         SimdLevel::Avx512 => work.run(found.as_avx512().expect(CHECKED)),
         SimdLevel::Avx2 => work.run(found.as_avx2().expect(CHECKED)),
-        #[cfg(not(quick))]
         _ => work.run(found.as_sse2().expect(CHECKED)),
-        #[cfg(quick)]
-        _ => {}
     }
     #[cfg(target_arch = "aarch64")]
     work.run(found.as_neon().filter(|_| level == SimdLevel::Neon).expect(CHECKED));

@@ -73,10 +73,9 @@ impl Real for f32 {
     fn with_storage(dtype: DType, work: impl OnStorage<Self>) {
         match dtype {
             DType::F32 => work.run::<f32>(),
-            #[cfg(not(quick))]
             DType::F16 => work.run::<f16>(),
             DType::BF16 => work.run::<bf16>(),
-            _ => unreachable!("f64 is not computed in f32"),
+            DType::F64 => unreachable!("f64 is not computed in f32"),
         }
     }
 }
@@ -132,7 +131,6 @@ impl Real for f64 {
     #[inline]
     fn with_storage(dtype: DType, work: impl OnStorage<Self>) {
         assert_eq!(dtype, DType::F64, "only f64 is computed in f64");
-        #[cfg(not(quick))]
         work.run::<f64>();
     }
 }

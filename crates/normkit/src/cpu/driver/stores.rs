@@ -1,0 +1,38 @@
+//! How a large output goes to memory.
+
+use crate::cpu::kernel::{Grid, Job, STREAMS, TURN_BYTES};
+use crate::cpu::simd::{CACHE_LINE, SimdLevel};
+
+/// Outputs from this size on bypass the cache, which they would mostly have left before their use.
+pub const STREAM_BYTES: usize = 8 << 20;
+
+/// A shorter row spends too much on its ends, where it streams only part of a line.
+const STREAMED_ROW_BYTES: usize = 512;
+
+/// Sets whether a job of `size`-byte elements streams and interleaves. `cached` says that its
+/// inputs were just read.
+pub fn plan_large_output<F>(job: &mut Job<F>, level: SimdLevel, size: usize, cached: bool) {
+    let Job { layers, rows, width, output, .. } = *job;
+    // The start, and the strides in use, past a multiple of `alignment`.
+    let phase = |grid: &Grid, alignment: usize| {
+        let layer_stride = if layers > 1 { grid.layer_stride } else { 0 };
+        let row_stride = if rows > 1 { grid.row_stride } else { 0 };
+        [grid.base.addr() + grid.origin * size, layer_stride * size, row_stride * size]
+            .map(|bytes| bytes & (alignment - 1))
+    };
+    // A vector of `f32` is stored in half the bytes as a half type.
+    let vector = level.vector_bytes() * size / size_of::<F>();
+    let seamless = phase(&output, vector) == [0; 3] && width == output.row_stride;
+    let alike =
+        !job.dresidual.is_present() || phase(&job.dresidual, vector) == phase(&output, vector);
+    // In place, the lines are in the cache already.
+    let fresh = output.is_present() && output.base != job.x.base;
+    job.stream = fresh && alike && (seamless || width * size >= STREAMED_ROW_BYTES);
+
+    // Two inputs make two streams already, and data in cache needs none.
+    let gains = layers >= STREAMS || !(cached || job.dy.is_present());
+    // A streamed line that two turns share would go to memory in two parts.
+    let long_rows = width * size >= 8 * TURN_BYTES && !job.signs.is_present();
+    let whole_lines = !job.stream || long_rows || phase(&output, CACHE_LINE) == [0; 3];
+    job.interleave = gains && whole_lines && width * size >= TURN_BYTES;
+}
