@@ -4,6 +4,9 @@ The same operations are functions in `normkit.torch.functional`.
 """
 
 from normkit.torch import functional
+from normkit.torch._convert.fold import fold
+from normkit.torch._convert.model import convert, revert
+from normkit.torch._convert.report import Report, report
 from normkit.torch._data_norm import DataNorm
 from normkit.torch._layers import (
     BatchNorm1d,
@@ -31,6 +34,11 @@ __all__ = [
     "InstanceNorm3d",
     "LayerNorm",
     "RMSNorm",
+    "Report",
     "SparseBatchNorm",
+    "convert",
+    "fold",
     "functional",
+    "report",
+    "revert",
 ]

@@ -1,14 +1,22 @@
 """PyTorch's ways of writing an activation, read as the ones that fuse."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from normkit._call import ACTIVATIONS, PRELU, Fused, bad_value, named_activation
 
-Activation = str | nn.Module | Callable[[Tensor], Tensor] | None
+
+class Resolved(NamedTuple):
+    """An activation, and PReLU's slopes."""
+
+    fused: Fused | None
+    slopes: Tensor | None = None
+
+
+Activation = str | nn.Module | Callable[[Tensor], Tensor] | Resolved | None
 
 
 def _hardtanh(module: nn.Hardtanh) -> Fused:
@@ -58,6 +66,8 @@ def resolve(activation: Activation) -> tuple[Fused | None, Tensor | None]:
         if read is not None and "forward" not in activation.__dict__:
             fused = read(activation)
             return fused, activation.weight if isinstance(activation, nn.PReLU) else None
+    elif isinstance(activation, Resolved):
+        return activation
     elif callable(activation) and activation in _FUNCTIONS:
         return _FUNCTIONS[activation], None
     expected = (
@@ -65,3 +75,11 @@ def resolve(activation: Activation) -> tuple[Fused | None, Tensor | None]:
         " Tanh, Hardsigmoid, Hardswish, SiLU or GELU with its forward unchanged"
     )
     raise bad_value("activation", expected, repr(activation))
+
+
+def is_fusable(module: nn.Module) -> bool:
+    """Whether `module` is an activation that fuses."""
+    forward = getattr(type(module), "forward", None)
+    if forward is nn.Hardtanh.forward:
+        return bool(module.min_val == 0)
+    return forward is not nn.Identity.forward and forward in _MODULES

@@ -58,7 +58,12 @@ class _FusedBatchNorm(FusedNorm, _BatchNorm):
         )
 
     def forward(
-        self, input: Tensor, *, residual: Tensor | None = None, mask: Tensor | None = None
+        self,
+        input: Tensor,
+        *,
+        residual: Tensor | None = None,
+        mask: Tensor | None = None,
+        activation: Activation = None,
     ) -> Tensor:
         if isinstance(input, Tensor):
             self._check_input_dim(input)  # type: ignore[no-untyped-call]
@@ -77,7 +82,7 @@ class _FusedBatchNorm(FusedNorm, _BatchNorm):
             self.training or (mean is None and variance is None),
             self.momentum,
             self.eps,
-            activation=member(self, self._modules, "activation"),
+            activation=activation or member(self, self._modules, "activation"),
             residual=residual,
             mask=mask,
             num_batches_tracked=counter,
@@ -140,6 +145,7 @@ class _FusedInstanceNorm(FusedNorm, _InstanceNorm):
         residual: Tensor | None = None,
         mask: Tensor | None = None,
         offsets: Offsets = None,
+        activation: Activation = None,
     ) -> Tensor:
         unbatched = False
         if offsets is None and isinstance(input, Tensor):
@@ -157,7 +163,7 @@ class _FusedInstanceNorm(FusedNorm, _InstanceNorm):
             self.training or not self.track_running_stats,
             self.momentum or 0.0,
             self.eps,
-            activation=member(self, self._modules, "activation"),
+            activation=activation or member(self, self._modules, "activation"),
             residual=residual,
             mask=mask,
             offsets=offsets,
@@ -203,6 +209,7 @@ class GroupNorm(FusedNorm, nn.GroupNorm):
         residual: Tensor | None = None,
         mask: Tensor | None = None,
         offsets: Offsets = None,
+        activation: Activation = None,
     ) -> Tensor:
         return functional.group_norm(
             input,
@@ -210,7 +217,7 @@ class GroupNorm(FusedNorm, nn.GroupNorm):
             member(self, self._parameters, "weight"),
             member(self, self._parameters, "bias"),
             self.eps,
-            activation=member(self, self._modules, "activation"),
+            activation=activation or member(self, self._modules, "activation"),
             residual=residual,
             mask=mask,
             offsets=offsets,
@@ -247,14 +254,16 @@ class LayerNorm(FusedNorm, nn.LayerNorm):
             **options,
         )
 
-    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, *, residual: Tensor | None = None, activation: Activation = None
+    ) -> Tensor:
         return functional.layer_norm(
             input,
             self.normalized_shape,
             member(self, self._parameters, "weight"),
             member(self, self._parameters, "bias"),
             self.eps,
-            activation=member(self, self._modules, "activation"),
+            activation=activation or member(self, self._modules, "activation"),
             residual=residual,
         )
 
@@ -289,12 +298,14 @@ class RMSNorm(FusedNorm, nn.RMSNorm):
             **options,
         )
 
-    def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, *, residual: Tensor | None = None, activation: Activation = None
+    ) -> Tensor:
         return functional.rms_norm(
             x,
             self.normalized_shape,
             member(self, self._parameters, "weight"),
             self.eps,
-            activation=member(self, self._modules, "activation"),
+            activation=activation or member(self, self._modules, "activation"),
             residual=residual,
         )

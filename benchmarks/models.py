@@ -1,0 +1,140 @@
+"""Times whole models before and after `convert`, beside torch.compile. See docs/convert.md."""
+
+import argparse
+import copy
+import itertools
+import json
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import normkit.torch as nt
+
+from . import environment
+from .networks import NETWORKS, Network
+
+FORMS: dict[str, Callable[[nn.Module], Callable]] = {
+    "eager": lambda model: model,
+    "compile": torch.compile,
+    "convert": nt.convert,
+    "convert+compile": lambda model: torch.compile(nt.convert(model)),
+    "fold": nt.fold,
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks.models", description=__doc__)
+    add = parser.add_argument
+    add("filters", nargs="*", type=re.compile, help="patterns that a model's name must all contain")
+    add("--device", type=torch.device, default="cpu")
+    add("--modes", nargs="+", choices=["training", "inference"], default=["training", "inference"])
+    add("--forms", nargs="+", choices=list(FORMS)[1:], default=["compile", "convert", "fold"])
+    add("--layout", choices=["first", "last"], default="last", help="of the channels")
+    add("--batch", type=int, help="default: 16 for the classifiers, and less for the others")
+    add("--rounds", type=int, default=5, help="0 only checks, and fills torch.compile's cache")
+    add("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    add("--allocator", choices=["warm", "default"], default="warm")
+    add("--output", type=Path, metavar="JSON", help="results to create, or to add to")
+    return parser
+
+
+def _stepper(network: Network, model: nn.Module, form: str, x: Tensor) -> Callable[[], Tensor]:
+    run = FORMS[form](model)
+
+    def step() -> Tensor:
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(model.training):
+            y = network.run(run, x)
+        if model.training:
+            y.square().mean().backward()
+            model.zero_grad()
+        return y.detach()
+
+    return step
+
+
+def _seconds(step: Callable[[], Tensor]) -> float:
+    start = time.perf_counter()
+    step().flatten()[0].item()  # Reading a value waits for the device.
+    return time.perf_counter() - start
+
+
+def _peak_bytes(step: Callable[[], Tensor], device: torch.device) -> int:
+    """The most tensor memory that a step adds to what was held before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def _measure(network: Network, mode: str, options: argparse.Namespace) -> dict[str, dict]:
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    x = torch.randn(options.batch or network.batch, *network.sample, device=options.device)
+    model = network.build().to(options.device).train(mode == "training")
+    if options.layout == "last":
+        layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+        model, x = model.to(memory_format=layout), x.contiguous(memory_format=layout)
+    forms = ["eager", *(form for form in options.forms if form != "fold" or not model.training)]
+    steps = {form: _stepper(network, copy.deepcopy(model), form, x) for form in forms}
+
+    outputs = {form: step() for form, step in steps.items()}
+    for form in {"convert", "fold"}.intersection(forms):
+        # A compiler draws dropout's masks differently, so only these can be compared.
+        tolerance = 0.02 * outputs["eager"].abs().max().item()
+        torch.testing.assert_close(outputs[form], outputs["eager"], rtol=0, atol=tolerance)
+    if not options.rounds:
+        return {}
+    peaks = {form: _peak_bytes(step, options.device) for form, step in steps.items()}
+    rounds = [{form: _seconds(step) for form, step in steps.items()} for _ in range(options.rounds)]
+    return {
+        form: {"seconds": statistics.median(turn[form] for turn in rounds), "bytes": peaks[form]}
+        for form in forms
+    }
+
+
+def _table(results: dict[str, dict[str, dict]]) -> str:
+    forms = [form for form in FORMS if any(form in row for row in results.values())]
+
+    def cell(row: dict[str, dict], form: str) -> str:
+        if form not in row:
+            return ""
+        seconds = row[form]["seconds"]
+        ratio = "" if form == "eager" else f" ({row['eager']['seconds'] / seconds:.2f}x)"
+        return f"{seconds * 1e3:.4g} ms{ratio}, {row[form]['bytes'] / 2**20:.0f} MiB"
+
+    lines = [["Model", *forms], ["---"] * (len(forms) + 1)]
+    lines += [[name, *(cell(row, form) for form in forms)] for name, row in results.items() if row]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main() -> None:
+    options = _parser().parse_args()
+    environment.enter(options.threads, options.allocator == "warm")
+    names = [name for name in NETWORKS if all(part.search(name) for part in options.filters)]
+    if not names:
+        raise SystemExit(f"no model matches the filters; they are {', '.join(NETWORKS)}")
+    path = options.output
+    results = json.loads(path.read_text()) if path and path.exists() else {}
+    for mode, name in tqdm(list(itertools.product(options.modes, names)), leave=False):
+        results[f"{name}, {mode}"] = _measure(NETWORKS[name], mode, options)
+        if path:
+            path.write_text(json.dumps(results, indent=1) + "\n")
+    print(_table(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""The whole models, with fresh weights."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Network(NamedTuple):
+    build: Callable[[], nn.Module]
+    sample: tuple[int, ...]
+    """The shape of one input."""
+    batch: int
+    arguments: tuple[Any, ...] = ()
+
+    def run(self, model: Callable[..., Any], x: Tensor) -> Tensor:
+        output = model(x, *self.arguments)
+        return getattr(output, "sample", output)
+
+
+def _torchvision(name: str) -> nn.Module:
+    import torchvision
+
+    return torchvision.models.get_model(name)
+
+
+def _timm(name: str) -> nn.Module:
+    import timm
+
+    return timm.create_model(name)
+
+
+def _vae() -> nn.Module:
+    from diffusers import AutoencoderKL
+
+    return AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+        block_out_channels=(32, 64),
+        norm_num_groups=16,
+    )
+
+
+def _unet() -> nn.Module:
+    from diffusers import UNet2DModel
+
+    return UNet2DModel(
+        down_block_types=("DownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "UpBlock2D"),
+        block_out_channels=(32, 64),
+        layers_per_block=1,
+        norm_num_groups=16,
+    )
+
+
+def _stage(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for channels, step in ((inputs, stride), (outputs, 1)):
+        layers += [
+            nn.Conv3d(channels, outputs, 3, step, 1),
+            nn.InstanceNorm3d(outputs, affine=True),
+            nn.LeakyReLU(inplace=True),
+        ]
+    return nn.Sequential(*layers)
+
+
+class UNet3d(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.down = nn.ModuleList([_stage(1, 16), _stage(16, 32, 2), _stage(32, 64, 2)])
+        self.widen = nn.ModuleList(nn.ConvTranspose3d(2 * c, c, 2, 2) for c in (32, 16))
+        self.up = nn.ModuleList(_stage(2 * c, c) for c in (32, 16))
+        self.head = nn.Conv3d(16, 2, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = []
+        for stage in self.down:
+            x = stage(x)
+            skips.append(x)
+        for widen, stage, skip in zip(self.widen, self.up, skips[-2::-1], strict=True):
+            x = stage(torch.cat([widen(x), skip], 1))
+        return self.head(x)
+
+
+_IMAGE = (3, 224, 224)
+
+NETWORKS = {
+    **{
+        f"torchvision {name}": Network(partial(_torchvision, name), _IMAGE, 16)
+        for name in ("resnet50", "mobilenet_v2", "efficientnet_b0", "densenet121")
+    },
+    **{
+        f"timm {name}": Network(partial(_timm, name), _IMAGE, 16)
+        for name in ("resnet50", "mobilenetv2_100", "efficientnet_b0", "densenet121")
+    },
+    "diffusers vae": Network(_vae, (3, 64, 64), 4),
+    "diffusers unet": Network(_unet, (3, 64, 64), 4, (10,)),
+    "unet3d": Network(UNet3d, (1, 48, 48, 48), 2),
+}

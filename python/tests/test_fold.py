@@ -1,0 +1,249 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import normkit.torch as nt
+from comparing import Parts, image, operators, randomized, statuses
+
+
+def folded_like(model, *inputs):
+    """The model after `fold`, which must compute what it did."""
+    original = randomized(model).eval()
+    folded = nt.fold(copy.deepcopy(original))
+    for x in inputs or [image()]:
+        assert_close(folded(x), original(x))
+    return folded
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("groups", [1, 2, 4])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["Conv", "ConvTranspose"])
+def test_each_convolution(kind, rank, groups, bias):
+    layer = getattr(nn, f"{kind}{rank}d")(4, 8, 2, groups=groups, bias=bias)
+    model = nn.Sequential(layer, getattr(nn, f"BatchNorm{rank}d")(8), nn.ReLU())
+    assert statuses(folded_like(model, image(2, 4, *[3] * rank))) == {"1": "folded"}
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_a_square_transposed_convolution_is_scaled_along_its_outputs(groups):
+    model = nn.Sequential(nn.ConvTranspose2d(4, 4, 3, groups=groups), nn.BatchNorm2d(4)).eval()
+    model[1].weight.data = torch.tensor([1.0, 2, 3, 4])
+    x = image().float()
+    expected = model(x)
+    assert_close(nt.fold(model)(x), expected)
+    assert not any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+
+
+def test_a_linear_layer_on_rows_and_on_sequences():
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+    assert statuses(folded_like(model, image(5, 3), image(5, 4, 3))) == {"1": "folded"}
+    folded_like(nn.Sequential(nn.Linear(3, 6), nn.BatchNorm1d(4)), image(5, 4, 3))
+    folded_like(nn.Sequential(nn.Linear(5, 4), nn.BatchNorm2d(4)), image())
+    folded_like(nn.Sequential(nn.Conv1d(3, 4, 1), nn.BatchNorm1d(4)), image(3, 4))
+    model[1].weight.data[0] = 0
+    x = image(5, 4, 3)
+    assert_close(nt.fold(copy.deepcopy(model))(x), model(x))
+
+
+class Paired(Parts):
+    def forward(self, x):
+        y = self.conv(x)
+        if self.bn is not None:
+            y = self.bn(y)
+        return self.act(self.other_bn(self.other_conv(y)) + x)
+
+
+class CalledAlone(Parts):
+    def forward(self, x):
+        return self.bn(self.conv(x)), self.conv(x)
+
+
+class OutputReadTwice(Parts):
+    def forward(self, x):
+        y = self.conv(x)
+        return self.bn(y) + y
+
+
+class OptionalNorm(Parts):
+    def forward(self, x, normalize=False):
+        y = self.conv(x)
+        if normalize:
+            y = self.bn(y)
+        return y
+
+
+class EitherConvolution(Parts):
+    def forward(self, x, first=False):
+        if first:  # noqa: SIM108
+            y = self.conv(x)
+        else:
+            y = self.other_conv(x)
+        return self.bn(y)
+
+
+class OptionalConvolution(Parts):
+    def forward(self, x, convolve=False):
+        if convolve:
+            x = self.conv(x)
+        return self.bn(x)
+
+
+class NormShared(Parts):
+    def forward(self, x):
+        return self.bn(self.conv(x)), self.bn(self.other_conv(x))
+
+
+class WeightRead(Parts):
+    def forward(self, x):
+        return F.conv2d(self.bn(self.conv(x)), self.conv.weight)
+
+
+class StatisticsRead(Parts):
+    def forward(self, x):
+        return self.bn(self.conv(x)) + self.bn.running_mean.sum()
+
+
+class ByName(Parts):
+    def forward(self, x, name="conv"):
+        return self.bn(self.conv(x)), getattr(self, name)(x)
+
+
+class Tied(Paired):
+    def __init__(self):
+        super().__init__()
+        self.other_conv.weight = self.conv.weight
+
+
+class Listed(Paired):
+    def __init__(self):
+        super().__init__()
+        self.listed = [self.conv]
+
+    def forward(self, x):
+        return super().forward(x), self.listed[0](x)
+
+
+class SecondEntry(Paired):
+    def features(self, x):
+        return self.conv(x)
+
+
+class Outer(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+
+class ReachesIn(Outer):
+    def forward(self, x):
+        return self.inner(x), self.inner.conv(x)
+
+
+class Slices(Outer):
+    def forward(self, x):
+        return self.inner(x), self.inner[:1](x)
+
+
+class Collects(Outer):
+    def forward(self, x):
+        return [x := layer(x) for layer in self.inner]
+
+
+class LoopsIn(Outer):
+    def forward(self, x):
+        for index, block in enumerate(self.inner):
+            x = block(x) + block[0](x) * index
+        return x
+
+
+class Loops(Outer):
+    def forward(self, x):
+        for block in self.inner:
+            x = block(x)
+        return x
+
+
+def pair():
+    return nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+
+
+def test_pairs_in_methods_and_in_lists_fold():
+    assert set(statuses(folded_like(Paired())).values()) == {"folded"}
+    assert set(statuses(folded_like(Loops(nn.ModuleList([pair(), Paired()])))).values()) == {
+        "folded"
+    }
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        CalledAlone(),
+        OutputReadTwice(),
+        OptionalNorm(),
+        EitherConvolution(),
+        OptionalConvolution(),
+        NormShared(),
+        WeightRead(),
+        StatisticsRead(),
+        ByName(),
+        Tied(),
+        Listed(),
+        SecondEntry(),
+        ReachesIn(Paired()),
+        Slices(pair()),
+        Collects(pair()),
+        LoopsIn(nn.ModuleList([pair(), pair()])),
+        nn.Sequential(*(shared := pair()), shared[0]),
+    ],
+    ids=lambda model: type(model).__name__,
+)
+def test_a_layer_with_another_user_is_left_alone(model):
+    def first(model):
+        return next(module for module in model.modules() if isinstance(module, nn.Conv2d))
+
+    assert torch.equal(first(folded_like(model)).weight, first(model).weight)
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_hooks_see_what_they_saw(index):
+    model, seen = pair(), []
+    model[index].register_forward_hook(lambda _, x, y: seen.append((x, y)))
+    folded_like(model)
+    assert_close(*seen)
+
+
+def test_the_folded_form_elsewhere_fuses_its_activation(engine_only):
+    folded = folded_like(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU6()))
+    assert list(folded.state_dict()) == ["0.scale", "0.offset"]
+    with operators() as counts:
+        folded(image())
+    assert not {"hardtanh", "batch_norm"}.intersection(counts)
+
+
+def test_a_norm_without_running_statistics_stays():
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4, track_running_stats=False))
+    assert statuses(folded_like(model)) == {"1": "replaced"}
+
+
+def test_after_convert_twice_and_copied():
+    original, x = randomized(Paired()).eval(), image()
+    folded = nt.fold(nt.fold(nt.convert(copy.deepcopy(original))))
+    assert set(statuses(folded).values()) == {"folded"}
+    assert_close(copy.deepcopy(folded)(x), original(x))
+
+
+def test_training_mode_is_refused():
+    model = pair()
+    with pytest.raises(ValueError, match=r"found one in training mode: call model\.eval\(\)"):
+        nt.fold(model)
+    model.eval()[1].train()
+    with pytest.raises(ValueError, match="its layer 1 in training mode"):
+        nt.fold(model)
+    assert type(model[1]) is nn.BatchNorm2d
+    with pytest.raises(RuntimeError, match="for inference only"):
+        nt.fold(model.eval()).train()(image().float())
