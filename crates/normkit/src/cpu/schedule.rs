@@ -75,7 +75,7 @@ impl<'a> Schedule<'a> {
     pub fn new(problem: &Problem<'a>, size: usize, parameter_sums: usize) -> Self {
         let (view, axes) = (problem.view, problem.view.axes);
         let outer = axes.total_outer.div_ceil(axes.samples);
-        let short = axes.inner < SHORT_PLANE && outer >= SHORT_PLANE_ROWS && !problem.is_ragged();
+        let short = axes.inner < SHORT_PLANE && outer >= SHORT_PLANE_ROWS;
         let walk = match axes.inner_parameters {
             true => Walk::Rows,
             false if axes.inner == 1 || short => Walk::Columns,

@@ -100,8 +100,9 @@ impl Moments {
         (self.mean - other.mean) + (self.mean_low - other.mean_low)
     }
 
+    #[inline]
     pub(crate) fn is_finite(&self) -> bool {
-        self.mean.is_finite() && self.square_sum.is_finite()
+        self.mean.is_finite() & self.square_sum.is_finite()
     }
 
     /// The whole value as numbers to store or send: the count, the mean as a high and a low part,

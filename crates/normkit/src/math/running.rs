@@ -114,6 +114,17 @@ fn blend(
 ) {
     // A narrow buffer saturates, since an infinity would never leave it again.
     let (channels, largest) = (running.as_input().len(), running.as_input().dtype().max());
+    let blended = |value: f64, batch: f64| (old * value + new * batch).clamp(-largest, largest);
+    if moments.len() == channels {
+        return running.modify(|index, value| {
+            let only = &moments[index];
+            if only.is_finite() & (only.count >= fewest) {
+                blended(value, statistic(only))
+            } else {
+                value
+            }
+        });
+    }
     running.modify(|mut index, value| {
         let (mut sum, mut samples, mut finite) = (0.0, 0.0, true);
         while let Some(sample) = moments.get(index) {
@@ -123,10 +134,6 @@ fn blend(
             }
             index += channels;
         }
-        if !finite || samples == 0.0 {
-            return value;
-        }
-        let batch = if samples > 1.0 { sum / samples } else { sum };
-        (old * value + new * batch).clamp(-largest, largest)
+        if finite && samples > 0.0 { blended(value, sum / samples) } else { value }
     });
 }

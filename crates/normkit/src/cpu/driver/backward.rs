@@ -250,26 +250,19 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
         let Normalizer::Moments(moments) = self.normalizer else { return };
         let (pattern, problem) = (self.tiler.pattern(unit), self.tiler.problem);
         let [plain, weighted, _] = tables.totals.split();
-        for (index, total) in totals.iter().enumerate() {
-            // The rows walk has applied its weights already.
-            let weight = match self.sums_columns() {
-                true => 1.0,
-                false => self.tiler.parameters.weight[unit.channels.start + index].to_f64(),
-            };
-            (plain[index], weighted[index]) = (weight * total[0], weight * total[1]);
+        // The rows walk has applied its weights already, and its kernel has `xh`, not `x - mean`.
+        let folded = !self.sums_columns();
+        for ((plain, weighted), total) in plain.iter_mut().zip(&mut *weighted).zip(totals) {
+            (*plain, *weighted) = (total[0], total[1]);
+        }
+        if folded {
+            let weights = &self.tiler.parameters.weight[unit.channels.clone()];
+            for ((plain, weighted), weight) in plain.iter_mut().zip(&mut *weighted).zip(weights) {
+                (*plain, *weighted) = (*plain * weight.to_f64(), *weighted * weight.to_f64());
+            }
         }
         pattern.gather_groups(plain);
         pattern.gather_groups(weighted);
-
-        for (group, moments) in moments[unit.statistics.clone()].iter().enumerate() {
-            plain[group] /= -moments.divisor(Estimator::Biased);
-            weighted[group] /= -moments.divisor(problem.estimator());
-        }
-        if !problem.remove_mean {
-            plain[..pattern.groups].fill(0.0);
-        }
-        pattern.groups_to_channels(plain);
-        pattern.groups_to_channels(weighted);
 
         let [channel_scales, shifts, scales, tilts, lifts] = tables.coefficients.pick([
             Table::ChannelScale,
@@ -278,17 +271,30 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
             Table::Tilt,
             Table::Lift,
         ]);
-        for channel in 0..pattern.channels {
-            // Outside the rows walk the kernel has `x - mean`, not `xh`.
-            let (scale, shift) = match self.sums_columns() {
-                true => (1.0, 0.0),
-                false => (channel_scales[channel].to_f64(), shifts[channel].to_f64()),
-            };
-            tilts[channel] = F::from_f64(weighted[channel] * scale);
-            lifts[channel] = F::from_f64(weighted[channel] * shift + plain[channel]);
-            scales[channel] = channel_scales[channel];
+        let (centred, estimator) = (problem.remove_mean, problem.estimator());
+        let groups = moments[unit.statistics.clone()].iter().zip(plain.iter().zip(&*weighted));
+        for ((tilt, lift), (moments, (plain, weighted))) in
+            tilts.iter_mut().zip(&mut *lifts).zip(groups)
+        {
+            *tilt = F::from_f64(-weighted / moments.divisor(estimator));
+            *lift = F::from_f64(if centred {
+                -plain / moments.divisor(Estimator::Biased)
+            } else {
+                0.0
+            });
         }
-        [scales, tilts, lifts].into_iter().for_each(|table| pattern.spread_channels(table));
+        pattern.groups_to_channels(tilts);
+        pattern.groups_to_channels(lifts);
+        if folded {
+            let statistics = channel_scales[..pattern.channels].iter().zip(&*shifts);
+            for ((tilt, lift), (&scale, &shift)) in
+                tilts.iter_mut().zip(&mut *lifts).zip(statistics)
+            {
+                (*tilt, *lift) = (*tilt * scale, *tilt * shift + *lift);
+            }
+            scales[..pattern.channels].copy_from_slice(&channel_scales[..pattern.channels]);
+            [scales, tilts, lifts].into_iter().for_each(|table| pattern.spread_channels(table));
+        }
     }
 
     fn apply(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, cached: bool) {

@@ -98,10 +98,31 @@ pub fn pack_mask(mask: &Mask, count: usize, bytes: &mut Vec<u8>) -> Result<()> {
     Ok(())
 }
 
-/// Writes `width` copies of each row's bit in `positions`.
-pub fn widen_rows(positions: &[u8], rows: Range<usize>, width: usize, bytes: &mut [u8]) {
+/// Writes each row's `inner` bits of `positions` once for each of its `channels`.
+pub fn widen_rows(
+    positions: &[u8],
+    rows: Range<usize>,
+    channels: usize,
+    inner: usize,
+    bytes: &mut [u8],
+) {
+    let read = |start: usize, count: usize| {
+        let word = positions[start / 8..].first_chunk().expect("bit maps are padded");
+        u64::from_le_bytes(*word) >> (start % 8) & ((1 << count) - 1)
+    };
     let mut writer = BitWriter::new(bytes);
-    rows.for_each(|row| writer.repeat(positions[row / 8] >> (row % 8) & 1 == 1, width));
+    for row in rows {
+        if inner == 1 {
+            writer.repeat(read(row, 1) == 1, channels);
+            continue;
+        }
+        for _ in 0..channels {
+            for start in (0..inner).step_by(BitWriter::WORD) {
+                let count = BitWriter::WORD.min(inner - start);
+                writer.push(read(row * inner + start, count), count);
+            }
+        }
+    }
 }
 
 /// The first bit in `range` of `positions`, and how many of the range's first bits equal it.

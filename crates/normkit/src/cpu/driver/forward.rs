@@ -145,11 +145,21 @@ impl<F: Real> ForwardPass<'_, F> {
         let (pattern, ragged) = (self.tiler.pattern(unit), self.tiler.problem.is_ragged());
         let table = tables.coefficients.get(Table::Pivot);
         table.iter_mut().zip(pivots).for_each(|(entry, pivot)| *entry = F::from_f64(pivot[0]));
-        pattern.spread_groups(table);
-        let sweep = Sweep { centre: Table::Pivot, third_sum: ragged, ..Sweep::PLAIN };
+        // Whole planes of a group lie side by side, and are quicker to sum as one row.
+        let (schedule, axes) = (self.tiler.schedule, self.tiler.schedule.view.axes);
+        let joins = schedule.walk == Walk::Planes
+            && piece.inner.len() == axes.inner
+            && !(ragged || axes.strided_groups);
+        let joined = if joins { schedule.view.group_size() } else { 1 };
+        if !joins {
+            pattern.spread_groups(table);
+        }
+        let sweep = Sweep { centre: Table::Pivot, joined, third_sum: ragged, ..Sweep::PLAIN };
         let [sums, squares, counts] = self.tiler.sum::<Measure>(tables, unit, piece, sweep);
-        pattern.gather_groups(sums);
-        pattern.gather_groups(squares);
+        if !joins {
+            pattern.gather_groups(sums);
+            pattern.gather_groups(squares);
+        }
         if ragged {
             pattern.gather_groups(counts);
         } else {

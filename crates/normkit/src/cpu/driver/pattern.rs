@@ -77,11 +77,36 @@ impl Pattern {
     }
 }
 
+/// Compiles the body apart for the commonest group sizes, whose loops are too short to repay starting.
+macro_rules! with_small_constant {
+    ($value:ident => $body:expr) => {
+        match $value {
+            2 => {
+                let $value = 2;
+                $body
+            }
+            4 => {
+                let $value = 4;
+                $body
+            }
+            8 => {
+                let $value = 8;
+                $body
+            }
+            _ => $body,
+        }
+    };
+}
+
 fn repeat_each<T: Copy>(table: &mut [T], values: usize, times: usize) {
-    for index in (0..values).rev() {
-        let value = table[index];
-        table[index * times..][..times].fill(value);
+    #[inline(always)]
+    fn repeat<T: Copy>(table: &mut [T], values: usize, times: usize) {
+        for index in (0..values).rev() {
+            let value = table[index];
+            table[index * times..][..times].fill(value);
+        }
     }
+    with_small_constant!(times => repeat(table, values, times));
 }
 
 #[inline]
@@ -102,11 +127,15 @@ pub fn add_repeats(sums: &mut [f64], period: usize) {
 }
 
 fn add_runs(sums: &mut [f64], runs: usize, len: usize) {
-    for index in 0..runs {
-        // Four chains, since one would wait on each addition.
-        let (quads, rest) = sums[index * len..][..len].as_chunks::<4>();
-        let chains =
-            quads.iter().fold([0.0; 4], |sum, quad| [0, 1, 2, 3].map(|k| sum[k] + quad[k]));
-        sums[index] = chains.iter().chain(rest).sum();
+    #[inline(always)]
+    fn add(sums: &mut [f64], runs: usize, len: usize) {
+        for index in 0..runs {
+            // Four chains, since one would wait on each addition.
+            let (quads, rest) = sums[index * len..][..len].as_chunks::<4>();
+            let chains =
+                quads.iter().fold([-0.0; 4], |sum, quad| [0, 1, 2, 3].map(|k| sum[k] + quad[k]));
+            sums[index] = chains.iter().chain(rest).sum();
+        }
     }
+    with_small_constant!(len => add(sums, runs, len));
 }

@@ -47,6 +47,8 @@ pub struct Sweep {
     /// The table that is subtracted from `x`.
     pub centre: Table,
     pub reads_x: bool,
+    /// How many neighbouring channels make one row of the tile.
+    pub joined: usize,
     pub third_sum: bool,
     /// The parameter sums of the rows walk, for the piece's columns.
     pub column_sums: Option<[*mut f64; SUMS]>,
@@ -58,6 +60,7 @@ impl Sweep {
     pub const PLAIN: Self = Self {
         centre: Table::Mean,
         reads_x: true,
+        joined: 1,
         third_sum: false,
         column_sums: None,
         cached: false,
@@ -129,7 +132,10 @@ impl<F: Real> Tiler<'_, F> {
         }
         let mixed = TILE_ROWS * self.fold;
         if self.problem.mask.is_some() {
-            let (live, len) = bits::leading_run(self.positions, rest.clone());
+            let inner = self.schedule.view.axes.inner;
+            let (live, run) =
+                bits::leading_run(self.positions, rest.start * inner..rest.end * inner);
+            let len = run / inner;
             if len >= mixed / 4 && live {
                 return (folded(len), Liveness::All);
             } else if len >= mixed / 4 {
@@ -153,6 +159,9 @@ impl<F: Real> Tiler<'_, F> {
                 let joined = self.fold.min(tile.outer.len());
                 [1, tile.outer.len() / joined, joined * channels * tile.inner.len()]
             }
+            _ if sweep.joined > 1 => {
+                [tile.outer.len(), unit.statistics.len(), tile.inner.len() * sweep.joined]
+            }
             _ => [tile.outer.len(), channels, tile.inner.len()],
         };
         let grid = |operand: Operand| {
@@ -160,8 +169,11 @@ impl<F: Real> Tiler<'_, F> {
             let origin = tile.outer.start * outer_stride
                 + unit.channels.start * channel_stride
                 + tile.inner.start;
-            let row_stride =
-                if walk == Walk::Columns { outer_stride * self.fold } else { channel_stride };
+            let row_stride = if walk == Walk::Columns {
+                outer_stride * self.fold
+            } else {
+                channel_stride * sweep.joined
+            };
             Grid { base, origin, layer_stride: outer_stride, row_stride }
         };
         let live = match (liveness != Liveness::All, walk) {
@@ -238,7 +250,13 @@ impl<F: Real> Tiler<'_, F> {
     fn find_live(&self, live: &mut [u8], unit: &Unit, rows: Range<usize>) {
         let (x, width) = (self.operands.x, unit.channels.len());
         let Some(slot_dim) = self.problem.slot_dim else {
-            return bits::widen_rows(self.positions, rows, width, live);
+            return bits::widen_rows(
+                self.positions,
+                rows,
+                width,
+                self.schedule.view.axes.inner,
+                live,
+            );
         };
         with_element!(self.dtype, T => {
             // SAFETY: these values of `x` lie in the piece, so no other thread is replacing them.

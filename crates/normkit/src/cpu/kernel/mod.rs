@@ -21,6 +21,9 @@ use crate::problem::DType;
 use place::Place;
 use walk::Walker;
 
+/// The longest row that is faster a vector at a time than in packs.
+const SHORT_ROW: usize = 64;
+
 /// A row's running sums, in the walks that go along rows.
 type RowSums<S, F> = [Pack<S, F, 1>; SUMS];
 
@@ -43,9 +46,9 @@ pub(super) trait Kernel: Sized {
     ///
     /// # Safety
     ///
-    /// As [`run`]; `WALK` is the job's, and `VARIANT` can do it.
+    /// As [`run`]; `WALK` is the job's, and `VARIANT` can do it. A `SHORT` job does not stream.
     #[inline(never)]
-    unsafe fn compiled<S: Isa, T: Storage, const WALK: u8, const VARIANT: u8>(
+    unsafe fn compiled<S: Isa, T: Storage, const WALK: u8, const VARIANT: u8, const SHORT: bool>(
         isa: S,
         job: &Job<T::Real>,
     ) {
@@ -54,10 +57,14 @@ pub(super) trait Kernel: Sized {
             // SAFETY: the caller's promise.
             || unsafe {
                 let job = &variant::specialized::<Self, _, VARIANT>(*job);
-                // Narrower packs leave registers for the longer formulas, and compile faster.
-                if const { VARIANT == variant::SILU } {
+                if const { SHORT && (VARIANT == variant::SILU || VARIANT == variant::SMOOTH) } {
+                    Walker::<Self, S, T, 1, true>::run::<WALK>(isa, job);
+                } else if const { SHORT } {
+                    Walker::<Self, S, T, 1, false>::run::<WALK>(isa, job);
+                } else if const { VARIANT == variant::SILU } {
                     Walker::<Self, S, T, 4, true>::run::<WALK>(isa, job);
                 } else if const { VARIANT == variant::SMOOTH } {
+                    // Narrower packs leave registers for the longer formulas.
                     Walker::<Self, S, T, 2, true>::run::<WALK>(isa, job);
                 } else {
                     Walker::<Self, S, T, 4, false>::run::<WALK>(isa, job);
@@ -109,25 +116,33 @@ impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
         use variant::{IDENTITY, LINEAR, OTHER_RELU, RELU, RESIDUAL_RELU, SILU, SMOOTH};
         let job = self.job;
         let fastest = variant::fastest::<K, _>(job);
+        let short = job.width <= SHORT_ROW && !job.stream;
         macro_rules! run_if {
-            ($compiled:expr, $applies:expr, $variant:ident) => {
+            ($compiled:expr, $applies:expr, $variant:ident, $short:literal) => {
                 if const { $compiled } {
                     if $applies {
                         // SAFETY: only `run` makes this value, and its caller vouched for the job.
-                        return unsafe { K::compiled::<S, T, WALK, $variant>(isa, job) };
+                        return unsafe { K::compiled::<S, T, WALK, $variant, $short>(isa, job) };
                     }
                 }
             };
         }
         macro_rules! specialize {
-            ($compiled:expr => $($variant:ident),*) => {$(
-                run_if!(S::TUNED && size_of::<T>() < 8 && $compiled, fastest == $variant, $variant);
+            ($compiled:expr, short: $short:literal => $($variant:ident),*) => {$(
+                run_if!(
+                    S::TUNED && size_of::<T>() < 8 && $compiled,
+                    fastest == $variant && (short || !$short),
+                    $variant,
+                    $short
+                );
             )*};
         }
-        specialize!(true => IDENTITY);
+        specialize!(WALK != Walk::Columns as u8, short: true => IDENTITY);
+        specialize!(true, short: false => IDENTITY);
+        specialize!(K::ACTIVATES && WALK == Walk::Planes as u8, short: true => RELU, OTHER_RELU, SILU);
         // Layer norm is seldom followed by an activation.
-        specialize!(K::ACTIVATES && WALK != Walk::Rows as u8 => RELU, RESIDUAL_RELU, OTHER_RELU, SILU);
-        run_if!(K::ACTIVATES, variant::general(job) == SMOOTH, SMOOTH);
-        run_if!(true, true, LINEAR);
+        specialize!(K::ACTIVATES && WALK != Walk::Rows as u8, short: false => RELU, RESIDUAL_RELU, OTHER_RELU, SILU);
+        run_if!(K::ACTIVATES, variant::general(job) == SMOOTH, SMOOTH, false);
+        run_if!(true, true, LINEAR, false);
     }
 }

@@ -45,7 +45,9 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
     pub unsafe fn run<const WALK: u8>(isa: S, job: &'a Job<T::Real>) {
         let walk = const { [Walk::Planes, Walk::Columns, Walk::Rows][WALK as usize] };
         let walker = Self { isa, job, walk, kernel: PhantomData };
-        if const { !K::REDUCES } {
+        if const { N == 1 } {
+            walker.short_rows();
+        } else if const { !K::REDUCES } {
             walker.write_rows();
         } else if const { WALK == Walk::Columns as u8 } {
             walker.sum_columns();
@@ -96,6 +98,57 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
         if self.walk == Walk::Planes { self.job.layers } else { 1 }
     }
 
+    /// For rows of a few vectors, where the other loops would spend most of their time starting.
+    /// It neither streams nor interleaves.
+    #[inline(always)]
+    fn short_rows(&self) {
+        let job = self.job;
+        let whole = job.width / Self::LANES * Self::LANES;
+        for layer in 0..self.layers() {
+            for row in 0..job.rows {
+                let (mut sums, mut column) = (self.zeros(), 0);
+                // SAFETY: each step ends inside the row.
+                unsafe {
+                    while column < whole {
+                        self.pack([layer, row, column], [0; 3], &mut sums);
+                        column += Self::LANES;
+                    }
+                    if whole < job.width {
+                        let rest = job.width % Self::LANES;
+                        self.edge([layer, row], whole..whole + rest, &mut sums);
+                    }
+                }
+                if K::REDUCES {
+                    self.add_to_row(row, sums);
+                    self.finish_row(row);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn add_to_row(&self, row: usize, sums: RowSums<S, T::Real>) {
+        let totals = self.job.sums.rows;
+        // SAFETY: a job that sums rows has an entry for each, which this thread owns.
+        unsafe {
+            *totals[0].add(row) += sums[0].total().to_f64();
+            *totals[1].add(row) += sums[1].total().to_f64();
+            if self.job.sums.third {
+                *totals[2].add(row) += sums[2].total().to_f64();
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn finish_row(&self, row: usize) {
+        let job = self.job;
+        let sums_columns = K::BACKWARD && self.walk == Walk::Rows && !job.sums.columns[0].is_null();
+        if sums_columns && ((row + 1).is_multiple_of(CHAIN) || row + 1 == job.rows) {
+            // SAFETY: the job has column sums.
+            unsafe { flush_columns(job) };
+        }
+    }
+
     /// Goes along rows, since memory takes long runs of stores far faster than short ones.
     #[inline(always)]
     fn write_rows(&self) {
@@ -103,7 +156,8 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
         let turn = if interleave { TURN_BYTES / size_of::<T>() } else { width };
         // One stream's part of the tile, and the way to the next stream.
         let (part, next) = match (layers.div_ceil(STREAMS), rows.div_ceil(STREAMS)) {
-            _ if !interleave => ([layers, rows, width], [layers, 0, 0]),
+            // Without streams, the innermost loop goes down the rows.
+            _ if !interleave => ([layers, 1, width], [0, 1, 0]),
             (share, _) if layers >= STREAMS => ([share, rows, width], [share, 0, 0]),
             (_, share) if rows >= STREAMS => ([layers, share, width], [0, share, 0]),
             _ => {
@@ -154,15 +208,11 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
     #[inline(always)]
     fn sum_rows(&self) {
         let (job, share) = (self.job, self.layers() / N);
-        let sums_columns = self.walk == Walk::Rows && !job.sums.columns[0].is_null();
         // Packs reach across `N` layers while there are enough, and then along the rows of the rest.
         for layer in (0..share).chain(share * N..self.layers()) {
             for row in 0..job.rows {
                 self.sum_row([layer, row], if layer < share { share } else { 0 });
-                if sums_columns && ((row + 1) % CHAIN == 0 || row + 1 == job.rows) {
-                    // SAFETY: the job has column sums.
-                    unsafe { flush_columns(job) };
-                }
+                self.finish_row(row);
             }
         }
     }
@@ -182,8 +232,7 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
         let (mut column, last) = (0, packs * advance);
         loop {
             let (mut sums, end) = (self.zeros(), last.min(column + CHAIN * advance));
-            // SAFETY: the layers exist, `packs` whole packs fit in their rows, and the tables have
-            // an entry for each row, which this thread owns.
+            // SAFETY: the layers exist, and `packs` whole packs fit in their rows.
             unsafe {
                 while column < end {
                     self.pack([layer, row, column], spacing, &mut sums);
@@ -192,12 +241,8 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
                 for part in 0..if column == last && packed < job.width { layers } else { 0 } {
                     self.edge([layer + part * layer_step, row], packed..job.width, &mut sums);
                 }
-                *job.sums.rows[0].add(row) += sums[0].total().to_f64();
-                *job.sums.rows[1].add(row) += sums[1].total().to_f64();
-                if job.sums.third {
-                    *job.sums.rows[2].add(row) += sums[2].total().to_f64();
-                }
             }
+            self.add_to_row(row, sums);
             if column == last {
                 return;
             }
