@@ -1,0 +1,62 @@
+//! What a layer applies after its norm.
+
+use candle_core::{Module, Result, Tensor};
+use normkit::Activation;
+
+/// The activation of a layer, made from a [`candle_nn::Activation`], a [`candle_nn::PReLU`] or a
+/// [`normkit::Activation`]. The default is none.
+///
+/// All run in the norm's own pass, except `Relu2`, `Mish` and `Swiglu`, which run after it.
+#[derive(Clone, Debug, Default)]
+pub struct Fusion {
+    pub(crate) activation: Activation,
+    pub(crate) slopes: Option<Tensor>,
+    afterwards: Option<candle_nn::Activation>,
+}
+
+impl Fusion {
+    pub(crate) fn is_none(&self) -> bool {
+        self.activation == Activation::Identity && self.afterwards.is_none()
+    }
+
+    /// Applies an activation that has no fused form.
+    pub(crate) fn finish(&self, y: Tensor) -> Result<Tensor> {
+        match self.afterwards {
+            Some(activation) => activation.forward(&y),
+            None => Ok(y),
+        }
+    }
+}
+
+impl From<Activation> for Fusion {
+    fn from(activation: Activation) -> Self {
+        Self { activation, ..Self::default() }
+    }
+}
+
+impl From<candle_nn::PReLU> for Fusion {
+    fn from(prelu: candle_nn::PReLU) -> Self {
+        Self { slopes: Some(prelu.weight().clone()), ..Activation::Prelu.into() }
+    }
+}
+
+impl From<candle_nn::Activation> for Fusion {
+    fn from(activation: candle_nn::Activation) -> Self {
+        use candle_nn::Activation as Candle;
+        Self::from(match activation {
+            Candle::Relu => Activation::Relu,
+            Candle::Relu6 => Activation::RELU6,
+            Candle::LeakyRelu(slope) => Activation::LeakyRelu(slope),
+            Candle::Elu(alpha) => Activation::Elu(alpha),
+            Candle::Sigmoid => Activation::Sigmoid,
+            Candle::HardSigmoid => Activation::HARD_SIGMOID,
+            Candle::HardSwish => Activation::HardSwish,
+            Candle::Silu | Candle::Swish => Activation::Silu,
+            Candle::Gelu => Activation::Gelu,
+            Candle::NewGelu | Candle::GeluPytorchTanh => Activation::GeluTanh,
+            Candle::Relu2 | Candle::Mish | Candle::Swiglu => {
+                return Self { afterwards: Some(activation), ..Self::default() };
+            }
+        })
+    }
+}

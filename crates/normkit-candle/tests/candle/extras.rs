@@ -1,0 +1,113 @@
+//! What candle-nn does not have.
+
+use candle_core::{DType, Result, Tensor};
+use normkit_candle::*;
+
+use crate::harness::*;
+
+#[test]
+fn candles_activations_mean_the_same_when_fused() -> Result<()> {
+    use Activation::*;
+    let variables = VarMap::new();
+    let plain = batch_norm(4, 1e-5, builder(&variables, DType::F32))?;
+    randomize(&variables)?;
+    let (x, weight) = (variable(1, &[3, 4, 6], DType::F32)?, plain.weight_and_bias().unwrap().0);
+    let residual = (&x * 9.0)?;
+    let z = (plain.forward_train(&x)? + &residual)?;
+    let assert_fuses = |fusion: Fusion, expected: Tensor, parameter: &Tensor| {
+        let layer = plain.clone().with_activation(fusion);
+        let found = layer.forward_with(&x, Extras::new().residual(&residual), true).unwrap();
+        assert_same_function(&found, &expected, &[[&x; 2], [parameter; 2]]);
+    };
+    let smooth = [Gelu, NewGelu, GeluPytorchTanh, Silu, Swish, Sigmoid, Mish, Swiglu, Elu(0.5)];
+    for activation in
+        [Relu, Relu2, Relu6, HardSigmoid, HardSwish, LeakyRelu(0.2)].iter().chain(&smooth)
+    {
+        assert_fuses((*activation).into(), activation.forward(&z)?, weight);
+    }
+    for channels in [None, Some(4)] {
+        let prelu = prelu(channels, builder(&VarMap::new(), DType::F32))?;
+        assert_fuses(prelu.clone().into(), prelu.forward(&z)?, prelu.weight());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_mask_may_be_of_any_type_and_lack_the_channel_axis() -> Result<()> {
+    let layer = instance_norm(2, 1e-5, builder(&VarMap::new(), DType::F32))?;
+    let x = random(1, &[1, 2, 4], DType::F32)?;
+    let expected = layer.forward_t(&x.narrow(2, 0, 3)?, true)?.pad_with_zeros(2, 0, 1)?;
+    for dtype in [DType::U8, DType::U32, DType::I64, DType::F32] {
+        let mask = Tensor::new(&[[1u8, 1, 1, 0]], CPU)?.to_dtype(dtype)?;
+        assert_close(&layer.forward_with(&x, Extras::new().mask(&mask), true)?, &expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_permuted_input_keeps_its_strides_on_the_engine() -> Result<()> {
+    let x = random(1, &[2, 3, 5, 4], DType::F32)?.permute((0, 3, 1, 2))?;
+    let y = batch_norm(4, 1e-5, builder(&VarMap::new(), DType::F32))?.forward_train(&x)?;
+    assert_eq!(y.stride(), x.stride());
+    Ok(())
+}
+
+#[test]
+fn sparse_batch_norm_has_sparseconvnets_names_and_momentum() -> Result<()> {
+    let vector = |name: &str, value: f64| (name.to_string(), Tensor::new(&[value], CPU).unwrap());
+    let tensors = [vector("runningMean", 4.0), vector("runningVar", 8.0)].into();
+    let config =
+        SparseBatchNormConfig { momentum: 0.75, affine: false, leakiness: 0.5, ..0.0.into() };
+    let layer = sparse_batch_norm(1, config, VarBuilder::from_tensors(tensors, DType::F64, CPU))?;
+    assert_eq!(values(&layer.forward_t(&Tensor::new(&[[-1.0], [1.0]], CPU)?, true)?), [-0.5, 1.0]);
+    assert_eq!([layer.running_mean(), layer.running_var()].map(values), [[3.0], [6.5]]);
+    Ok(())
+}
+
+#[test]
+fn noise_follows_its_seed_and_changes_at_each_training_step() -> Result<()> {
+    let x = random(1, &[5, 3], DType::F32)?;
+    let steps = |noise, train| -> Result<_> {
+        let config = SparseBatchNormConfig { noise, seed: Some(3), ..Default::default() };
+        let layer = sparse_batch_norm(3, config, builder(&VarMap::new(), DType::F32))?;
+        Ok([values(&layer.forward_t(&x, train)?), values(&layer.forward_t(&x, train)?)])
+    };
+    let noisy = steps(0.5, true)?;
+    assert_ne!(noisy[0], noisy[1]);
+    assert_eq!(steps(0.5, true)?, noisy);
+    assert_eq!(steps(0.5, false)?, steps(0.0, false)?);
+    Ok(())
+}
+
+#[test]
+fn data_norm_keeps_its_summary_in_the_var_map_as_f64() -> Result<()> {
+    let variables = VarMap::new();
+    let config = DataNormConfig { decay: 0.5, ..0.0.into() };
+    let layer = data_norm(1, config, builder(&variables, DType::F16))?;
+    let x = Tensor::new(&[[1f32], [3.0]], CPU)?.to_dtype(DType::F16)?;
+    for train in [false, true] {
+        assert_eq!(layer.summary()?, Summary::new(1));
+        assert_close(&layer.forward_t(&x, train)?, &x);
+    }
+    let state = named(&variables);
+    let state: Vec<_> =
+        state.iter().map(|(name, sums)| (&name[..], sums.to_vec1::<f64>().unwrap()[0])).collect();
+    assert_eq!(state, [("batch_size", 5002.0), ("batch_square_sum", 5010.0), ("batch_sum", 4.0)]);
+    Ok(())
+}
+
+#[test]
+fn threads_can_share_a_layer_and_a_graph() -> Result<()> {
+    let layer = group_norm(4, 8, 1e-5, builder(&VarMap::new(), DType::F32))?;
+    let x = variable(1, &[8, 8, 4096], DType::F32)?;
+    let y = layer.forward(&x)?;
+    let gradient = |y: &Tensor| values(y.exp().unwrap().backward().unwrap().get(&x).unwrap());
+    let expected = gradient(&y);
+    std::thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| assert!(gradient(&y) == expected));
+            scope.spawn(|| assert!(gradient(&layer.forward(&x).unwrap()) == expected));
+        }
+    });
+    Ok(())
+}
