@@ -15,7 +15,7 @@ impl Kernel for GradientSums {
     const REDUCES: bool = true;
     const BACKWARD: bool = true;
 
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     fn step<S: Isa, T: Storage, const N: usize, const SMOOTH: bool>(
         at: &Place<'_, S, T, N>,
         sums: &mut RowSums<S, T::Real>,
@@ -51,7 +51,7 @@ impl Kernel for GradientApply {
     const REDUCES: bool = false;
     const BACKWARD: bool = true;
 
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     fn step<S: Isa, T: Storage, const N: usize, const SMOOTH: bool>(
         at: &Place<'_, S, T, N>,
         _: &mut RowSums<S, T::Real>,

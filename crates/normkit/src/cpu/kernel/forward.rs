@@ -12,7 +12,7 @@ impl Kernel for Measure {
     const ACTIVATES: bool = false;
     const BACKWARD: bool = false;
 
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     fn step<S: Isa, T: Storage, const N: usize, const SMOOTH: bool>(
         at: &Place<'_, S, T, N>,
         sums: &mut RowSums<S, T::Real>,
@@ -34,7 +34,7 @@ impl Kernel for Apply {
     const REDUCES: bool = false;
     const BACKWARD: bool = false;
 
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     fn step<S: Isa, T: Storage, const N: usize, const SMOOTH: bool>(
         at: &Place<'_, S, T, N>,
         _: &mut RowSums<S, T::Real>,
@@ -56,7 +56,7 @@ impl Kernel for Apply {
 
 /// The `c` of [`Coefficients`](super::Coefficients). The backward pass shares this and
 /// [`activation_input`], so both passes see the same side of a kink.
-#[inline(always)]
+#[cfg_attr(not(unoptimized), inline(always))]
 pub fn centred<S: Isa, T: Storage, const N: usize>(at: &Place<'_, S, T, N>) -> Values<S, T, N> {
     let table = &at.job.coefficients;
     let centred = at.load(&at.job.x) - at.statistic(table.mean);
@@ -66,7 +66,7 @@ pub fn centred<S: Isa, T: Storage, const N: usize>(at: &Place<'_, S, T, N>) -> V
     }
 }
 
-#[inline(always)]
+#[cfg_attr(not(unoptimized), inline(always))]
 pub fn activation_input<S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
     c: Values<S, T, N>,

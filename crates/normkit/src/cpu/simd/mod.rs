@@ -1,7 +1,7 @@
 //! Vectors. Only this module knows `fearless_simd` and the instruction sets.
 //!
 //! Everything that a kernel calls is `#[inline(always)]`: it takes its instruction set from the
-//! function that it lands in.
+//! function that it lands in. Unoptimised builds make some calls instead, as `build.rs` explains.
 
 #[cfg(target_arch = "aarch64")]
 mod arm;

@@ -54,7 +54,7 @@ macro_rules! operators {
         impl<S: Isa, F: Real, const N: usize> $trait for Pack<S, F, N> {
             type Output = Self;
 
-            #[inline(always)]
+            #[cfg_attr(not(unoptimized), inline(always))]
             fn $method(self, other: Self) -> Self {
                 Self(each!(part => self.0[part].$method(other.0[part])))
             }
@@ -74,25 +74,25 @@ impl<S: Isa, F: Real, const N: usize> Pack<S, F, N> {
     }
 
     /// A pack like this one that holds `value` everywhere.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     pub fn like(self, value: f64) -> Self {
         Self::splat(self.0[0].token(), F::from_f64(value))
     }
 
     /// `self * factor + addend`.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     pub fn mul_add(self, factor: Self, addend: Self) -> Self {
         Self(each!(part => self.0[part].mul_add(factor.0[part], addend.0[part])))
     }
 
     /// The magnitudes of `self` with the signs of `signs`.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     pub fn with_sign(self, signs: Self) -> Self {
         Self(each!(part => self.0[part].copysign(signs.0[part])))
     }
 
     /// The larger of the two, and NaN where `self` is.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     pub fn at_least(self, bound: Self) -> Self {
         // x86 returns its second operand if either is NaN, and Arm returns the NaN.
         if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
@@ -103,7 +103,7 @@ impl<S: Isa, F: Real, const N: usize> Pack<S, F, N> {
     }
 
     /// The smaller of the two, and NaN where `self` is.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     pub fn at_most(self, bound: Self) -> Self {
         if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
             Self(each!(part => bound.0[part].min(self.0[part])))
@@ -112,7 +112,7 @@ impl<S: Isa, F: Real, const N: usize> Pack<S, F, N> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     pub fn le(self, other: Self) -> PackMask<S, F, N> {
         PackMask(each!(part => self.0[part].simd_le(other.0[part])))
     }
@@ -174,7 +174,7 @@ impl<S: Isa, F: Real, const N: usize> PackMask<S, F, N> {
     }
 
     /// `values` where set, and 0 elsewhere.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     pub fn keep(self, values: Pack<S, F, N>) -> Pack<S, F, N> {
         Pack(each!(part => F::keep(self.0[part], values.0[part])))
     }
@@ -185,7 +185,7 @@ impl<S: Isa, F: Real, const N: usize> PackMask<S, F, N> {
         Self(each!(part => !self.0[part])).keep(values)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     pub fn select(self, set: Pack<S, F, N>, clear: Pack<S, F, N>) -> Pack<S, F, N> {
         Pack(each!(part => self.0[part].select(set.0[part], clear.0[part])))
     }

@@ -33,7 +33,7 @@ pub trait Storage: Element {
     /// # Safety
     ///
     /// That many elements can be read at `from`.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     unsafe fn load<S: Isa>(isa: S, from: *const Self, count: usize) -> Vector<S, Self::Real> {
         // SAFETY: the caller's promise; any bits are a valid `Raw`.
         let raw = unsafe {
@@ -51,7 +51,7 @@ pub trait Storage: Element {
     /// # Safety
     ///
     /// As [`write_first`], for that many elements.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     unsafe fn store<S: Isa>(
         to: *mut Self,
         values: Vector<S, Self::Real>,
