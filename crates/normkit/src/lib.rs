@@ -60,5 +60,8 @@ pub use layers::{
     RunningStatistics, SparseBatchNorm, kind,
 };
 pub use math::{Cost, Costs, Estimator, Moments, Momentum, Preset, Summary};
-pub use ops::{Backward, Folding, Forward, Norm, Saved, WeightLayout, fold_into_weights, update};
+pub use ops::{
+    Backward, Collective, Folding, Forward, Norm, ReplicaGroup, Saved, WeightLayout,
+    fold_into_weights, update,
+};
 pub use problem::{Activation, DType, Element, Error, Input, Layout, Output, Result};

@@ -15,4 +15,4 @@ pub use parallel::Rayon;
 pub use parallel::{Executor, Serial};
 pub use simd::SimdLevel;
 
-pub(crate) use driver::{BackwardTensors, ForwardTensors, Gradients, Normalizer, Signs};
+pub(crate) use driver::{BackwardTensors, Flow, ForwardTensors, Gradients, Normalizer, Signs};

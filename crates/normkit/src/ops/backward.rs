@@ -2,7 +2,7 @@
 
 use super::saved::{Origin, SavedCall};
 use super::{Norm, Saved};
-use crate::cpu::{BackwardTensors, Engine, Gradients, Normalizer};
+use crate::cpu::{BackwardTensors, Engine, Flow, Gradients, Normalizer};
 use crate::math::Moments;
 use crate::problem::{Activation, Input, Output, Result, ensure};
 
@@ -26,9 +26,9 @@ use crate::problem::{Activation, Input, Output, Result, ensure};
 #[derive(Debug)]
 #[must_use]
 pub struct Backward<'a> {
-    tensors: BackwardTensors<'a>,
-    gradients: Gradients<'a>,
-    saved: &'a Saved,
+    pub(super) tensors: BackwardTensors<'a>,
+    pub(super) gradients: Gradients<'a>,
+    pub(super) saved: &'a Saved,
 }
 
 impl<'a> Backward<'a> {
@@ -80,6 +80,16 @@ impl Norm<'_> {
     /// Runs the backward pass. The norm must have the settings and parameters of the forward pass.
     pub fn backward(&self, engine: &mut Engine, call: Backward<'_>) -> Result<()> {
         let Backward { mut tensors, gradients, saved } = call;
+        let origin = self.check_record(&mut tensors, saved)?;
+        self.run_backward(engine, tensors, gradients, &saved.moments, origin)
+    }
+
+    /// Also leaves in `tensors` the residual or the signs, whichever the pass reads.
+    pub(super) fn check_record<'b>(
+        &self,
+        tensors: &mut BackwardTensors<'b>,
+        saved: &'b Saved,
+    ) -> Result<Origin> {
         ensure!(saved.call.is_some(), "saved", "the record of a forward pass", "an empty one");
         let SavedCall { identity: found, origin, residual } = saved.call.expect("checked above");
         let expected = self.identity(tensors.x.dtype());
@@ -94,7 +104,7 @@ impl Norm<'_> {
         } else if residual {
             ensure!(supplied, "residual", "the forward pass's, which {activation:?} needs", "none");
         }
-        self.run_backward(engine, tensors, gradients, &saved.moments, origin)
+        Ok(origin)
     }
 
     pub(super) fn run_backward(
@@ -114,11 +124,18 @@ impl Norm<'_> {
             Origin::Nowhere => Normalizer::Nothing,
             _ => Normalizer::Moments(moments),
         };
-        let frozen = matches!(origin, Origin::Constants | Origin::Nowhere);
-        engine.backward(&self.problem_for(origin), tensors, gradients, normalizer, frozen)
+        let flow = match origin {
+            Origin::Constants | Origin::Nowhere => Flow::Frozen,
+            Origin::Input | Origin::Measured => Flow::Own,
+        };
+        engine.backward(&self.problem_for(origin), tensors, gradients, normalizer, flow)
     }
 
-    fn check_backward(&self, tensors: &BackwardTensors, gradients: &Gradients) -> Result<()> {
+    pub(super) fn check_backward(
+        &self,
+        tensors: &BackwardTensors,
+        gradients: &Gradients,
+    ) -> Result<()> {
         let view = &self.problem.view;
         for (name, tensor) in [
             ("x", Some(tensors.x)),

@@ -29,17 +29,17 @@ use crate::problem::{DType, Input, Output, Problem, Result, ensure, try_resize};
 #[must_use]
 pub struct Forward<'a> {
     /// None when the output replaces the input.
-    x: Option<Input<'a>>,
-    y: Output<'a>,
-    residual: Option<Input<'a>>,
-    source: Source<'a>,
-    running: Option<Running<'a>>,
-    increment: Option<&'a mut Summary>,
-    saved: Option<&'a mut Saved>,
+    pub(super) x: Option<Input<'a>>,
+    pub(super) y: Output<'a>,
+    pub(super) residual: Option<Input<'a>>,
+    pub(super) source: Source<'a>,
+    pub(super) running: Option<Running<'a>>,
+    pub(super) increment: Option<&'a mut Summary>,
+    pub(super) saved: Option<&'a mut Saved>,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Source<'a> {
+pub(super) enum Source<'a> {
     Input,
     Measured(&'a [Moments]),
     Given { mean: Input<'a>, variance: Input<'a> },
@@ -122,7 +122,7 @@ impl<'a> Norm<'a> {
         outcome
     }
 
-    fn check_forward(&self, call: &Forward<'_>) -> Result<Origin> {
+    pub(super) fn check_forward(&self, call: &Forward<'_>) -> Result<Origin> {
         use Family::{Batch, Data, Folded, Group, Instance, Layer};
         let (view, y) = (&self.problem.view, call.y.as_input());
         let x = call.x.unwrap_or(y);

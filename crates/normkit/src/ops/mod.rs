@@ -3,13 +3,16 @@
 #[cfg(feature = "ndarray")]
 mod arrays;
 mod backward;
+mod collective;
 mod fold;
 mod forward;
 mod norm;
 mod saved;
 mod stages;
+mod synchronized;
 
 pub use backward::Backward;
+pub use collective::{Collective, ReplicaGroup};
 pub use fold::{Folding, WeightLayout, fold_into_weights};
 pub use forward::Forward;
 pub use norm::Norm;

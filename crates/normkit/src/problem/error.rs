@@ -24,6 +24,9 @@ pub enum Error {
     /// The request is sound, but this machine cannot serve it.
     #[error("{0} is not supported on this machine")]
     Unsupported(String),
+    /// The caller's [`Collective`](crate::Collective) failed, for this reason.
+    #[error("the collective failed: {0}")]
+    Collective(String),
     /// Memory for statistics, scratch or an output could not be had.
     #[error("cannot allocate {bytes} bytes")]
     OutOfMemory {

@@ -19,4 +19,5 @@ mod noise;
 mod properties;
 mod running;
 mod stages;
+mod synchronized;
 mod threads;

@@ -19,7 +19,7 @@ use crate::math::Estimator;
 use crate::problem::{Activation, DType, Input, Output, Problem, Result};
 
 /// Tensors that have been checked against the problem.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct BackwardTensors<'a> {
     pub x: Input<'a>,
     pub dy: Input<'a>,
@@ -36,6 +36,19 @@ pub(crate) struct Gradients<'a> {
     pub dweight: Option<Output<'a>>,
     pub dbias: Option<Output<'a>>,
     pub dslopes: Option<Output<'a>>,
+}
+
+/// How the input's gradient flows through the statistics. Sums that cross shards are BatchNorm's,
+/// as `[sum, channel]`, with the weights applied.
+pub(crate) enum Flow<'a> {
+    /// It does not.
+    Frozen,
+    /// By this input's sums.
+    Own,
+    /// By sums over more shards. This shard's go here, and `dx` must wait.
+    Reported(&'a mut [f64]),
+    /// By these sums over all shards.
+    Given(&'a [f64]),
 }
 
 impl Gradients<'_> {
@@ -74,16 +87,18 @@ impl Gradients<'_> {
 }
 
 impl Engine {
-    /// With `frozen`, no gradient flows through the statistics.
     pub(crate) fn backward(
         &mut self,
         problem: &Problem,
         tensors: BackwardTensors,
         mut gradients: Gradients,
         normalizer: Normalizer,
-        frozen: bool,
+        flow: Flow,
     ) -> Result<()> {
         if problem.view.elements() == 0 {
+            if let Flow::Reported(sums) = flow {
+                sums.fill(0.0);
+            }
             let Gradients { dweight, dbias, dslopes, .. } = &mut gradients;
             [dweight, dbias, dslopes]
                 .into_iter()
@@ -94,9 +109,9 @@ impl Engine {
         let machine = Machine { level: self.level, executor: &*self.executor };
         match tensors.x.dtype() {
             DType::F64 => {
-                self.double.backward(machine, problem, tensors, gradients, normalizer, frozen)
+                self.double.backward(machine, problem, tensors, gradients, normalizer, flow)
             }
-            _ => self.single.backward(machine, problem, tensors, gradients, normalizer, frozen),
+            _ => self.single.backward(machine, problem, tensors, gradients, normalizer, flow),
         }
     }
 }
@@ -109,11 +124,19 @@ impl<F: Real> Scratch<F> {
         tensors: BackwardTensors,
         mut gradients: Gradients,
         normalizer: Normalizer,
-        frozen: bool,
+        flow: Flow,
     ) -> Result<()> {
-        let (view, dtype, kept) = (&problem.view, tensors.x.dtype(), gradients.parameter_sums());
+        let (view, dtype) = (&problem.view, tensors.x.dtype());
+        let (frozen, reported, given) = match flow {
+            Flow::Frozen => (true, None, None),
+            Flow::Own => (false, None, None),
+            Flow::Reported(sums) => (false, Some(sums), None),
+            Flow::Given(sums) => (false, None, Some(sums)),
+        };
+        let kept = gradients.parameter_sums().max(if reported.is_some() { 2 } else { 0 });
+        let flows = gradients.dx.is_some() && !frozen;
         let sweeps = match (kept > 0, gradients.dx.is_some() || gradients.dresidual.is_some()) {
-            _ if gradients.dx.is_some() && !frozen => Sweeps::ReduceThenApply,
+            _ if flows && given.is_none() => Sweeps::ReduceThenApply,
             (true, true) => Sweeps::SideBySide,
             (true, false) => Sweeps::Reduce,
             (false, true) => Sweeps::Apply,
@@ -152,13 +175,23 @@ impl<F: Real> Scratch<F> {
             frozen,
         };
         let slope_needs_x = problem.activation != Activation::Identity && tensors.signs.is_none();
-        let applies_to_x = slope_needs_x || sweeps == Sweeps::ReduceThenApply;
-        let pass =
-            BackwardPass { tiler, normalizer, kept, applies_to_x, sums: SharedSlice::new(sums) };
+        let applies_to_x = slope_needs_x || flows;
+        let pass = BackwardPass {
+            tiler,
+            normalizer,
+            given,
+            kept,
+            applies_to_x,
+            sums: SharedSlice::new(sums),
+        };
         self.team.run(machine, schedule, sweeps, &pass);
 
         if kept > 0 {
             super::pattern::add_repeats(sums, chunk_len);
+            let weighted = sums.iter().zip(parameters.weight.iter().cycle());
+            for (slot, (sum, weight)) in reported.into_iter().flatten().zip(weighted) {
+                *slot = weight.to_f64() * sum;
+            }
             gradients.write_parameters(problem, sums);
         }
         Ok(())
@@ -168,6 +201,7 @@ impl<F: Real> Scratch<F> {
 struct BackwardPass<'a, F> {
     tiler: Tiler<'a, F>,
     normalizer: Normalizer<'a>,
+    given: Option<&'a [f64]>,
     /// The sums kept for each parameter.
     kept: usize,
     /// Whether the second sweep needs `x`.
@@ -196,6 +230,48 @@ impl<F: Real> BackwardPass<'_, F> {
     fn sums_columns(&self) -> bool {
         self.tiler.schedule.walk == Walk::Rows
     }
+
+    /// Turns each channel's weighted sums, in `tables.totals`, into the coefficients of `dx`.
+    fn load_flow(&self, tables: &mut Tables<F>, unit: &Unit) {
+        let Normalizer::Moments(moments) = self.normalizer else { return };
+        let (pattern, problem) = (self.tiler.pattern(unit), self.tiler.problem);
+        let [plain, weighted, _] = tables.totals.split();
+        pattern.gather_groups(plain);
+        pattern.gather_groups(weighted);
+
+        let [channel_scales, shifts, scales, tilts, lifts] = tables.coefficients.pick([
+            Table::ChannelScale,
+            Table::Shift,
+            Table::Scale,
+            Table::Tilt,
+            Table::Lift,
+        ]);
+        let (centred, estimator) = (problem.remove_mean, problem.estimator());
+        let groups = moments[unit.statistics.clone()].iter().zip(plain.iter().zip(&*weighted));
+        for ((tilt, lift), (moments, (plain, weighted))) in
+            tilts.iter_mut().zip(&mut *lifts).zip(groups)
+        {
+            *tilt = F::from_f64(-weighted / moments.divisor(estimator));
+            *lift = F::from_f64(if centred {
+                -plain / moments.divisor(Estimator::Biased)
+            } else {
+                0.0
+            });
+        }
+        pattern.groups_to_channels(tilts);
+        pattern.groups_to_channels(lifts);
+        // Outside the rows walk the kernel has `x - mean`, not `xh`.
+        if !self.sums_columns() {
+            let statistics = channel_scales[..pattern.channels].iter().zip(&*shifts);
+            for ((tilt, lift), (&scale, &shift)) in
+                tilts.iter_mut().zip(&mut *lifts).zip(statistics)
+            {
+                (*tilt, *lift) = (*tilt * scale, *tilt * shift + *lift);
+            }
+            scales[..pattern.channels].copy_from_slice(&channel_scales[..pattern.channels]);
+            [scales, tilts, lifts].into_iter().for_each(|table| pattern.spread_channels(table));
+        }
+    }
 }
 
 impl<F: Real> Pass<F> for BackwardPass<'_, F> {
@@ -211,6 +287,13 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
 
     fn begin(&self, tables: &mut Tables<F>, unit: &Unit) {
         self.tiler.load_known(tables, unit, self.normalizer);
+        if let Some(given) = self.given {
+            let given = given.chunks(self.tiler.problem.view.parameters());
+            for (table, sums) in tables.totals.split().into_iter().zip(given) {
+                table[..unit.channels.len()].copy_from_slice(&sums[unit.channels.clone()]);
+            }
+            self.load_flow(tables, unit);
+        }
     }
 
     fn reduce(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, partials: &mut [Partial]) {
@@ -247,54 +330,18 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
     }
 
     fn complete(&self, tables: &mut Tables<F>, unit: &Unit, totals: &[Partial]) {
-        let Normalizer::Moments(moments) = self.normalizer else { return };
-        let (pattern, problem) = (self.tiler.pattern(unit), self.tiler.problem);
         let [plain, weighted, _] = tables.totals.split();
-        // The rows walk has applied its weights already, and its kernel has `xh`, not `x - mean`.
-        let folded = !self.sums_columns();
         for ((plain, weighted), total) in plain.iter_mut().zip(&mut *weighted).zip(totals) {
             (*plain, *weighted) = (total[0], total[1]);
         }
-        if folded {
+        // The rows walk has applied its weights already.
+        if !self.sums_columns() {
             let weights = &self.tiler.parameters.weight[unit.channels.clone()];
             for ((plain, weighted), weight) in plain.iter_mut().zip(&mut *weighted).zip(weights) {
                 (*plain, *weighted) = (*plain * weight.to_f64(), *weighted * weight.to_f64());
             }
         }
-        pattern.gather_groups(plain);
-        pattern.gather_groups(weighted);
-
-        let [channel_scales, shifts, scales, tilts, lifts] = tables.coefficients.pick([
-            Table::ChannelScale,
-            Table::Shift,
-            Table::Scale,
-            Table::Tilt,
-            Table::Lift,
-        ]);
-        let (centred, estimator) = (problem.remove_mean, problem.estimator());
-        let groups = moments[unit.statistics.clone()].iter().zip(plain.iter().zip(&*weighted));
-        for ((tilt, lift), (moments, (plain, weighted))) in
-            tilts.iter_mut().zip(&mut *lifts).zip(groups)
-        {
-            *tilt = F::from_f64(-weighted / moments.divisor(estimator));
-            *lift = F::from_f64(if centred {
-                -plain / moments.divisor(Estimator::Biased)
-            } else {
-                0.0
-            });
-        }
-        pattern.groups_to_channels(tilts);
-        pattern.groups_to_channels(lifts);
-        if folded {
-            let statistics = channel_scales[..pattern.channels].iter().zip(&*shifts);
-            for ((tilt, lift), (&scale, &shift)) in
-                tilts.iter_mut().zip(&mut *lifts).zip(statistics)
-            {
-                (*tilt, *lift) = (*tilt * scale, *tilt * shift + *lift);
-            }
-            scales[..pattern.channels].copy_from_slice(&channel_scales[..pattern.channels]);
-            [scales, tilts, lifts].into_iter().for_each(|table| pattern.spread_channels(table));
-        }
+        self.load_flow(tables, unit);
     }
 
     fn apply(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, cached: bool) {

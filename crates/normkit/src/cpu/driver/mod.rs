@@ -12,7 +12,7 @@ mod stores;
 mod tables;
 mod tiles;
 
-pub(crate) use backward::{BackwardTensors, Gradients};
+pub(crate) use backward::{BackwardTensors, Flow, Gradients};
 pub(crate) use bits::Signs;
 pub(crate) use forward::ForwardTensors;
 pub(super) use scratch::Scratch;
