@@ -58,6 +58,8 @@ class Call(NamedTuple):
     per_step: bool = False
     noise: tuple[float, int] | None = None
     """The strength and the seed."""
+    exchange: Any = None
+    """The way to the other ranks, where BatchNorm takes its statistics over theirs too."""
 
 
 # A `Call`, or a plain tuple of its first fields, which is ten times quicker to make.

@@ -6,6 +6,7 @@ use crate::arrangement::Arrangement;
 use crate::array::{Host, Object};
 use crate::buffer::{Buffer, Target};
 use crate::call::{Call, Field};
+use crate::collective::Exchange;
 use crate::error::Result;
 use crate::plan::{Parameters, Record};
 use crate::threads::with_engine;
@@ -22,6 +23,7 @@ pub fn backward<'py, H: Host<'py>>(
     dy: &Object<'py>,
     wanted: Each<bool>,
     out: &Object<'py>,
+    exchange: Option<&Exchange>,
 ) -> Result<Each<Option<Object<'py>>>> {
     let form = &plan.form;
     let tensor = |array| Buffer::tensor(host, array, form);
@@ -61,7 +63,13 @@ pub fn backward<'py, H: Host<'py>>(
             pass = request(pass, target.output()?);
         }
     }
-    with_engine(out.py(), H::ENGINE, x.array.len(), |engine| norm.backward(engine, pass))?;
+    let (py, elements) = (out.py(), x.array.len());
+    match exchange {
+        None => with_engine(py, H::ENGINE, elements, |engine| norm.backward(engine, pass))?,
+        Some(exchange) => exchange.serve(|link| {
+            with_engine(py, H::ENGINE, elements, |engine| norm.backward_across(engine, pass, link))
+        })?,
+    }
 
     let [dx, dweight, dbias, dresidual, dslopes] =
         targets.map(|target| target.map(|target| target.finish(host)).transpose());

@@ -32,6 +32,7 @@ pub enum Field {
     Increment,
     PerStep,
     Noise,
+    Exchange,
 }
 
 pub struct Call<'a, 'py> {

@@ -47,9 +47,18 @@ pub fn forward<'py, H: Host<'py>>(
         pass = pass.save(saved);
     }
     let pass = state.join(pass)?;
-    with_engine(call.py(), H::ENGINE, elements, |engine| norm.forward(engine, pass))?;
+    let empty = if let Some(exchange) = &plan.exchange {
+        0 == exchange.serve(|link| {
+            with_engine(call.py(), H::ENGINE, elements, |engine| {
+                norm.forward_across(engine, pass, link)
+            })
+        })?
+    } else {
+        with_engine(call.py(), H::ENGINE, elements, |engine| norm.forward(engine, pass))?;
+        elements == 0 || plan.masks_all()
+    };
 
-    state.finish(host, elements == 0 || plan.masks_all())?;
+    state.finish(host, empty)?;
     drop(norm);
     Ok((y.finish(host)?, saved.map(|saved| Record { plan, saved })))
 }

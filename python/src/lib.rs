@@ -6,6 +6,7 @@ mod array;
 mod backward;
 mod buffer;
 mod call;
+mod collective;
 mod error;
 mod fold;
 mod forward;

@@ -138,7 +138,7 @@ pub fn numpy_backward<'py>(
     wanted: Each<bool>,
     out: &Object<'py>,
 ) -> PyResult<Option<Each<Option<Object<'py>>>>> {
-    to_python(backward(&NumPy, record, &Call::new(arrays), dy, wanted, out))
+    to_python(backward(&NumPy, record, &Call::new(arrays), dy, wanted, out, None))
 }
 
 #[pyfunction]

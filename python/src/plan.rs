@@ -8,6 +8,7 @@ use crate::arrangement::Arrangement;
 use crate::array::{Array, Host, Object, Scalar, Shape};
 use crate::buffer::Buffer;
 use crate::call::{Call, Field, count, extract};
+use crate::collective::Exchange;
 use crate::error::{Result, bad_value};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,6 +35,8 @@ pub struct Plan {
     pub kind: Kind,
     pub form: Arrangement,
     pub activation: Activation,
+    /// The other ranks, if the batch is shared with any.
+    pub exchange: Option<Exchange>,
     eps: f64,
     noise: Option<(f64, u64)>,
     /// The values, and their shape in memory order.
@@ -115,6 +118,7 @@ impl Plan {
             kind,
             form,
             activation: read_activation(&call.get(Field::Activation))?,
+            exchange: Exchange::read(&call.get(Field::Exchange))?,
             eps,
             noise: extract("noise", "a number and a seed from 0 up", &call.get(Field::Noise))?,
             mask,

@@ -196,18 +196,13 @@ def test_empty_inputs_give_empty_outputs(shape, route):
 
 
 class TestCodeThatLooksForNorms:
-    def test_sync_conversion_refuses_to_drop_an_activation(self):
-        model = nn.Sequential(nt.BatchNorm2d(3, activation="relu"))
-        with pytest.raises(RuntimeError, match="would drop the activation"):
+    @pytest.mark.parametrize("activation", ["relu", None])
+    @pytest.mark.parametrize("layer", [nt.BatchNorm2d, nt.SyncBatchNorm])
+    def test_sync_conversion_names_the_converter_that_keeps_fusions(self, layer, activation):
+        model = nn.Sequential(layer(3, activation=activation))
+        with pytest.raises(RuntimeError, match=r"normkit\.torch\.convert"):
             nn.SyncBatchNorm.convert_sync_batchnorm(model)
-        assert isinstance(model[0], nt.BatchNorm2d)
-
-    def test_sync_conversion_of_a_plain_layer_refuses_a_residual(self):
-        layer, x = nt.BatchNorm2d(3).eval(), torch.randn(2, 3, 2, 2)
-        converted = nn.SyncBatchNorm.convert_sync_batchnorm(layer)
-        assert_close(converted(x), layer(x))
-        with pytest.raises(TypeError, match="residual"):
-            converted(x, residual=x)
+        assert type(model[0]) is layer
 
     def test_fusion_refuses_to_drop_an_activation(self):
         norm = nt.BatchNorm2d(3, activation=nn.ReLU()).eval()

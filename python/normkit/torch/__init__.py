@@ -20,6 +20,7 @@ from normkit.torch._layers import (
     RMSNorm,
 )
 from normkit.torch._sparse import BatchNormLeakyReLU, BatchNormReLU, SparseBatchNorm
+from normkit.torch._sync import SyncBatchNorm
 
 __all__ = [
     "BatchNorm1d",
@@ -36,6 +37,7 @@ __all__ = [
     "RMSNorm",
     "Report",
     "SparseBatchNorm",
+    "SyncBatchNorm",
     "convert",
     "fold",
     "functional",

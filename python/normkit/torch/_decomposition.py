@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from normkit._call import Call
 from normkit.torch._checks import check, normalized_shape
+from normkit.torch._exchange import WhitenAcross
 
 _ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "relu": lambda z, _: F.relu(z),
@@ -177,15 +178,34 @@ def _whiten_channels(call: Call, x: Tensor, live: Tensor | None) -> Tensor:
         return _whiten_by(x, call.running_mean, torch.rsqrt(variance + call.eps))
 
     pool = _Pooling(call, live)
-    pivot = pool.mean(x.detach())
-    x = _keep(live, x - pool.spread(pivot))
-    shift = pool.mean(x)
-    x = _keep(live, x - pool.spread(shift))
-    variance = pool.mean(x.square())
+    if call.exchange is not None:
+        return _whiten_across(call, pool, x, live)
+    x, pivot, shift, variance = _centre(pool, x, live)
     if call.running_mean is not None:
         _track(call, pool.count, (pivot + shift).detach(), variance.detach())
     variance = torch.where(pool.count > 0, variance, 1.0)
     return x * pool.spread(_inverse_deviation(variance, call.eps))
+
+
+def _centre(pool: _Pooling, x: Tensor, live: Tensor | None) -> tuple[Tensor, ...]:
+    """`x` less its mean, that mean as a high and a low part, and the variance."""
+    pivot = pool.mean(x.detach())
+    x = _keep(live, x - pool.spread(pivot))
+    shift = pool.mean(x)
+    x = _keep(live, x - pool.spread(shift))
+    return x, pivot, shift, pool.mean(x.square())
+
+
+def _whiten_across(call: Call, pool: _Pooling, x: Tensor, live: Tensor | None) -> Tensor:
+    ours = _centre(pool, x.detach(), live)[1:]
+    count, high, low, variance = call.exchange.merge(pool.count, *ours)
+    if call.running_mean is not None:
+        _track(call, count, high + low, variance)
+    scale = _inverse_deviation(torch.where(count > 0, variance, 1.0).to(x.dtype), call.eps)
+    pivot = high.to(x.dtype)
+    centred = _keep(live, x - pivot - (high - pivot + low).to(x.dtype))
+    whitened: Tensor = WhitenAcross.apply(centred, scale, count, call.exchange, *call[1:5])[0]
+    return whitened
 
 
 def _whiten_by(x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:

@@ -22,13 +22,12 @@ _REBUILDERS = frozenset(
     {
         "convert_frozen_batchnorm",
         "convert_splitbn_model",
-        "convert_sync_batchnorm",
-        "convert_syncbn_model",
         "freeze_batch_norm_2d",
         "fuse_conv_bn_eval",
         "fuse_linear_bn_eval",
     }
 )
+_SYNCHRONIZERS = frozenset({"convert_sync_batchnorm", "convert_syncbn_model"})
 
 
 class _FusedBatchNorm(FusedNorm, _BatchNorm):
@@ -92,6 +91,11 @@ class _FusedBatchNorm(FusedNorm, _BatchNorm):
         # Such functions offer no hook, but each reads the running variance.
         if name == "running_var":
             caller = sys._getframe(1).f_code.co_name
+            if caller in _SYNCHRONIZERS:
+                raise RuntimeError(
+                    f"{caller} would drop the activation, residual and mask that this layer fuses:"
+                    " use normkit.torch.convert(model, sync=True)"
+                )
             if caller in _REBUILDERS and resolve(self.activation)[0] is not None:
                 raise RuntimeError(
                     f"{caller} would drop the activation fused into this normkit layer: set its"

@@ -38,6 +38,9 @@ impl Torch {
             let dtype = intern!(py, "dtype");
             decline_if(!x.getattr(dtype)?.is(residual.getattr(dtype)?))?;
         }
+        // Only the CPU engine can pause for the other ranks.
+        let shared = !call.get(Field::Exchange).is_none();
+        decline_if(shared && !x.getattr(intern!(py, "is_cpu"))?.is_truthy()?)?;
         let tracks = !call.get(Field::RunningMean).is_none() && call.flag(Field::Training)?;
         decline_if(tracks && self.graph_task.bind(py).call0()?.extract::<i64>()? != -1)
     }
@@ -102,7 +105,7 @@ pub fn torch_forward<'py>(call: &Bound<'py, PyTuple>) -> PyResult<Option<Object<
 }
 
 /// Returns the gradients, or `None` to decline. With `constant`, the caller takes them as constants,
-/// which nothing need see computed.
+/// which nothing need see computed, and no other rank takes part.
 #[pyfunction]
 #[pyo3(signature = (record, tensors, dy, wanted, constant = false))]
 pub fn torch_backward<'py>(
@@ -119,7 +122,8 @@ pub fn torch_backward<'py>(
             torch.require_eager(py)?;
             decline_if(torch.is_grad_enabled.bind(py).call0()?.is_truthy()?)?;
         }
-        backward(torch, record, &Call::new(tensors), dy, wanted, &no_out)
+        let exchange = record.plan.exchange.as_ref().filter(|_| !constant);
+        backward(torch, record, &Call::new(tensors), dy, wanted, &no_out, exchange)
     };
     to_python(run())
 }

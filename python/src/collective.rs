@@ -1,0 +1,70 @@
+//! The `Exchange` of `normkit/torch/_exchange.py`, as the engine's collective.
+
+use normkit::{Collective, Error};
+use numpy::{PyArray1, PyReadonlyArray2};
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use crate::array::Object;
+use crate::error::Result;
+
+pub struct Exchange {
+    object: Py<PyAny>,
+    ranks: usize,
+}
+
+/// An exchange in use, with the exception that it raised, if any.
+pub struct Link<'a> {
+    exchange: &'a Exchange,
+    raised: Option<PyErr>,
+}
+
+impl Exchange {
+    pub fn read(object: &Object) -> Result<Option<Self>> {
+        if object.is_none() {
+            return Ok(None);
+        }
+        let ranks = object.getattr(intern!(object.py(), "ranks"))?.extract()?;
+        Ok(Some(Self { object: object.clone().unbind(), ranks }))
+    }
+
+    /// Runs a pass. If the collective fails, its own exception is the one raised.
+    pub fn serve<T>(&self, pass: impl FnOnce(&mut Link) -> normkit::Result<T>) -> Result<T> {
+        let mut link = Link { exchange: self, raised: None };
+        pass(&mut link).map_err(|error| link.raised.map_or_else(|| error.into(), Into::into))
+    }
+}
+
+impl Link<'_> {
+    fn call(&mut self, method: &str, part: &[f64], len: usize) -> normkit::Result<Vec<f64>> {
+        let reply = Python::attach(|py| -> PyResult<Vec<f64>> {
+            let part = PyArray1::from_slice(py, part);
+            let reply = self.exchange.object.bind(py).call_method1(method, (part,))?;
+            Ok(reply.extract::<PyReadonlyArray2<f64>>()?.as_array().iter().copied().collect())
+        });
+        match reply {
+            Ok(reply) if reply.len() == len => return Ok(reply),
+            Ok(_) => {}
+            Err(error) => self.raised = Some(error),
+        }
+        Err(Error::Collective(format!("{method} did not return {len} values")))
+    }
+}
+
+impl Collective for Link<'_> {
+    fn ranks(&self) -> usize {
+        self.exchange.ranks
+    }
+
+    fn all_gather(&mut self, part: &[f64], gathered: &mut [f64]) -> normkit::Result<()> {
+        let reply = self.call("gather_array", part, gathered.len())?;
+        gathered.copy_from_slice(&reply);
+        Ok(())
+    }
+
+    fn all_sum(&mut self, values: &mut [f64]) -> normkit::Result<()> {
+        let reply = self.call("sum_array", values, values.len())?;
+        values.copy_from_slice(&reply);
+        Ok(())
+    }
+}
