@@ -44,6 +44,7 @@
 //! A bad call returns an [`Error`] and changes nothing. On one machine a call gives the same bits
 //! on every run, for any number of threads.
 
+pub mod backend;
 mod cpu;
 mod layers;
 mod math;

@@ -9,8 +9,8 @@ mod summary;
 pub use cost::{Cost, Costs};
 pub use moments::Moments;
 pub use running::{Estimator, Momentum, Preset};
-pub use summary::Summary;
+pub use summary::{Counting, Summary};
 
 pub(crate) use noise::Noise;
 pub(crate) use running::Running;
-pub(crate) use summary::Counting;
+pub(crate) use summary::check_decay;

@@ -19,7 +19,7 @@ pub enum Momentum {
 
 impl Momentum {
     /// The weights of the running value and of the batch's.
-    fn weights(self) -> (f64, f64) {
+    pub(crate) fn weights(self) -> (f64, f64) {
         let new = match self {
             Self::Old(old) => return (old, 1.0 - old),
             Self::New(new) => new,

@@ -31,10 +31,18 @@ pub struct Summary<S = Vec<f64>> {
 
 /// How a batch becomes an increment.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Counting {
+pub enum Counting {
+    /// Each row counts as one.
     Rows,
+    /// The batch counts as one.
     Steps,
+    /// Likewise, over each slot's live rows.
     Slots,
+}
+
+pub(crate) fn check_decay(decay: f64) -> Result<f64> {
+    ensure!((0.0..=1.0).contains(&decay), "decay", "0 to 1", "{decay}");
+    Ok(decay)
 }
 
 impl Summary {
@@ -144,7 +152,7 @@ impl<S: AsRef<[f64]>> Summary<S> {
 impl<S: AsRef<[f64]> + AsMut<[f64]>> Summary<S> {
     /// `self = decay * self + increment`, but for the columns where that is not finite.
     pub fn absorb(&mut self, increment: &Summary<impl AsRef<[f64]>>, decay: f64) -> Result<()> {
-        ensure!((0.0..=1.0).contains(&decay), "decay", "0 to 1", "{decay}");
+        check_decay(decay)?;
         self.combine(increment, |old, new| {
             let next = [0, 1, 2].map(|part| decay * old[part] + new[part]);
             // Without history, an empty batch would leave a summary that no later call accepts.

@@ -80,6 +80,7 @@ impl Norm<'_> {
     /// Runs the backward pass. The norm must have the settings and parameters of the forward pass.
     pub fn backward(&self, engine: &mut Engine, call: Backward<'_>) -> Result<()> {
         let Backward { mut tensors, gradients, saved } = call;
+        ensure!(saved.device.is_none(), "saved", "the record of a pass on the CPU", "a GPU's");
         let origin = self.check_record(&mut tensors, saved)?;
         self.run_backward(engine, tensors, gradients, &saved.moments, origin)
     }

@@ -123,7 +123,7 @@ impl<'a> Norm<'a> {
     }
 
     pub(super) fn check_forward(&self, call: &Forward<'_>) -> Result<Origin> {
-        use Family::{Batch, Data, Folded, Group, Instance, Layer};
+        use Family::{Batch, Data, Folded, Instance};
         let (view, y) = (&self.problem.view, call.y.as_input());
         let x = call.x.unwrap_or(y);
         self.problem.check()?;
@@ -140,8 +140,7 @@ impl<'a> Norm<'a> {
                 Origin::Input
             }
             Source::Measured(moments) => {
-                self.require("moments", &[Batch, Group, Instance, Layer])?;
-                self.check_moments(moments)?;
+                self.check_stage(moments)?;
                 Origin::Measured
             }
             Source::Given { mean, variance } => {
@@ -182,7 +181,10 @@ impl<'a> Norm<'a> {
         }
         // From here on only memory can run out, which leaves the record empty.
         let (moments, signs, record) = match call.saved.as_deref_mut() {
-            Some(Saved { moments, signs, call }) => (moments, Some(signs), call),
+            Some(Saved { moments, signs, call, device }) => {
+                *device = None;
+                (moments, Some(signs), call)
+            }
             None => (spare, None, &mut None),
         };
         *record = None;
@@ -251,7 +253,7 @@ impl<'a> Norm<'a> {
         Ok(())
     }
 
-    fn counting(&self) -> Counting {
+    pub(super) fn counting(&self) -> Counting {
         match (self.problem.slot_dim, self.per_step) {
             (Some(_), _) => Counting::Slots,
             (None, true) => Counting::Steps,

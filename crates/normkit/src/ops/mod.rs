@@ -4,6 +4,7 @@
 mod arrays;
 mod backward;
 mod collective;
+pub(crate) mod device;
 mod fold;
 mod forward;
 mod norm;
@@ -20,3 +21,4 @@ pub use saved::Saved;
 pub use stages::update;
 
 use norm::Family;
+use saved::Origin;

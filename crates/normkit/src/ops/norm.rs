@@ -2,7 +2,7 @@
 
 use crate::math::{Costs, Noise, Preset};
 use crate::problem::{
-    Activation, DType, Input, Layout, Mask, Problem, Result, Shape, View, ensure,
+    Activation, DType, Input, Layout, Mask, Problem, Result, Shape, View, checked_product, ensure,
 };
 
 /// Which norm a [`Norm`] is, for the options that only some of them have.
@@ -70,8 +70,8 @@ impl<'a> Norm<'a> {
     ) -> Result<Self> {
         let (scale, offset, view) =
             (scale.into(), offset.into(), View::across_batch(shape, layout)?);
-        scale.check_vector("scale", view.parameters())?;
-        offset.check_vector("offset", view.parameters())?;
+        scale.anywhere().check_vector("scale", view.parameters())?;
+        offset.anywhere().check_vector("offset", view.parameters())?;
         Ok(Self::new(Family::Folded, shape, layout, view).weight(scale).bias(offset))
     }
 
@@ -175,10 +175,13 @@ impl<'a> Norm<'a> {
     /// # Ok::<(), normkit::Error>(())
     /// ```
     pub fn mask(mut self, values: &'a [bool], shape: &[usize]) -> Result<Self> {
-        self.require("mask", &[Family::Batch, Family::Folded, Family::Group, Family::Instance])?;
-        let channel_axis = self.layout.channel_axis(&self.shape)?;
-        self.problem.mask = Some(Mask::new(values, shape, &self.shape, channel_axis)?);
+        self.problem.mask = Some(self.mask_outline(values.len(), shape)?.holding(values));
         Ok(self)
+    }
+
+    pub(super) fn mask_outline(&self, len: usize, shape: &[usize]) -> Result<Mask<'a>> {
+        self.require("mask", &[Family::Batch, Family::Folded, Family::Group, Family::Instance])?;
+        Mask::outline(len, shape, &self.shape, self.layout.channel_axis(&self.shape)?)
     }
 
     /// Takes a `[rows, channels]` input as packed samples, sample `i` being the rows
@@ -194,10 +197,19 @@ impl<'a> Norm<'a> {
     /// # Ok::<(), normkit::Error>(())
     /// ```
     pub fn offsets(mut self, offsets: &'a [usize]) -> Result<Self> {
+        self.problem.view = self.view_for_offsets(offsets.len())?.packed(offsets)?;
+        Ok(self)
+    }
+
+    /// The view with as many samples as `len` offsets mark.
+    pub(super) fn view_for_offsets(&self, len: usize) -> Result<View<'a>> {
         self.require("offsets", &[Family::Group, Family::Instance])?;
         self.require_matrix("offsets")?;
-        self.problem.view = self.problem.view.packed(offsets)?;
-        Ok(self)
+        ensure!(len > 0, "offsets", "one more entry than samples", "none");
+        let mut view = self.problem.view;
+        view.axes.samples = len - 1;
+        checked_product(&[view.axes.samples, view.axes.channels])?;
+        Ok(view)
     }
 
     /// Divides DataNorm's columns into blocks of `slot_dim`. In each row, a block whose first value

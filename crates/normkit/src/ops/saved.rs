@@ -1,5 +1,8 @@
 //! What a forward pass leaves for its backward pass.
 
+use std::sync::Arc;
+
+use crate::backend::Owner;
 use crate::cpu::Signs;
 use crate::math::Moments;
 use crate::problem::{Activation, Axes, DType};
@@ -12,6 +15,8 @@ pub struct Saved {
     pub(super) moments: Vec<Moments>,
     pub(super) signs: Signs,
     pub(super) call: Option<SavedCall>,
+    /// What a pass on a device keeps instead of moments and signs.
+    pub(crate) device: Option<Arc<Owner>>,
 }
 
 /// The facts about the forward pass that decide what the backward pass does.

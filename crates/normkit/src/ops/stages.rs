@@ -6,7 +6,8 @@ use crate::cpu::{BackwardTensors, Engine, ForwardTensors, Gradients, Normalizer}
 use crate::math::Moments;
 use crate::problem::{Input, Output, Problem, Result};
 
-const MEASURING: [Family; 4] = [Family::Batch, Family::Group, Family::Instance, Family::Layer];
+pub(super) const MEASURING: [Family; 4] =
+    [Family::Batch, Family::Group, Family::Instance, Family::Layer];
 
 /// The stages. Together they equal [`forward`](Self::forward) and [`backward`](Self::backward)
 /// without a residual, which are faster because they finish each group while it is in cache.
@@ -106,7 +107,7 @@ impl Norm<'_> {
         self.run_backward(engine, tensors, gradients, moments, Origin::Measured)
     }
 
-    fn check_stage(&self, moments: &[Moments]) -> Result<()> {
+    pub(super) fn check_stage(&self, moments: &[Moments]) -> Result<()> {
         self.require("moments", &MEASURING)?;
         self.check_moments(moments)
     }

@@ -7,6 +7,7 @@ use std::slice;
 
 use super::element::{BLOCK, Sealed};
 use super::{DType, Element, Result, View, ensure, with_element};
+use crate::backend::Owner;
 
 /// Values that a call reads: a tensor, or a vector of parameters.
 ///
@@ -28,9 +29,11 @@ pub struct Input<'a> {
     start: *const u8,
     len: usize,
     dtype: DType,
-    row_stride: Option<usize>,
+    pub(crate) row_stride: Option<usize>,
     /// Set when the gaps are not ours, so that neither the stride nor the rows' length may change.
     row_len: Option<usize>,
+    /// Set when the memory is a device's, and `start` means something only to that device.
+    pub(crate) owner: Option<&'a Owner>,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -49,7 +52,15 @@ impl<'a> Input<'a> {
     /// during `'a`; the gaps that a [row stride](Self::row_stride) leaves are never touched.
     pub unsafe fn from_raw_parts(start: *const u8, len: usize, dtype: DType) -> Self {
         let start = if len == 0 { std::ptr::dangling::<f64>().cast() } else { start };
-        Self { start, len, dtype, row_stride: None, row_len: None, borrow: PhantomData }
+        Self {
+            start,
+            len,
+            dtype,
+            row_stride: None,
+            row_len: None,
+            owner: None,
+            borrow: PhantomData,
+        }
     }
 
     /// Sets the distance in elements from one row to the next, for rows that do not touch.
@@ -112,7 +123,18 @@ impl<'a> Input<'a> {
         })
     }
 
+    /// The same sizes, for checks that hold wherever the memory is. It must not be read.
+    pub(crate) fn anywhere(self) -> Self {
+        Self { owner: None, ..self }
+    }
+
+    fn check_on_host(&self, name: &'static str) -> Result<()> {
+        ensure!(self.owner.is_none(), name, "the CPU's memory", "a GPU's");
+        Ok(())
+    }
+
     pub(crate) fn check_vector(&self, name: &'static str, expected: usize) -> Result<()> {
+        self.check_on_host(name)?;
         let found = self.len;
         ensure!(found == expected, name, "{expected} values", "{found}");
         let stride = self.row_stride.unwrap_or_default();
@@ -121,6 +143,7 @@ impl<'a> Input<'a> {
     }
 
     pub(crate) fn check_tensor(&self, name: &'static str, view: &View, dtype: DType) -> Result<()> {
+        self.check_on_host(name)?;
         let found = self.dtype;
         ensure!(found == dtype, name, "the type of x, {dtype}", "{found}");
         let (rows, width, found) = (view.rows(), view.row_len(), self.len);
@@ -166,7 +189,7 @@ impl<'a> Input<'a> {
 /// ```
 #[derive(Debug)]
 pub struct Output<'a> {
-    memory: Input<'a>,
+    pub(crate) memory: Input<'a>,
     borrow: PhantomData<&'a mut [u8]>,
 }
 

@@ -27,6 +27,9 @@ pub enum Error {
     /// The caller's [`Collective`](crate::Collective) failed, for this reason.
     #[error("the collective failed: {0}")]
     Collective(String),
+    /// A GPU, its driver or its compiler is missing or has failed.
+    #[error("{0}")]
+    Device(String),
     /// Memory for statistics, scratch or an output could not be had.
     #[error("cannot allocate {bytes} bytes")]
     OutOfMemory {

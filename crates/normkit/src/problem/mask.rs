@@ -7,14 +7,20 @@ use super::{Result, Shape, ensure};
 pub(crate) struct Mask<'a> {
     values: &'a [bool],
     /// Sizes of the position axes, outermost first.
-    sizes: Shape,
+    pub sizes: Shape,
     /// Their strides in `values`; 0 where the mask broadcasts.
-    strides: Shape,
+    pub strides: Shape,
 }
 
 impl<'a> Mask<'a> {
-    pub fn new(
-        values: &'a [bool],
+    /// Gives an outline its values.
+    pub fn holding(self, values: &'a [bool]) -> Self {
+        Self { values, ..self }
+    }
+
+    /// The axes alone, of a mask with `found` values.
+    pub fn outline(
+        found: usize,
         shape: &[usize],
         input: &[usize],
         channel_axis: usize,
@@ -28,7 +34,7 @@ impl<'a> Mask<'a> {
             "a shape that broadcasts to {full:?}",
             "{shape:?}"
         );
-        let (expected, found) = (shape.iter().product::<usize>(), values.len());
+        let expected = shape.iter().product::<usize>();
         ensure!(found == expected, "mask", "{expected} values for the shape {shape:?}", "{found}");
 
         // Neighbouring axes merge where they can, so that a full mask is one run.
@@ -46,7 +52,7 @@ impl<'a> Mask<'a> {
         }
         sizes.reverse();
         strides.reverse();
-        Ok(Self { values, sizes, strides })
+        Ok(Self { values: &[], sizes, strides })
     }
 
     /// Visits all positions in order, as runs of values that each repeat a number of times.

@@ -11,12 +11,12 @@ pub use activation::Activation;
 pub use buffer::{Input, Output};
 pub use element::{DType, Element};
 pub use error::{Error, Result};
-pub use view::Layout;
+pub use view::{Axes, Layout};
 
 pub(crate) use element::with_element;
 pub(crate) use error::{ensure, try_resize};
 pub(crate) use mask::Mask;
-pub(crate) use view::{Axes, Shape, View, checked_product};
+pub(crate) use view::{Shape, View, checked_product};
 
 use crate::math::{Estimator, Noise};
 

@@ -43,14 +43,19 @@ pub(crate) fn checked_product(shape: &[usize]) -> Result<usize> {
     }
 }
 
-/// The sizes of a [`View`]. A statistic belongs to a sample and a group of channels.
+/// An input's sizes as `[samples, outer, channels, inner]`. A statistic belongs to a sample and a
+/// group of channels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Axes {
+pub struct Axes {
+    /// 1 where statistics span the batch.
     pub samples: usize,
     /// The sum of `outer` over all samples.
     pub total_outer: usize,
+    /// The channels.
     pub channels: usize,
+    /// The run of values that one channel has.
     pub inner: usize,
+    /// The groups in one sample.
     pub groups: usize,
     /// Channel `c` is in group `c % groups`, instead of in a run of neighbours.
     pub strided_groups: bool,
@@ -123,10 +128,9 @@ impl<'a> View<'a> {
         Ok(Self { axes, offsets: None })
     }
 
-    /// Splits the rows of a matrix into samples.
+    /// Splits the rows of a matrix among its samples.
     pub fn packed(mut self, offsets: &'a [usize]) -> Result<Self> {
         let rows = self.axes.total_outer;
-        ensure!(!offsets.is_empty(), "offsets", "one more entry than samples", "none");
         let (first, last) = (offsets[0], offsets[offsets.len() - 1]);
         ensure!(first == 0, "offsets", "0 as the first entry", "{first}");
         for (index, pair) in offsets.windows(2).enumerate() {
@@ -139,8 +143,6 @@ impl<'a> View<'a> {
             );
         }
         ensure!(last == rows, "offsets", "the row count {rows} as the last entry", "{last}");
-        self.axes.samples = offsets.len() - 1;
-        checked_product(&[self.axes.samples, self.axes.channels])?;
         self.offsets = Some(offsets);
         Ok(self)
     }

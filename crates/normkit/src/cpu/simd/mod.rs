@@ -19,5 +19,6 @@ pub use level::SimdLevel;
 pub(super) use isa::{Isa, OnIsa, dispatch};
 pub(super) use memory::{CACHE_LINE, finish_streaming, prefetch, stream_whole};
 pub(super) use pack::{Pack, PackMask, Vector, each};
-pub(super) use real::{OnStorage, Real};
+pub(super) use real::OnStorage;
+pub(crate) use real::Real;
 pub(super) use storage::Storage;
