@@ -64,11 +64,16 @@ def logical(case: Case, tensor: Tensor) -> Tensor:
     return tensor.movedim(-1, 1) if case.layout == "last" else tensor
 
 
+def _seeded() -> torch.Generator:
+    """For the default device, which is where the inputs are made."""
+    return torch.Generator(torch.empty(0).device).manual_seed(0)
+
+
 @functools.cache
 def _noise() -> dict[str, Tensor]:
     """Blocks that large inputs repeat, since drawing them would take longer than timing them."""
     prime = 1_000_003
-    x, dy, residual = torch.randn(3, prime, generator=torch.Generator().manual_seed(0))
+    x, dy, residual = torch.randn(3, prime, generator=_seeded())
     # A dy with a mean and a trend in x makes every term of the backward pass count.
     return {"x": 2 * x + 0.5, "dy": dy + 0.5 * x + 0.5, "residual": residual}
 
@@ -80,7 +85,7 @@ def _like_x(case: Case, name: str) -> Tensor:
 
 
 def make_inputs(case: Case) -> Inputs:
-    generator = torch.Generator().manual_seed(0)
+    generator = _seeded()
     # Models keep BatchNorm's and GroupNorm's parameters in f32 beside half data.
     narrow = case.norm in ROW_NORMS or case.dtype == "f64"
     parameter_type = DTYPES[case.dtype] if narrow else torch.float32

@@ -6,11 +6,13 @@ from numpy.typing import NDArray
 from normkit._call import Call, Fields
 
 VERSION: str
+HAS_CUDA: bool
 
 @final
 class Record:
     @property
     def needs_residual(self) -> bool: ...
+    def resident_statistics(self) -> tuple[Any, int] | None: ...
     def statistics(self) -> tuple[list[float], list[float]]: ...
 
 def torch_forward(call: Fields, /) -> Any: ...

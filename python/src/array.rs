@@ -4,12 +4,15 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::thread::LocalKey;
 
-use normkit::{DType, Engine};
+use normkit::backend::{Extras, Owner};
+use normkit::{Backward, DType, Engine, Forward, Norm};
 use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
+use crate::collective::Exchange;
 use crate::error::{Result, Stop, bad_type, bad_value};
+use crate::threads::with_engine;
 
 pub type Object<'py> = Bound<'py, PyAny>;
 pub type Shape = SmallVec<[usize; 5]>;
@@ -35,11 +38,13 @@ impl Scalar {
     }
 }
 
-/// A tensor or array in the CPU's memory, which `object` keeps alive.
+/// A tensor or array, which `object` keeps alive.
 pub struct Description<'py> {
     pub name: &'static str,
     pub object: Object<'py>,
     pub data: *mut u8,
+    /// Set when `data` is an address on this GPU, which the host must not follow.
+    pub device: Option<&'static Owner>,
     pub scalar: Scalar,
     pub shape: Shape,
     /// In elements.
@@ -115,6 +120,49 @@ pub trait Host<'py> {
 
     /// Tells the framework of a write that it did not see.
     fn mark_changed(&self, array: &Array<'py>) -> Result<()>;
+
+    /// Runs a forward pass over `x`. Only a GPU's arrays make `extras`. Returns how many values a
+    /// channel the ranks of an exchange had, if the host learns that.
+    fn forward<'a>(
+        &self,
+        x: &Array<'py>,
+        norm: &Norm<'a>,
+        pass: Forward<'a>,
+        _extras: Extras<'a>,
+        exchange: Option<&Exchange>,
+    ) -> Result<Option<u64>> {
+        let (py, elements) = (x.object.py(), x.len());
+        let Some(exchange) = exchange else {
+            with_engine(py, Self::ENGINE, elements, |engine| norm.forward(engine, pass))?;
+            return Ok(None);
+        };
+        exchange.serve(|link| {
+            with_engine(py, Self::ENGINE, elements, |engine| {
+                norm.forward_across(engine, pass, link).map(Some)
+            })
+        })
+    }
+
+    fn backward<'a>(
+        &self,
+        x: &Array<'py>,
+        norm: &Norm<'a>,
+        pass: Backward<'a>,
+        _extras: Extras<'a>,
+        exchange: Option<&Exchange>,
+    ) -> Result<()> {
+        let (py, elements) = (x.object.py(), x.len());
+        let Some(exchange) = exchange else {
+            return Ok(with_engine(py, Self::ENGINE, elements, |engine| {
+                norm.backward(engine, pass)
+            })?);
+        };
+        exchange.serve(|link| {
+            with_engine(py, Self::ENGINE, elements, |engine| {
+                norm.backward_across(engine, pass, link)
+            })
+        })
+    }
 
     fn read_optional(
         &self,

@@ -9,7 +9,6 @@ use crate::call::{Call, Field};
 use crate::collective::Exchange;
 use crate::error::Result;
 use crate::plan::{Parameters, Record};
-use crate::threads::with_engine;
 
 /// One value each for x, the weight, the bias, the residual and the slopes.
 pub type Each<T> = (T, T, T, T, T);
@@ -63,13 +62,7 @@ pub fn backward<'py, H: Host<'py>>(
             pass = request(pass, target.output()?);
         }
     }
-    let (py, elements) = (out.py(), x.array.len());
-    match exchange {
-        None => with_engine(py, H::ENGINE, elements, |engine| norm.backward(engine, pass))?,
-        Some(exchange) => exchange.serve(|link| {
-            with_engine(py, H::ENGINE, elements, |engine| norm.backward_across(engine, pass, link))
-        })?,
-    }
+    host.backward(&x.array, &norm, pass, plan.extras(), exchange)?;
 
     let [dx, dweight, dbias, dresidual, dslopes] =
         targets.map(|target| target.map(|target| target.finish(host)).transpose());

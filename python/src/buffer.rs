@@ -2,11 +2,12 @@
 
 use std::ptr::NonNull;
 
+use normkit::backend::{self, Region};
 use normkit::{Input, Output};
 
 use crate::arrangement::Arrangement;
 use crate::array::{Array, Host, Object, Scalar};
-use crate::error::Result;
+use crate::error::{Result, Stop};
 
 /// An array whose memory is evenly spaced rows of plain values.
 pub struct Buffer<'py> {
@@ -81,10 +82,33 @@ impl<'py> Buffer<'py> {
     }
 
     pub fn input(&self) -> Result<Input<'_>> {
-        // SAFETY: the array is plain and alive, and no `Target` is made over memory that is read.
-        let input =
-            unsafe { Input::from_raw_parts(self.array.data, self.span(), self.array.dtype()?) };
+        let dtype = self.array.dtype()?;
+        let input = match self.region().and_then(Region::input) {
+            Some(resident) => resident,
+            // SAFETY: the array is plain and alive, and no `Target` is made over memory that is read.
+            None => unsafe { Input::from_raw_parts(self.array.data, self.span(), dtype) },
+        };
         Ok(if self.pitch == self.width { input } else { input.row_stride(self.pitch) })
+    }
+
+    /// Its memory, if that is on a GPU and of a type that kernels read. The array must outlive it.
+    pub fn region(&self) -> Option<Region<'static>> {
+        let device = self.array.device?;
+        let stored = match self.array.scalar {
+            Scalar::Float(dtype) => backend::Stored::Float(dtype),
+            Scalar::Bool => backend::Stored::Bool,
+            Scalar::Int32 => backend::Stored::Int32,
+            Scalar::Int64 => backend::Stored::Int64,
+            Scalar::Other => return None,
+        };
+        // SAFETY: the array is plain and on that device, and its framework frees memory in the
+        // order of the stream that the pass runs on.
+        Some(unsafe { Region::new(device, self.array.data.addr(), self.span(), stored) })
+    }
+
+    /// Checks that its values are of type `T`, wherever they are.
+    pub fn require<T: Stored>(&self) -> Result<()> {
+        if self.array.scalar == T::SCALAR { Ok(()) } else { Err(self.array.wrong_type(T::NAME)) }
     }
 
     /// The values of a vector.
@@ -94,8 +118,9 @@ impl<'py> Buffer<'py> {
     }
 
     fn typed<T: Stored>(&self) -> Result<NonNull<[T]>> {
-        if self.array.scalar != T::SCALAR {
-            return Err(self.array.wrong_type(T::NAME));
+        self.require::<T>()?;
+        if self.array.device.is_some() {
+            return Err(Stop::Declined);
         }
         let start = NonNull::new(self.array.data.cast()).filter(|_| self.span() > 0);
         Ok(NonNull::slice_from_raw_parts(start.unwrap_or(NonNull::dangling()), self.span()))
@@ -205,9 +230,13 @@ impl<'py> Target<'py> {
 
     pub fn output(&mut self) -> Result<Output<'_>> {
         let Buffer { ref array, width, pitch, .. } = self.buffer;
+        let (dtype, region) = (array.dtype()?, self.buffer.region());
         // SAFETY: the array is plain, writable and alive, and shares no memory with what is read.
-        let output =
-            unsafe { Output::from_raw_parts(array.data, self.buffer.span(), array.dtype()?) };
+        let output = unsafe {
+            let resident = region.and_then(|region| region.output());
+            resident
+                .unwrap_or_else(|| Output::from_raw_parts(array.data, self.buffer.span(), dtype))
+        };
         Ok(if pitch == width { output } else { output.row_stride(pitch) })
     }
 

@@ -9,8 +9,8 @@ use crate::array::Object;
 use crate::error::Result;
 
 pub struct Exchange {
-    object: Py<PyAny>,
-    ranks: usize,
+    pub object: Py<PyAny>,
+    pub ranks: usize,
 }
 
 /// An exchange in use, with the exception that it raised, if any.

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 pub enum Stop {
@@ -40,6 +40,7 @@ impl From<normkit::Error> for Stop {
     fn from(error: normkit::Error) -> Self {
         Self::Raised(match error {
             normkit::Error::OutOfMemory { .. } => PyMemoryError::new_err(error.to_string()),
+            normkit::Error::Device(message) => PyRuntimeError::new_err(message),
             _ => PyValueError::new_err(error.to_string()),
         })
     }

@@ -8,7 +8,6 @@ use crate::call::{Call, Field};
 use crate::error::Result;
 use crate::plan::{Parameters, Plan, Record};
 use crate::state::State;
-use crate::threads::with_engine;
 
 /// Returns the output and, with `save`, what a backward pass needs.
 pub fn forward<'py, H: Host<'py>>(
@@ -46,17 +45,10 @@ pub fn forward<'py, H: Host<'py>>(
     if let Some(saved) = &mut saved {
         pass = pass.save(saved);
     }
-    let pass = state.join(pass)?;
-    let empty = if let Some(exchange) = &plan.exchange {
-        0 == exchange.serve(|link| {
-            with_engine(call.py(), H::ENGINE, elements, |engine| {
-                norm.forward_across(engine, pass, link)
-            })
-        })?
-    } else {
-        with_engine(call.py(), H::ENGINE, elements, |engine| norm.forward(engine, pass))?;
-        elements == 0 || plan.masks_all()
-    };
+    let (mut extras, exchange) = (plan.extras(), plan.exchange.as_ref());
+    let pass = state.join(pass, &mut extras)?;
+    let shared = host.forward(&x.array, &norm, pass, extras, exchange)?;
+    let empty = shared.map_or_else(|| elements == 0 || plan.masks_all(), |values| values == 0);
 
     state.finish(host, empty)?;
     drop(norm);

@@ -29,4 +29,6 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const HAS_CUDA: bool = cfg!(feature = "cuda");
 }

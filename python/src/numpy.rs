@@ -76,6 +76,7 @@ impl<'py> Host<'py> for NumPy {
             name,
             object: object.clone(),
             data: raw.data.cast(),
+            device: None,
             scalar: scalar(&dtype)?,
             shape: Shape::from_slice(array.shape()),
             strides: array.strides().iter().map(|stride| stride / size).collect(),

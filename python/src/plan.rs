@@ -1,5 +1,6 @@
 //! The settings of a call, which its backward pass shares.
 
+use normkit::backend::{Extras, Region};
 use normkit::{Activation, DType, Norm, Saved};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -40,8 +41,36 @@ pub struct Plan {
     eps: f64,
     noise: Option<(f64, u64)>,
     /// The values, and their shape in memory order.
-    mask: Option<(Vec<bool>, Shape)>,
-    offsets: Option<Vec<usize>>,
+    mask: Option<(Held<bool>, Shape)>,
+    offsets: Option<Held<usize>>,
+}
+
+/// Values that both passes read.
+enum Held<T> {
+    Copied(Vec<T>),
+    /// On a GPU, with the tensor that keeps them there.
+    Resident {
+        region: Region<'static>,
+        _tensor: Py<PyAny>,
+    },
+}
+
+impl<T> Held<T> {
+    fn of(buffer: &Buffer, copy: impl FnOnce() -> Result<Vec<T>>) -> Result<Self> {
+        match buffer.region() {
+            Some(region) => {
+                Ok(Self::Resident { region, _tensor: buffer.array.object.clone().unbind() })
+            }
+            None => copy().map(Self::Copied),
+        }
+    }
+
+    fn region(&self) -> Option<Region<'_>> {
+        match self {
+            Self::Copied(_) => None,
+            Self::Resident { region, .. } => Some(*region),
+        }
+    }
 }
 
 /// What a forward pass leaves for its backward pass.
@@ -62,6 +91,16 @@ impl Record {
     /// The means and variances that the pass normalised by.
     fn statistics(&self) -> (Vec<f64>, Vec<f64>) {
         self.saved.moments().iter().map(|moments| (moments.mean(), moments.variance())).unzip()
+    }
+
+    /// After a pass on a GPU, the tensor of bytes that starts with them instead, and their number.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    fn resident_statistics(&self, py: Python) -> Option<(Py<PyAny>, usize)> {
+        #[cfg(feature = "cuda")]
+        if let Some((block, count)) = normkit_gpu::saved_statistics(&self.saved) {
+            return Some((block.owner.downcast_ref::<Py<PyAny>>()?.clone_ref(py), count));
+        }
+        None
     }
 }
 
@@ -128,7 +167,19 @@ impl Plan {
 
     /// Whether a mask leaves out every position.
     pub fn masks_all(&self) -> bool {
-        self.mask.as_ref().is_some_and(|(values, _)| !values.contains(&true))
+        matches!(&self.mask, Some((Held::Copied(values), _)) if !values.contains(&true))
+    }
+
+    /// The mask and the offsets, if they are on a GPU.
+    pub fn extras(&self) -> Extras<'_> {
+        Extras {
+            mask: self
+                .mask
+                .as_ref()
+                .and_then(|(values, shape)| Some((values.region()?, &shape[..]))),
+            offsets: self.offsets.as_ref().and_then(Held::region),
+            ..Extras::default()
+        }
     }
 
     pub fn is_ragged(&self) -> bool {
@@ -167,10 +218,10 @@ impl Plan {
         if let Some((strength, seed)) = self.noise {
             norm = norm.noise(strength, seed);
         }
-        if let Some(offsets) = &self.offsets {
+        if let Some(Held::Copied(offsets)) = &self.offsets {
             norm = norm.offsets(offsets)?;
         }
-        if let Some((values, shape)) = &self.mask {
+        if let Some((Held::Copied(values), shape)) = &self.mask {
             norm = norm.mask(values, shape)?;
         }
         Ok(norm)
@@ -258,7 +309,7 @@ fn read_mask<'py>(
     mask: Array<'py>,
     form: &Arrangement,
     channel_axis: usize,
-) -> Result<(Vec<bool>, Shape)> {
+) -> Result<(Held<bool>, Shape)> {
     let mut full = form.shape.clone();
     full[channel_axis] = 1;
     let mut shape = Shape::from_elem(1, full.len().saturating_sub(mask.shape.len()));
@@ -269,12 +320,13 @@ fn read_mask<'py>(
         return Err(bad_value("mask", expected, format!("{:?}", mask.shape)));
     }
     // Arranging moves only the channel axis, whose size here is 1, so the values keep their order.
-    let values =
-        Buffer::vector(host, mask)?.values::<u8>()?.iter().map(|&byte| byte != 0).collect();
-    Ok((values, form.permute(&shape)))
+    let mask = Buffer::vector(host, mask)?;
+    mask.require::<u8>()?;
+    let copy = || Ok(mask.values::<u8>()?.iter().map(|&byte| byte != 0).collect());
+    Ok((Held::of(&mask, copy)?, form.permute(&shape)))
 }
 
-fn read_offsets<'py>(host: &impl Host<'py>, offsets: Array<'py>) -> Result<Vec<usize>> {
+fn read_offsets<'py>(host: &impl Host<'py>, offsets: Array<'py>) -> Result<Held<usize>> {
     if offsets.shape.len() != 1 {
         return Err(bad_value("offsets", "1 axis", format!("the shape {:?}", offsets.shape)));
     }
@@ -283,10 +335,12 @@ fn read_offsets<'py>(host: &impl Host<'py>, offsets: Array<'py>) -> Result<Vec<u
     };
     let offsets = Buffer::vector(host, offsets)?;
     match offsets.array.scalar {
-        Scalar::Int32 => {
+        Scalar::Int32 => Held::of(&offsets, || {
             offsets.values::<i32>()?.iter().map(|&value| entry(value.into())).collect()
+        }),
+        Scalar::Int64 => {
+            Held::of(&offsets, || offsets.values::<i64>()?.iter().copied().map(entry).collect())
         }
-        Scalar::Int64 => offsets.values::<i64>()?.iter().copied().map(entry).collect(),
         _ => Err(offsets.array.wrong_type("int32 or int64")),
     }
 }

@@ -1,5 +1,6 @@
 //! Running statistics and DataNorm's summary: what a call reads, or updates once it has succeeded.
 
+use normkit::backend::{DeviceSummary, Extras};
 use normkit::{Estimator, Forward, Momentum, Summary};
 use pyo3::prelude::*;
 
@@ -12,8 +13,21 @@ use crate::plan::Kind;
 pub enum State<'py> {
     Absent,
     Given([Buffer<'py>; 2]),
-    Tracked { running: [Target<'py>; 2], momentum: Momentum, counter: Option<Target<'py>> },
-    Data { summary: Summary, increment: Summary, update: Update<'py> },
+    Tracked {
+        running: [Target<'py>; 2],
+        momentum: Momentum,
+        counter: Option<Target<'py>>,
+    },
+    Data {
+        summary: Summary,
+        increment: Summary,
+        update: Update<'py>,
+    },
+    /// On a GPU, the pass itself updates the summary.
+    ResidentData {
+        summary: [Buffer<'py>; 3],
+        update: Update<'py>,
+    },
 }
 
 /// Where a DataNorm increment goes.
@@ -65,11 +79,11 @@ impl<'py> State<'py> {
         require_apart(&running)?;
         let counter = host.read_optional("num_batches_tracked", &call.get(Field::Counter))?;
         let mut counter = counter.map(|array| Target::vector(host, array, is_read)).transpose()?;
-        let seen = counter.as_mut().map(Target::values_mut::<i64>).transpose()?;
+        let seen = counter.as_mut().map(batches_seen).transpose()?.flatten();
         let momentum = match (weight, seen) {
             (Some(weight), _) if kind == Kind::Sparse => Momentum::Old(weight),
             (Some(weight), _) => Momentum::New(weight),
-            (None, Some([seen])) => Momentum::Cumulative { batches_seen: (*seen).max(0) as u64 },
+            (None, Some(batches_seen)) => Momentum::Cumulative { batches_seen },
             (None, _) => return Err(bad_value("momentum", "0 to 1", "None")),
         };
         Ok(Self::Tracked { running, momentum, counter })
@@ -82,19 +96,22 @@ impl<'py> State<'py> {
     ) -> Result<Self> {
         let (parts, decay) =
             (call.get(Field::Summary), fraction("decay", &call.get(Field::Momentum))?);
-        let summary = read_summary(host, &parts)?;
+        let summary = summary_parts(host, &parts)?;
         let update =
             if let Some(array) = host.read_optional("increment", &call.get(Field::Increment))? {
-                array.require_shape(&[3, summary.batch_size.len()])?;
-                let mut target = Target::vector(host, array, is_read)?;
-                target.values_mut::<f64>()?;
+                array.require_shape(&[3, summary[0].array.len()])?;
+                let target = Target::vector(host, array, is_read)?;
+                target.buffer.require::<f64>()?;
                 Update::Returned(target)
             } else if call.flag(Field::Training)? {
                 Update::absorbed(host, &parts, decay, is_read)?
             } else {
                 Update::Nowhere
             };
-        Ok(Self::Data { summary, increment: Summary::default(), update })
+        if summary[0].array.device.is_some() {
+            return Ok(Self::ResidentData { summary, update });
+        }
+        Ok(Self::Data { summary: copy_summary(&summary)?, increment: Summary::default(), update })
     }
 
     /// Whether the pass touches the memory of `buffer` on the state's behalf.
@@ -104,19 +121,37 @@ impl<'py> State<'py> {
             Self::Tracked { running, .. } => {
                 running.iter().any(|part| part.buffer.overlaps(buffer))
             }
+            Self::ResidentData { summary, .. } => summary.iter().any(|part| part.overlaps(buffer)),
             _ => false,
         }
     }
 
-    pub fn join<'a>(&'a mut self, pass: Forward<'a>) -> Result<Forward<'a>> {
+    pub fn join<'a>(
+        &'a mut self,
+        pass: Forward<'a>,
+        extras: &mut Extras<'a>,
+    ) -> Result<Forward<'a>> {
         Ok(match self {
             Self::Absent => pass,
             Self::Given([mean, variance]) => pass.given(mean.input()?, variance.input()?),
-            Self::Tracked { running: [mean, variance], momentum, .. } => {
+            Self::Tracked { running: [mean, variance], momentum, counter } => {
+                extras.counter = counter.as_ref().and_then(|counter| counter.buffer.region());
                 pass.track(mean.output()?, variance.output()?, *momentum, Estimator::Unbiased)
             }
             Self::Data { summary, update: Update::Nowhere, .. } => pass.summary(summary),
             Self::Data { summary, increment, .. } => pass.summary(summary).increment(increment),
+            Self::ResidentData { summary: [size, sum, squares], update } => {
+                let fixed = DeviceSummary::Fixed([size.input()?, sum.input()?, squares.input()?]);
+                (extras.summary, extras.increment) = match update {
+                    Update::Nowhere => (Some(fixed), None),
+                    Update::Returned(target) => (Some(fixed), Some(target.output()?)),
+                    Update::Absorbed { parts: [size, sum, squares], decay } => {
+                        let parts = [size.output()?, sum.output()?, squares.output()?];
+                        (Some(DeviceSummary::Absorbing(parts, *decay)), None)
+                    }
+                };
+                pass
+            }
         })
     }
 
@@ -125,12 +160,20 @@ impl<'py> State<'py> {
         match self {
             Self::Absent | Self::Given(_) => Ok(()),
             Self::Tracked { running, mut counter, .. } => {
-                if let Some(counter) = counter.as_mut().filter(|_| !empty) {
+                let on_host = |counter: &&mut Target| counter.buffer.array.device.is_none();
+                if let Some(counter) = counter.as_mut().filter(on_host).filter(|_| !empty) {
                     counter.values_mut::<i64>()?.iter_mut().for_each(|seen| *seen += 1);
                 }
                 running.into_iter().chain(counter).try_for_each(|part| part.finish(host).map(drop))
             }
             Self::Data { summary, increment, update } => update.apply(host, summary, increment),
+            Self::ResidentData { update, .. } => match update {
+                Update::Nowhere => Ok(()),
+                Update::Absorbed { parts, .. } => {
+                    parts.into_iter().try_for_each(|part| part.finish(host).map(drop))
+                }
+                Update::Returned(target) => target.finish(host).map(drop),
+            },
         }
     }
 }
@@ -177,11 +220,30 @@ impl<'py> Update<'py> {
 
 /// Copies a sequence of three vectors.
 pub fn read_summary<'py>(host: &impl Host<'py>, parts: &Object<'py>) -> Result<Summary> {
-    let part = |index: usize| -> Result<Vec<f64>> {
-        let array = host.read(SUMMARY[index], &parts.get_item(index)?)?;
-        Ok(Buffer::vector(host, array)?.values()?.to_vec())
+    copy_summary(&summary_parts(host, parts)?)
+}
+
+fn summary_parts<'py>(host: &impl Host<'py>, parts: &Object<'py>) -> Result<[Buffer<'py>; 3]> {
+    let part = |index: usize| {
+        let part = Buffer::vector(host, host.read(SUMMARY[index], &parts.get_item(index)?)?)?;
+        part.require::<f64>().map(|()| part)
     };
+    Ok([part(0)?, part(1)?, part(2)?])
+}
+
+fn copy_summary(parts: &[Buffer; 3]) -> Result<Summary> {
+    let part = |index: usize| parts[index].values().map(<[f64]>::to_vec);
     Ok(Summary { batch_size: part(0)?, batch_sum: part(1)?, batch_square_sum: part(2)? })
+}
+
+/// The count, if the counter is one value. A GPU reads its own, and ignores this.
+fn batches_seen(counter: &mut Target) -> Result<Option<u64>> {
+    counter.buffer.require::<i64>()?;
+    Ok(match counter.buffer.array.len() {
+        1 if counter.buffer.array.device.is_some() => Some(0),
+        1 => Some(counter.values_mut::<i64>()?[0].max(0) as u64),
+        _ => None,
+    })
 }
 
 fn require_apart(targets: &[Target]) -> Result<()> {

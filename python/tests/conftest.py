@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from normkit.torch import _autograd, _dispatch
+from normkit.torch import _autograd, _dispatch, _operators
 
 
 class Watching(TorchDispatchMode):
@@ -26,6 +26,7 @@ def engine_only(monkeypatch):
 
     monkeypatch.setattr(_dispatch, "decompose", refuse)
     monkeypatch.setattr(_autograd, "decompose", refuse)
+    monkeypatch.setattr(_operators, "decompose", refuse)
 
 
 @pytest.fixture(params=["engine", "decomposition"])

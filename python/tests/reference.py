@@ -117,6 +117,15 @@ class Case:
         y = self.invoke(nk, to_numpy, self.inputs, activation=self.activation[1], saved=saved)
         return to_torch(y), [to_torch(g) for g in nk.backward(saved, to_numpy(dy))[:4]]
 
+    def through_cuda(self, dy):
+        def moved(value):
+            return value if value is None else value.cuda()
+
+        inputs = [t if t is None else t.detach().cuda().requires_grad_() for t in self.inputs]
+        y = self.invoke(NF, moved, inputs, activation=self.activation[0])
+        found = iter(torch.autograd.grad(y, [t for t in inputs if t is not None], dy.cuda()))
+        return y.detach().cpu(), [t if t is None else next(found).cpu() for t in inputs]
+
     def statistic_of_each_value(self):
         shape = self.x.shape
         index = torch.arange(self.x.numel()).reshape(shape)

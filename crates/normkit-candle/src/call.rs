@@ -106,7 +106,8 @@ impl Call<'_> {
     pub fn run(self) -> Result<Tensor> {
         self.check()?;
         let (x, fusion) = (self.x, &self.recipe.fusion);
-        let has_kernel = x.device().is_cpu() && !(*HIGHER_DERIVATIVES && x.elem_count() > 0);
+        let has_kernel =
+            fused::has_kernels(x.device())? && !(*HIGHER_DERIVATIVES && x.elem_count() > 0);
         fusion.finish(if has_kernel { fused::run(self) } else { composed::run(self) }?)
     }
 

@@ -1,25 +1,29 @@
 //! `normkit check`: the conformance cases and random ones, at each instruction set.
 
-use std::io::Write;
+use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use normkit::{Engine, SimdLevel};
-use normkit_testkit::{Failure, SCENARIOS, check, conformance_cases, random_case};
+use normkit_testkit::{Conformance, Failure, SCENARIOS, conformance_cases, random_case};
 use serde::Serialize;
 
-use crate::machine::Machine;
+use crate::machine::{Device, Machine};
 
 #[derive(Args)]
 #[group(id = "check")]
 pub struct Options {
-    /// How many random cases to run after the named ones
-    #[arg(long, default_value_t = 2000)]
-    random: u64,
+    /// How many random cases to run after the named ones [default: 2000, or 200 on a GPU]
+    #[arg(long)]
+    random: Option<u64>,
 
     /// The first random case's seed; each later case takes the next
     #[arg(long, default_value_t = 0)]
     seed: u64,
+
+    /// With --device cuda: only compile the kernels, for a compute capability such as 90. Needs no GPU
+    #[arg(long, value_name = "CAPABILITY")]
+    compile_for: Option<u32>,
 
     #[command(flatten)]
     machine: Machine,
@@ -31,24 +35,32 @@ struct Report {
     levels: Vec<Tally>,
 }
 
-/// The outcome at one instruction set.
+/// The outcome at one instruction set, or on one GPU.
 #[derive(Default, Serialize)]
 struct Tally {
-    level: &'static str,
+    level: String,
     passed: u64,
+    /// Cases of a type that the device lacks.
+    skipped: u64,
     failures: Vec<String>,
 }
 
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let (machine, engine) = (&options.machine, options.machine.start_engine()?);
     let mut report = Report { threads: engine.threads(), levels: Vec::new() };
-    for level in SimdLevel::available().filter(|&level| machine.level.unwrap_or(level) == level) {
-        let tally = check_level(options, &mut engine.clone().with_level(level)?);
-        if !machine.json {
-            writeln!(out, "{level:8} {} passed, {} failed", tally.passed, tally.failures.len())?;
-            tally.failures.iter().try_for_each(|failure| writeln!(out, "  {failure}"))?;
-        }
+    let mut add = |tally: Tally| {
+        let written = if machine.json { Ok(()) } else { tally.write(out) };
         report.levels.push(tally);
+        written
+    };
+    if machine.device == Device::Cpu {
+        ensure!(options.compile_for.is_none(), "--compile-for is for --device cuda");
+        for level in SimdLevel::available().filter(|&level| machine.level.unwrap_or(level) == level)
+        {
+            add(check_level(options, &mut engine.clone().with_level(level)?))?;
+        }
+    } else {
+        add(check_gpu(options)?)?;
     }
     if machine.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
@@ -57,24 +69,77 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
 }
 
 fn check_level(options: &Options, engine: &mut Engine) -> Tally {
-    let mut tally = Tally { level: engine.level().name(), ..Tally::default() };
+    let mut tally = Tally { level: engine.level().name().into(), ..Tally::default() };
     for conformance in conformance_cases() {
         tally.record(&conformance.name, conformance.check(engine));
     }
     for (name, scenario) in SCENARIOS {
         tally.record(name, scenario(engine));
     }
-    for seed in (0..options.random).map(|index| options.seed.wrapping_add(index)) {
-        // Most cases are small, and a few are large enough to be split over threads.
-        let case = random_case(seed, if seed % 25 == 0 { 1_000_000 } else { 5000 });
-        let name =
-            format!("seed {seed}, {} {:?} in {}", case.operation.name(), case.shape, case.dtype);
-        tally.record(&name, check(engine, &case).map(drop));
+    for random in options.random_cases(2000, 5000) {
+        tally.record(&random.name, random.check(engine));
     }
     tally
 }
 
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+fn check_gpu(options: &Options) -> Result<Tally> {
+    use normkit_testkit::{EverySchedule, Inputs, run};
+
+    use crate::gpu;
+
+    let device = options.machine.device;
+    let open = || {
+        options.compile_for.map_or_else(|| gpu::open(device), |to| gpu::open_compiler(device, to))
+    };
+    let check = |gpu: &mut normkit_gpu::Gpu, at: &Conformance| match options.compile_for {
+        Some(_) => run(gpu, &at.case, &Inputs::of(&at.case)?).map(drop),
+        None => at.check(&mut EverySchedule(gpu)),
+    };
+    let mut tally = Tally { level: open()?.name(), ..Tally::default() };
+    let cases: Vec<_> =
+        conformance_cases().into_iter().chain(options.random_cases(200, 40_000)).collect();
+    for (case, outcome) in cases.iter().zip(gpu::check(open, &cases, check)?) {
+        match outcome {
+            Some(outcome) => tally.record(&case.name, outcome),
+            None => tally.skipped += 1,
+        }
+    }
+    Ok(tally)
+}
+
+#[cfg(not(any(feature = "cuda", feature = "wgpu")))]
+fn check_gpu(options: &Options) -> Result<Tally> {
+    Err(options.machine.device.missing())
+}
+
+impl Options {
+    /// Most cases have up to `usual` elements, and a few enough to be split over many threads.
+    fn random_cases(&self, default_count: u64, usual: usize) -> impl Iterator<Item = Conformance> {
+        (0..self.random.unwrap_or(default_count)).map(move |index| {
+            let seed = self.seed.wrapping_add(index);
+            let case = random_case(seed, if seed % 25 == 0 { 1_000_000 } else { usual });
+            let name = format!(
+                "seed {seed}, {} {:?} in {}",
+                case.operation.name(),
+                case.shape,
+                case.dtype
+            );
+            Conformance { name, case, figures: Vec::new() }
+        })
+    }
+}
+
 impl Tally {
+    fn write(&self, out: &mut impl Write) -> io::Result<()> {
+        write!(out, "{:8} {} passed, {} failed", self.level, self.passed, self.failures.len())?;
+        match self.skipped {
+            0 => writeln!(out),
+            skipped => writeln!(out, ", {skipped} skipped for a type that the device lacks"),
+        }?;
+        self.failures.iter().try_for_each(|failure| writeln!(out, "  {failure}"))
+    }
+
     fn record(&mut self, name: &str, outcome: Result<(), Failure>) {
         match outcome {
             Ok(()) => self.passed += 1,

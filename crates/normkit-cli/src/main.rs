@@ -2,6 +2,8 @@
 
 mod bench;
 mod check;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod gpu;
 mod machine;
 
 use std::io::{self, ErrorKind, Write};

@@ -1,6 +1,6 @@
 //! What runs a case, and how the CPU engine does.
 
-use normkit::{Backward, Engine, Error, Forward, Norm, Result, Saved, Summary};
+use normkit::{Backward, Engine, Error, Forward, Input, Norm, Result, Saved, Summary};
 
 use crate::{Case, Inputs, Operation, Outputs, Statistics, Tensor};
 
@@ -29,6 +29,36 @@ impl Case {
     /// The norm with its sizes alone, or the error that they give. [`Inputs::of`] takes the sizes
     /// on trust, so call this first on a case from outside.
     pub fn outline(&self) -> Result<Norm<'_>> {
+        self.offsets.as_deref().into_iter().try_fold(self.unpacked()?, Norm::offsets)
+    }
+
+    /// The norm with its settings, weight, bias and slopes, but without its mask and offsets.
+    pub(crate) fn norm<'a>(
+        &self,
+        [weight, bias, slopes]: [Option<Input<'a>>; 3],
+    ) -> Result<Norm<'a>> {
+        let mut norm = match (self.operation, weight.zip(bias)) {
+            (Operation::Folded, Some((scale, offset))) => {
+                Norm::folded(&self.in_memory_order(&self.shape), self.layout, scale, offset)?
+            }
+            _ => self.unpacked()?,
+        };
+        norm = norm
+            .eps(self.eps)
+            .activation(self.activation)
+            .unbiased(self.unbiased)
+            .strided_groups(self.strided_groups)
+            .noise(self.noise, self.seed)
+            .per_step(self.per_step);
+        if !self.remove_mean {
+            norm = norm.remove_mean(false);
+        }
+        norm = weight.into_iter().fold(norm, Norm::weight);
+        norm = bias.into_iter().fold(norm, Norm::bias);
+        Ok(slopes.into_iter().fold(norm, Norm::prelu))
+    }
+
+    fn unpacked<'a>(&self) -> Result<Norm<'a>> {
         let (shape, layout) = (&self.in_memory_order(&self.shape), self.layout);
         let norm = match self.operation {
             Operation::Batch | Operation::Folded => Norm::batch(shape, layout),
@@ -46,7 +76,6 @@ impl Case {
             Operation::Layer => Norm::layer(shape, self.normalized_axes),
             Operation::Rms => Norm::rms(shape, self.normalized_axes),
         }?;
-        let norm = self.offsets.as_deref().into_iter().try_fold(norm, Norm::offsets)?;
         self.slot_dim.into_iter().try_fold(norm, Norm::slots)
     }
 }
@@ -65,27 +94,10 @@ pub struct CpuCall<'a> {
 impl<'a> CpuCall<'a> {
     /// Describes the case to the library.
     pub fn new(case: &'a Case, inputs: &'a Inputs) -> Result<Self> {
-        let [weight, bias, slopes] =
+        let parameters =
             [&inputs.weight, &inputs.bias, &inputs.slopes].map(|at| at.as_ref().map(Tensor::input));
-        let mut norm = match (case.operation, weight.zip(bias)) {
-            (Operation::Folded, Some((scale, offset))) => {
-                Norm::folded(&case.in_memory_order(&case.shape), case.layout, scale, offset)?
-            }
-            _ => case.outline()?,
-        };
-        norm = norm
-            .eps(case.eps)
-            .activation(case.activation)
-            .unbiased(case.unbiased)
-            .strided_groups(case.strided_groups)
-            .noise(case.noise, case.seed)
-            .per_step(case.per_step);
-        if !case.remove_mean {
-            norm = norm.remove_mean(false);
-        }
-        norm = weight.into_iter().fold(norm, Norm::weight);
-        norm = bias.into_iter().fold(norm, Norm::bias);
-        norm = slopes.into_iter().fold(norm, Norm::prelu);
+        let mut norm = case.norm(parameters)?;
+        norm = case.offsets.as_deref().into_iter().try_fold(norm, Norm::offsets)?;
         if let Some((mask, values)) = case.mask.as_ref().zip(inputs.mask.as_ref()) {
             norm = norm.mask(values, &case.in_memory_order(&mask.shape))?;
         }

@@ -18,6 +18,8 @@ mod case;
 mod conformance;
 mod distribution;
 mod geometry;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod gpu;
 mod inputs;
 mod judge;
 mod outputs;
@@ -30,6 +32,8 @@ pub use backend::{Backend, CpuCall};
 pub use case::{Case, Gradients, Mask, MaskPattern, Operation, Placements, Statistics};
 pub use conformance::{Conformance, conformance_cases};
 pub use distribution::Distribution;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub use gpu::{EverySchedule, GpuCall, supports};
 pub use inputs::Inputs;
 pub use judge::{Failure, check, judge, run, tolerance, unit_in_last_place};
 pub use outputs::{Outputs, Quantity};

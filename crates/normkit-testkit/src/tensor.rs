@@ -27,7 +27,7 @@ pub struct Tensor {
     rows: usize,
     width: usize,
     start: usize,
-    stride: Option<usize>,
+    pub(crate) stride: Option<usize>,
 }
 
 /// Evaluates the body with `$values` as the whole buffer in its own type.
@@ -142,7 +142,7 @@ impl Tensor {
     }
 
     /// From the first value to the last.
-    fn span(&self) -> std::ops::Range<usize> {
+    pub(crate) fn span(&self) -> std::ops::Range<usize> {
         self.start..self.rows.checked_sub(1).map_or(self.start, |row| self.index(row, self.width))
     }
 

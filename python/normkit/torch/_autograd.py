@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from normkit._call import Call, Fields
 from normkit._native import Record, torch_backward
 from normkit.torch._decomposition import decompose
+from normkit.torch._exchange import resident
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -99,10 +100,21 @@ def _as_it_ran(call: Call, record: Record) -> Call:
     """The call with the statistics of its time, and with nothing to update."""
     if call.training and call.kind != "data":
         return call._replace(running_mean=None, running_var=None, counter=None)
-    mean, variance = call.x.new_tensor(record.statistics(), dtype=torch.float64)
+    mean, variance = _statistics(record, call.x)
     summary = torch.ones_like(mean), mean, variance
     frozen = call._replace(training=False, increment=None, summary=summary)
     return frozen._replace(running_mean=mean, running_var=variance)
+
+
+def _statistics(record: Record, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The means and variances that the forward pass normalised by."""
+    table = record.resident_statistics()
+    if table is None:
+        mean, variance = x.new_tensor(record.statistics(), dtype=torch.float64)
+        return mean, variance
+    memory, count = table
+    _, high, low, variance = resident((memory, 4 * count, x.dtype == torch.float64)).double().T
+    return high + low, variance
 
 
 def _activation_slopes(record: Record, tensors: tuple[Any, ...]) -> Tensor:

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.utils import checkpoint
 
@@ -36,7 +37,23 @@ class _Log:
         return self.entries[index][1]
 
 
-def remember(key: Hashable, value: T, snapshot: Callable[[T], T]) -> T | None:
+def recall_summary(summary: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """DataNorm's summary or, in a recomputation, the one that the original call used."""
+    used = _remember("summary", summary, lambda parts: tuple(part.clone() for part in parts))
+    if used is None:
+        raise RuntimeError(
+            "DataNorm is being recomputed, but the summary that it first used was not recorded:"
+            " checkpoint it with torch.utils.checkpoint, and make the same calls both times"
+        )
+    return used
+
+
+def recall_noise(fresh: Tensor) -> Tensor:
+    draws = _remember("noise", fresh, lambda draws: draws)
+    return fresh if draws is None else draws
+
+
+def _remember(key: Hashable, value: T, snapshot: Callable[[T], T]) -> T | None:
     """`value` or, in a recomputation, what it was in the original call; `None` if that is lost."""
     if torch.compiler.is_dynamo_compiling() or not _may_be_checkpointed():
         return value
@@ -79,7 +96,11 @@ def _enclosing_regions() -> Iterator[tuple[object, bool]]:
         code = frame.f_code
         if code.co_name in ("forward", "backward") and code.co_argcount:
             context = frame.f_locals.get(code.co_varnames[0])
-            if isinstance(context, FunctionCtx):
+            if type(context).__name__ == "CompiledFunctionBackward":
+                # A compiled graph recomputes from inputs that it saved itself.
+                if code.co_name == "backward":
+                    return
+            elif isinstance(context, FunctionCtx):
                 yield context, code.co_name == "backward"
         elif frame.f_globals is vars(checkpoint):
             values = list(frame.f_locals.values())

@@ -71,9 +71,12 @@ def decompose(call: Call) -> Tensor:
     elif call.activation is not None:
         z = _ACTIVATIONS[call.activation[0]](z, call.activation[1])
 
-    device = x.device.type
-    widens = call.kind in _AUTOCAST_TO_SINGLE.get(device, ()) and torch.is_autocast_enabled(device)
-    return _keep(live, z).to(wide if widens else x.dtype)
+    return _keep(live, z).to(wide if autocast_widens(call.kind, x.device.type) else x.dtype)
+
+
+def autocast_widens(kind: str, device: str) -> bool:
+    """Whether autocast is on, and would run this norm's namesake in float32."""
+    return kind in _AUTOCAST_TO_SINGLE.get(device, ()) and torch.is_autocast_enabled(device)
 
 
 def prelu(z: Tensor, slopes: Tensor) -> Tensor:

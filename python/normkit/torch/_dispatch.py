@@ -11,9 +11,10 @@ from torch.fx import Proxy
 from normkit._call import Call, Fields, bad_value
 from normkit._native import Record, torch_forward
 from normkit.torch._autograd import Normalize, NormalizeIntoColumns
-from normkit.torch._checkpoint import is_recomputing, remember
+from normkit.torch._checkpoint import is_recomputing, recall_noise, recall_summary
 from normkit.torch._checks import check, check_like, check_tensor, check_vector, normalized_shape
-from normkit.torch._decomposition import absorb, decompose, prelu
+from normkit.torch._decomposition import absorb, autocast_widens, decompose, prelu
+from normkit.torch._operators import compiled_noise, has_operator, run_compiled
 
 # `Function.apply` only adds support for `torch.func`, under which the engine declines.
 _attach = super(torch.autograd.Function, Normalize).apply
@@ -34,6 +35,10 @@ def run(fields: Fields) -> Tensor:
 
 
 def _run_any(call: Call) -> Tensor:
+    x = call.x
+    is_half = isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16)
+    if is_half and autocast_widens(call.kind, x.device.type):
+        call = call._replace(x=x.float())
     if call.residual is not None:
         call = _with_common_type(call)
     y: Tensor | tuple[Tensor, Record] | None = None
@@ -44,7 +49,9 @@ def _run_any(call: Call) -> Tensor:
     if isinstance(y, tuple):
         y = _attach(*call[:5], (call, *y)) if call.out is None else _attach_out(call, y)
     if y is None:
-        y = decompose(call) if call.out is None else _copied(call, decompose(call))
+        y = run_compiled(call) if is_dynamo_compiling() and has_operator(call) else decompose(call)
+        if call.out is not None:
+            y = _copied(call, y)
     return y
 
 
@@ -84,12 +91,7 @@ def run_sparse(call: Call, noise: float) -> Tensor:
 def run_data(call: Call, sync_stats: bool) -> Tensor:
     if isinstance(call.x, Proxy):
         return _record(run_data, call, sync_stats)
-    summary = remember("summary", call.summary, lambda parts: tuple(p.clone() for p in parts))
-    if summary is None:
-        raise RuntimeError(
-            "DataNorm is being recomputed, but the summary that it first used was not recorded:"
-            " checkpoint it with torch.utils.checkpoint, and make the same calls both times"
-        )
+    summary = recall_summary(call.summary)
     if not is_dynamo_compiling() and is_recomputing():
         return run(call._replace(summary=summary, training=False))
     if not (
@@ -150,8 +152,8 @@ def _with_noise(call: Call, strength: float) -> Call:
     fresh = torch.randn(
         2, x.size(1), device=x.device, dtype=torch.promote_types(x.dtype, torch.float32)
     )
-    draws = remember("noise", fresh, lambda draws: draws)
-    gain, shift = strength * (fresh if draws is None else draws)
+    is_compiled = is_dynamo_compiling() and has_operator(call)
+    gain, shift = strength * (compiled_noise(fresh) if is_compiled else recall_noise(fresh))
     weight = 1 if call.weight is None else call.weight.flatten()
     bias = 0 if call.bias is None else call.bias.flatten()
     return call._replace(weight=weight * (1 + gain), bias=bias + weight * shift)

@@ -11,6 +11,16 @@ from numpy.typing import NDArray
 from torch import Tensor, distributed
 from torch.autograd import Function
 
+# A table of the GPU engine's: the bytes that start with it, its values, and if they are float64.
+Table = tuple[Tensor, int, bool]
+
+
+def resident(table: Table) -> Tensor:
+    """A view of the table, with its four values to a row."""
+    memory, values, is_double = table
+    dtype = torch.float64 if is_double else torch.float32
+    return memory[: values * dtype.itemsize].view(dtype).view(-1, 4)
+
 
 class Exchange:
     """The collectives of one call: a gather forward, and a sum backward."""
@@ -35,7 +45,7 @@ class Exchange:
         return self._messages is not None and bool(self._messages[:, -2].any())
 
     def require_one_route(self) -> None:
-        """The routes' second derivatives make different collectives. A GPU has only one route."""
+        """The routes' second derivatives make different collectives. A GPU cannot wait to check."""
         messages = self._messages
         if messages is not None and messages.is_cpu and messages[:, -1].unique().numel() > 1:
             raise RuntimeError(
@@ -49,6 +59,21 @@ class Exchange:
     def sum_array(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         distributed.all_reduce(torch.from_numpy(values), group=self.group)
         return values[None]
+
+    def gather_resident(self, part: Table, gathered: Table) -> None:
+        """The GPU engine has variances where a message has square sums, and may have float32."""
+        ours, theirs = resident(part).to(torch.float64, copy=True), resident(gathered)
+        ours[:, 3].mul_(ours[:, 0])
+        messages = self.gather(ours, by_engine=True).reshape(-1, 4)
+        count, high, low, squares = messages.unbind(1)
+        low = high - high.to(theirs.dtype) + low
+        theirs.copy_(torch.stack([count, high, low, squares / count.clamp(min=1)], 1))
+
+    def sum_resident(self, table: Table) -> None:
+        sums = resident(table)[:, :2].T
+        message = sums.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+        distributed.all_reduce(message, group=self.group)
+        sums.copy_(message)
 
     def merge(self, count: Tensor, high: Tensor, low: Tensor, variance: Tensor) -> list[Tensor]:
         """The same four over all ranks, in float64. The mean is `high + low`."""

@@ -45,12 +45,17 @@ class SyncBatchNorm(_FusedBatchNorm):
         check_rank(input, 2)
 
     def forward(
-        self, input: Tensor, *, residual: Tensor | None = None, mask: Tensor | None = None
+        self,
+        input: Tensor,
+        *,
+        residual: Tensor | None = None,
+        mask: Tensor | None = None,
+        activation: Activation = None,
     ) -> Tensor:
         traced = isinstance(input, Proxy)
         if not (self.training and (traced or _has_peers(self.process_group))):
-            return super().forward(input, residual=residual, mask=mask)
-        fused, slopes = resolve(self.activation)
+            return super().forward(input, residual=residual, mask=mask, activation=activation)
+        fused, slopes = resolve(activation or self.activation)
         tensors = (input, self.weight, self.bias, residual, slopes, mask, None)
         state = (self.running_mean, self.running_var, self.num_batches_tracked)
         tracked = state if self.track_running_stats else (None, None, None)

@@ -16,6 +16,8 @@ pub static TORCH: OnceLock<Torch> = OnceLock::new();
 /// The parts of PyTorch that calls use, looked up once.
 pub struct Torch {
     pub describe: unsafe extern "C" fn(*mut std::ffi::c_void, *mut DLTensor) -> i32,
+    #[cfg(feature = "cuda")]
+    pub current_stream: dlpk::sys::DLPackCurrentWorkStream,
     pub pool: Pool,
     pub plain_types: [Py<PyAny>; 2],
     /// Each returns a true value while something must see every operator that runs.
@@ -64,6 +66,8 @@ impl Torch {
         })?;
         Ok(Self {
             describe,
+            #[cfg(feature = "cuda")]
+            current_stream: table.current_work_stream,
             pool,
             plain_types: [find("Tensor")?, find("nn.Parameter")?],
             observers: [

@@ -1,6 +1,8 @@
 //! The passes on PyTorch tensors, and when they must leave a call to Python.
 
 mod api;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod pool;
 mod tensor;
 
@@ -38,9 +40,6 @@ impl Torch {
             let dtype = intern!(py, "dtype");
             decline_if(!x.getattr(dtype)?.is(residual.getattr(dtype)?))?;
         }
-        // Only the CPU engine can pause for the other ranks.
-        let shared = !call.get(Field::Exchange).is_none();
-        decline_if(shared && !x.getattr(intern!(py, "is_cpu"))?.is_truthy()?)?;
         let tracks = !call.get(Field::RunningMean).is_none() && call.flag(Field::Training)?;
         decline_if(tracks && self.graph_task.bind(py).call0()?.extract::<i64>()? != -1)
     }
@@ -96,7 +95,15 @@ pub fn torch_forward<'py>(call: &Bound<'py, PyTuple>) -> PyResult<Option<Object<
     let run = || {
         torch.require_eager(py)?;
         torch.require_final(&call)?;
-        Ok(match forward(torch, &call, torch.needs_gradient(&call)?)? {
+        let save = torch.needs_gradient(&call)?;
+        let outcome = match forward(torch, &call, save) {
+            #[cfg(feature = "cuda")]
+            Err(Stop::Declined) => {
+                cuda::Cuda::enter(torch, &call)?.forward_unless_widened(&call, save)
+            }
+            outcome => outcome,
+        };
+        Ok(match outcome? {
             (y, None) => y,
             recorded => recorded.into_bound_py_any(py)?,
         })
@@ -122,8 +129,14 @@ pub fn torch_backward<'py>(
             torch.require_eager(py)?;
             decline_if(torch.is_grad_enabled.bind(py).call0()?.is_truthy()?)?;
         }
-        let exchange = record.plan.exchange.as_ref().filter(|_| !constant);
-        backward(torch, record, &Call::new(tensors), dy, wanted, &no_out, exchange)
+        let (tensors, exchange) =
+            (Call::new(tensors), record.plan.exchange.as_ref().filter(|_| !constant));
+        #[cfg(feature = "cuda")]
+        if normkit::backend::kept(&record.saved).is_some() {
+            let device = cuda::Cuda::enter(torch, &tensors)?;
+            return backward(&device, record, &tensors, dy, wanted, &no_out, exchange);
+        }
+        backward(torch, record, &tensors, dy, wanted, &no_out, exchange)
     };
     to_python(run())
 }

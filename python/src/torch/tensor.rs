@@ -6,7 +6,8 @@ use std::sync::atomic::AtomicU32;
 use std::thread::LocalKey;
 use std::{ptr, slice};
 
-use dlpk::sys::{DLDataType, DLDataTypeCode, DLDeviceType, DLTensor};
+use dlpk::sys::{DLDataType, DLDataTypeCode, DLDevice, DLDeviceType, DLTensor};
+use normkit::backend::Owner;
 use normkit::{DType, Engine};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -51,11 +52,14 @@ fn advise_huge_pages(array: &Array) {
     }
 }
 
-impl<'py> Host<'py> for Torch {
-    const SHARES_GRADIENTS: bool = true;
-    const ENGINE: &'static LocalKey<RefCell<Engine>> = &ENGINE;
-
-    fn read(&self, name: &'static str, object: &Object<'py>) -> Result<Array<'py>> {
+impl Torch {
+    /// Describes a tensor, if `locate` knows its device: as the CPU (`None`), or as a GPU.
+    pub fn describe<'py>(
+        &self,
+        name: &'static str,
+        object: &Object<'py>,
+        locate: impl FnOnce(DLDevice) -> Result<Option<&'static Owner>>,
+    ) -> Result<Array<'py>> {
         if !self.is_plain_type(object) {
             return Err(Stop::Declined);
         }
@@ -80,6 +84,7 @@ impl<'py> Host<'py> for Torch {
             name,
             object: object.clone(),
             data,
+            device: locate(tensor.device)?,
             scalar,
             shape: axes(tensor.shape).iter().map(|&size| size as usize).collect(),
             strides: axes(tensor.strides).iter().map(|&stride| stride as isize).collect(),
@@ -87,24 +92,45 @@ impl<'py> Host<'py> for Torch {
             writable: true,
         });
         let has_memory = !data.is_null() || array.len() == 0;
-        let on_cpu = tensor.device.device_type == DLDeviceType::kDLCPU;
-        if on_cpu && has_memory { Ok(array) } else { Err(Stop::Declined) }
+        if has_memory { Ok(array) } else { Err(Stop::Declined) }
     }
 
-    fn empty(&self, like: &Array<'py>, strides: &[isize]) -> Result<Array<'py>> {
+    /// A fresh tensor from `allocate`, which takes sizes, strides and a type.
+    pub fn empty_by<'py>(
+        &self,
+        allocate: &Py<PyAny>,
+        like: &Array<'py>,
+        strides: &[isize],
+    ) -> Result<Array<'py>> {
         let py = like.object.py();
         let dtype = like.object.getattr(intern!(py, "dtype"))?;
         let arguments = (PyTuple::new(py, &like.shape)?, PyTuple::new(py, strides)?, dtype);
-        let object = self.empty_strided.bind(py).call1(arguments)?;
+        let object = allocate.bind(py).call1(arguments)?;
         let address = self.data_ptr.bind(py).call1((&object,))?.extract()?;
-        let array = Array::new(Description {
+        Ok(Array::new(Description {
             object,
             data: ptr::with_exposed_provenance_mut(address),
             shape: like.shape.clone(),
             strides: Strides::from_slice(strides),
             plain: true,
             ..**like
-        });
+        }))
+    }
+}
+
+impl<'py> Host<'py> for Torch {
+    const SHARES_GRADIENTS: bool = true;
+    const ENGINE: &'static LocalKey<RefCell<Engine>> = &ENGINE;
+
+    fn read(&self, name: &'static str, object: &Object<'py>) -> Result<Array<'py>> {
+        self.describe(name, object, |device| match device.device_type {
+            DLDeviceType::kDLCPU => Ok(None),
+            _ => Err(Stop::Declined),
+        })
+    }
+
+    fn empty(&self, like: &Array<'py>, strides: &[isize]) -> Result<Array<'py>> {
+        let array = self.empty_by(&self.empty_strided, like, strides)?;
         #[cfg(target_os = "linux")]
         advise_huge_pages(&array);
         Ok(array)

@@ -44,20 +44,22 @@ pub fn noise(channels: usize, (strength, seed): Noise) -> Result<[Vec<f64>; 2]> 
     Ok([gains, shifts])
 }
 
-/// Checks a summary and, from a copy of `x`, makes its increment, whose sums need f64.
+/// Makes the engine's checks of a summary for inputs of this rank.
+pub fn check_summary(recipe: &Recipe, rank: usize, summary: &Summary) -> Result<()> {
+    let mut shape = vec![1; rank];
+    shape[0] = 0;
+    shape[recipe.channel_axis(rank)] = recipe.features;
+    summarize(recipe, &Tensor::zeros(shape, DType::F32, &Device::Cpu)?, summary, None)
+}
+
+/// Makes the increment from a copy of `x`, since its sums need f64.
 pub fn summarize(
     recipe: &Recipe,
     x: &Tensor,
     summary: &Summary,
     increment: Option<&mut Summary>,
 ) -> Result<()> {
-    let x = match increment {
-        Some(_) => x.detach().to_device(&Device::Cpu)?,
-        None => {
-            let shape = [&[0], &x.dims()[1..]].concat();
-            Tensor::zeros(shape, DType::F32, &Device::Cpu)?
-        }
-    };
+    let x = x.detach().to_device(&Device::Cpu)?;
     let bare = Recipe::new(recipe.kind, recipe.features, recipe.eps);
     let recipe = &Recipe { layout: recipe.layout, ..bare };
     let statistics = Statistics::Summary(summary, increment);

@@ -8,6 +8,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use normkit::Layout;
 
 pub use activation::activate;
+pub use host::check_summary;
 
 use crate::call::{Call, Statistics};
 use crate::recipe::{Kind, Recipe};
@@ -95,7 +96,10 @@ pub fn run(mut call: Call) -> Result<Tensor> {
     let (recipe, mask) = (call.recipe, call.mask()?);
     host::check(&call, mask.as_ref())?;
     if let Statistics::Summary(summary, increment) = &mut call.statistics {
-        host::summarize(recipe, call.x, summary, increment.take())?;
+        match increment.take() {
+            None => check_summary(recipe, call.x.rank(), summary)?,
+            increment => host::summarize(recipe, call.x, summary, increment)?,
+        }
     }
     if call.x.elem_count() == 0 {
         return Ok(call.x.clone());

@@ -1,19 +1,44 @@
-//! A call on the CPU engine, as one node of candle's graph.
+//! A call on an engine, as one node of candle's graph.
 
-mod engine;
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod node;
 mod plan;
 mod storage;
 
-use candle_core::{Result, Tensor};
-use normkit::{Estimator, Forward, Momentum, Saved};
+use candle_core::{Device, Result, Tensor};
+use normkit::{Estimator, Forward, Momentum, Saved, Summary};
 
-pub use engine::with_engine;
+pub use cpu::with_engine;
 pub use storage::element_type;
 
 use crate::call::{Call, Running, Statistics};
 use plan::Plan;
 use storage::{Buffer, Readable, Written};
+
+/// DataNorm's summary, and where the batch's increment goes.
+type Summarizing<'a> = Option<(&'a Summary, Option<&'a mut Summary>)>;
+
+/// Calls a function of the back end that a plan's device has.
+macro_rules! on_device {
+    ($function:ident($plan:expr, $($argument:expr),*)) => {
+        match $plan.x.tensor.device() {
+            #[cfg(feature = "cuda")]
+            candle_core::Device::Cuda(_) => crate::fused::cuda::$function($plan, $($argument),*),
+            _ => crate::fused::cpu::$function($plan, $($argument),*),
+        }
+    };
+}
+use on_device;
+
+pub fn has_kernels(device: &Device) -> Result<bool> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => cuda::open(device).map(|_| true),
+        _ => Ok(device.is_cpu()),
+    }
+}
 
 pub fn run(call: Call) -> Result<Tensor> {
     let plan = Plan::of(&call)?;
@@ -36,6 +61,7 @@ fn forward(plan: &Plan, statistics: Statistics, saved: Option<&mut Saved>) -> Re
         let (x, residual) = (plan.x.lock(), plan.residual.as_ref().map(Readable::lock));
         let (given, given_locks);
         let mut pass = Forward::new(x.input(), y.output());
+        let mut summarizing = None;
         match statistics {
             Statistics::Own => {}
             Statistics::Tracked(running) => {
@@ -49,9 +75,7 @@ fn forward(plan: &Plan, statistics: Statistics, saved: Option<&mut Saved>) -> Re
                 given_locks = given.each_ref().map(Readable::lock);
                 pass = pass.given(given_locks[0].input(), given_locks[1].input());
             }
-            Statistics::Summary(summary, increment) => {
-                pass = increment.into_iter().fold(pass.summary(summary), Forward::increment);
-            }
+            Statistics::Summary(summary, increment) => summarizing = Some((summary, increment)),
         }
         if let Some(residual) = &residual {
             pass = pass.residual(residual.input());
@@ -59,7 +83,7 @@ fn forward(plan: &Plan, statistics: Statistics, saved: Option<&mut Saved>) -> Re
         if let Some(saved) = saved {
             pass = pass.save(saved);
         }
-        with_engine(|engine| norm.forward(engine, pass))
+        on_device!(forward(plan, norm, pass, summarizing))
     })?;
     if let Some((running, copies)) = updated {
         for (variable, copy) in [&running.mean, &running.variance].into_iter().zip(copies) {

@@ -3,12 +3,15 @@
 use std::borrow::Cow;
 use std::sync::Mutex;
 
-use candle_core::{Context, CpuStorage, CustomOp3, DType, Layout, Result, Shape, Tensor};
+use candle_core::{
+    Context, CpuStorage, CudaStorage, CustomOp3, DType, Layout, Result, Shape, Storage, Tensor,
+    bail,
+};
 use normkit::{Activation, Backward, Saved};
 
+use super::on_device;
 use super::plan::Plan;
 use super::storage::{Buffer, Readable, Written};
-use super::with_engine;
 
 /// One for each of the input, the residual, the weight, the bias and the slopes.
 type Sources<T> = [Option<T>; 5];
@@ -55,7 +58,13 @@ fn arguments(sources: Sources<Tensor>) -> Result<[Option<Tensor>; ARGUMENTS]> {
     Ok(std::array::from_fn(|_| all.next()))
 }
 
+const ELSEWHERE: &str = "a norm's output is on another device than its input";
+
 impl Node {
+    fn output(&self) -> Result<Written> {
+        self.y.lock().ok().and_then(|mut y| y.take()).context("a norm's node runs only once")
+    }
+
     fn gradients(&self, dy: &Tensor) -> Result<Sources<Tensor>> {
         let Self { plan, saved, wanted, .. } = self;
         let recipe = &*plan.recipe;
@@ -90,7 +99,7 @@ impl Node {
                     pass = request(pass, buffer.output());
                 }
             }
-            with_engine(|engine| norm.backward(engine, pass))
+            on_device!(backward(plan, norm, pass))
         })?;
 
         // SAFETY: each was an output of the pass, which succeeded.
@@ -116,8 +125,21 @@ impl CustomOp3 for Node {
         _: &CpuStorage,
         _: &Layout,
     ) -> Result<(CpuStorage, Shape)> {
-        let y = self.y.lock().ok().and_then(|mut y| y.take());
-        y.map(|Written(storage, shape)| (storage, shape)).context("a norm's node runs only once")
+        let Written(Storage::Cpu(storage), shape) = self.output()? else { bail!("{ELSEWHERE}") };
+        Ok((storage, shape))
+    }
+
+    fn cuda_fwd(
+        &self,
+        _: &CudaStorage,
+        _: &Layout,
+        _: &CudaStorage,
+        _: &Layout,
+        _: &CudaStorage,
+        _: &Layout,
+    ) -> Result<(CudaStorage, Shape)> {
+        let Written(Storage::Cuda(storage), shape) = self.output()? else { bail!("{ELSEWHERE}") };
+        Ok((storage, shape))
     }
 
     fn bwd(

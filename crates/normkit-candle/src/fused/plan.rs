@@ -73,9 +73,9 @@ pub struct Plan<'a> {
     pub order: Order,
     pub x: Readable<'a>,
     pub residual: Option<Readable<'a>>,
-    /// The values and their shape.
-    pub mask: Option<(Vec<bool>, Vec<usize>)>,
-    offsets: Option<Cow<'a, [usize]>>,
+    /// Dense bytes.
+    pub mask: Option<Tensor>,
+    pub offsets: Option<Cow<'a, [usize]>>,
     noise: Option<Noise>,
 }
 
@@ -83,16 +83,12 @@ impl<'a> Plan<'a> {
     pub fn of(call: &Call<'a>) -> Result<Self> {
         let order = Order::of(call.x, call.recipe)?;
         let readable = |tensor| Readable::new(order.to_memory(tensor)?, order.row_axis());
-        let booleans = |mask: Tensor| -> Result<_> {
-            let values = mask.flatten_all()?.to_vec1::<u8>()?.into_iter().map(|live| live != 0);
-            Ok((values.collect(), order.to_memory(&mask)?.dims().to_vec()))
-        };
         Ok(Self {
             recipe: Cow::Borrowed(call.recipe),
             order,
             x: readable(call.x)?,
             residual: call.extras.residual.map(readable).transpose()?,
-            mask: call.mask()?.map(booleans).transpose()?,
+            mask: call.mask()?.map(|mask| order.to_memory(&mask)?.contiguous()).transpose()?,
             offsets: call.extras.offsets.map(Cow::Borrowed),
             noise: call.noise,
         })
@@ -111,8 +107,8 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// Gives `pass` the core's norm, while its parameters are locked.
-    pub fn with_norm(&self, pass: impl FnOnce(&Norm) -> Result<()>) -> Result<()> {
+    /// Gives `pass` the core's norm, but for its mask and offsets, while its parameters are locked.
+    pub fn with_norm(&self, pass: impl FnOnce(Norm) -> Result<()>) -> Result<()> {
         let recipe = &*self.recipe;
         let [weight, bias, slopes] = recipe.parameters().map(|each| each.map(Readable::vector));
         let vectors = [weight.transpose()?, bias.transpose()?, slopes.transpose()?];
@@ -134,12 +130,6 @@ impl<'a> Plan<'a> {
         if let Some((strength, seed)) = self.noise {
             norm = norm.noise(strength, seed);
         }
-        if let Some((values, shape)) = &self.mask {
-            norm = norm.mask(values, shape).candle()?;
-        }
-        if let Some(offsets) = &self.offsets {
-            norm = norm.offsets(offsets).candle()?;
-        }
-        pass(&norm)
+        pass(norm)
     }
 }

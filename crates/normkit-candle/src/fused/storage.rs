@@ -1,9 +1,10 @@
-//! candle's CPU storage as the core's inputs and outputs.
+//! candle's storage as the core's inputs and outputs.
 
 use std::borrow::Cow;
 
+use candle_core::backend::BackendDevice;
 use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, DType, Result, Shape, Storage, StorageRef, Tensor};
+use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, StorageRef, Tensor, Var};
 use normkit::{Element, Input, Output};
 
 use crate::error::{IntoCandle, require};
@@ -87,38 +88,48 @@ pub struct Locked<'a> {
 impl Locked<'_> {
     pub fn input(&self) -> Input<'_> {
         let Readable { tensor, row_stride } = self.readable;
-        let Storage::Cpu(storage) = &*self.storage else {
-            unreachable!("a call checks its devices first")
+        let start = tensor.layout().start_offset();
+        let len = row_stride.is_none().then(|| tensor.elem_count());
+        let input = match &*self.storage {
+            Storage::Cpu(storage) => with_values!(storage, values => {
+                // An empty view may start past the end of its storage.
+                let rest = values.get(start..).unwrap_or_default();
+                Input::from(&rest[..len.unwrap_or(rest.len())])
+            }),
+            #[cfg(feature = "cuda")]
+            Storage::Cuda(storage) => {
+                super::cuda::region(storage, start, len).input().expect("floats")
+            }
+            _ => unreachable!("a call checks its devices first"),
         };
-        let (start, len) = (tensor.layout().start_offset(), tensor.elem_count());
-        with_values!(storage, values => match *row_stride {
-            Some(stride) => Input::from(&values[start..]).row_stride(stride),
-            // An empty view may start past the end of its storage.
-            None if len == 0 => Input::from(&values[..0]),
-            None => Input::from(&values[start..start + len]),
-        })
+        row_stride.iter().copied().fold(input, Input::row_stride)
     }
 }
 
 /// The storage of a tensor to be.
 pub struct Buffer {
-    storage: CpuStorage,
+    storage: Storage,
     shape: Shape,
 }
 
 impl Buffer {
     /// Uninitialised memory for a dense tensor of the same shape and type.
     pub fn like(tensor: &Tensor) -> Result<Self> {
-        let mut storage = element_type("x", tensor.dtype())?;
-        with_values!(&mut storage, values => reserve(values, tensor.elem_count())).candle()?;
-        Ok(Self { storage, shape: tensor.shape().clone() })
+        let (shape, dtype) = (tensor.shape().clone(), tensor.dtype());
+        if let Device::Cuda(device) = tensor.device() {
+            // SAFETY: nothing reads it before `written`.
+            let storage = Storage::Cuda(unsafe { device.alloc_uninit(&shape, dtype) }?);
+            return Ok(Self { storage, shape });
+        }
+        let mut storage = element_type("x", dtype)?;
+        with_values!(&mut storage, values => reserve(values, shape.elem_count())).candle()?;
+        Ok(Self { storage: Storage::Cpu(storage), shape })
     }
 
-    /// A copy of a vector.
-    pub fn copy_of(vector: &Tensor) -> Result<Self> {
-        let mut storage = element_type("x", vector.dtype())?;
-        with_values!(&mut storage, values => *values = vector.to_vec1()?);
-        Ok(Self { storage, shape: vector.shape().clone() })
+    /// A copy of a variable, which is always the whole of its storage.
+    pub fn copy_of(variable: &Var) -> Result<Self> {
+        let (storage, layout) = variable.storage_and_layout();
+        Ok(Self { storage: storage.try_clone(layout)?, shape: variable.shape().clone() })
     }
 
     pub fn output(&mut self) -> Output<'_> {
@@ -127,25 +138,37 @@ impl Buffer {
             // reads only running statistics, and those are copies.
             unsafe { Output::from_raw_parts(values.as_mut_ptr().cast(), len, T::DTYPE) }
         }
-        with_values!(&mut self.storage, values => whole(values, self.shape.elem_count()))
+        match &mut self.storage {
+            Storage::Cpu(storage) => {
+                with_values!(storage, values => whole(values, self.shape.elem_count()))
+            }
+            #[cfg(feature = "cuda")]
+            // SAFETY: the storage is borrowed exclusively.
+            Storage::Cuda(storage) => {
+                unsafe { super::cuda::region(storage, 0, None).output() }.expect("floats")
+            }
+            _ => unreachable!("a call checks its devices first"),
+        }
     }
 
     /// # Safety
     ///
     /// It is a copy, or was an output of a pass that succeeded.
     pub unsafe fn written(mut self) -> Written {
-        // SAFETY: the caller's promise.
-        with_values!(&mut self.storage, values => unsafe { values.set_len(self.shape.elem_count()) });
+        if let Storage::Cpu(storage) = &mut self.storage {
+            // SAFETY: the caller's promise.
+            with_values!(storage, values => unsafe { values.set_len(self.shape.elem_count()) });
+        }
         Written(self.storage, self.shape)
     }
 }
 
 /// A result of the engine.
-pub struct Written(pub CpuStorage, pub Shape);
+pub struct Written(pub Storage, pub Shape);
 
 impl From<Written> for Tensor {
     fn from(Written(storage, shape): Written) -> Self {
-        Self::from_storage(Storage::Cpu(storage), shape, BackpropOp::none(), false)
+        Self::from_storage(storage, shape, BackpropOp::none(), false)
     }
 }
 

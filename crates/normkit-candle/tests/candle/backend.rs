@@ -7,13 +7,17 @@ use normkit::{Activation, Engine, Estimator, Momentum};
 use normkit_candle::*;
 use normkit_testkit::{self as kit, Backend, Case, Inputs, Operation, Outputs, Statistics};
 
-use crate::harness::{CPU, values};
+use crate::harness::{CPU, DEVICE, values};
 
 /// Changes the settings of a case that the layers do not offer.
 pub fn offered(mut case: Case) -> Case {
     use Operation::{Batch, Folded, Group, Layer, Rms};
     if case.operation == Folded {
         (case.operation, case.statistics) = (Batch, Statistics::Given);
+    }
+    // A GPU draws other noise than the CPU engine, which `Candle` asks for the draws.
+    if DEVICE.is_cuda() {
+        case.noise = 0.0;
     }
     (case.unbiased, case.strided_groups) = (false, false);
     case.remove_mean |= !matches!(case.operation, Batch | Layer);
@@ -70,7 +74,7 @@ impl Placed {
     fn of(tensor: &kit::Tensor, variable: bool) -> Result<Self> {
         let (dtype, bytes) = (tensor.dtype(), tensor.bytes());
         let (len, dtype) = (bytes.len() / dtype.size(), dtype.name().parse::<DType>().unwrap());
-        let buffer = Tensor::from_raw_buffer(bytes, dtype, &[len], CPU)?;
+        let buffer = Tensor::from_raw_buffer(bytes, dtype, &[len], &DEVICE)?;
         let buffer = if variable { Var::from_tensor(&buffer)?.into_inner() } else { buffer };
         let start = tensor.index(0, 0);
         Ok(Self { buffer, start, stride: tensor.index(1, 0) - start, size: tensor.size() })
@@ -157,7 +161,10 @@ impl Run<'_> {
             tensors.insert(name.into(), Var::from_tensor(&values)?.into_inner());
         }
         let mask = case.mask.as_ref().zip(inputs.mask.as_ref()).map(|(mask, live)| {
-            self.shaped(&Tensor::from_iter(live.iter().map(|&at| u8::from(at)), CPU)?, &mask.shape)
+            self.shaped(
+                &Tensor::from_iter(live.iter().map(|&at| u8::from(at)), &DEVICE)?,
+                &mask.shape,
+            )
         });
         let mask = mask.transpose()?;
         let mut extras = residual.iter().fold(Extras::new(), Extras::residual);
@@ -171,7 +178,8 @@ impl Run<'_> {
         }
 
         let Some(dy) = place(inputs.dy.as_ref(), false)? else { return Ok(()) };
-        let gradients = y.apply_op1(Seed(tensor(&dy)?))?.backward()?;
+        let gradients =
+            y.to_device(CPU)?.apply_op1(Seed(tensor(&dy)?.to_device(CPU)?))?.backward()?;
         let Outputs { dx, dresidual, dweight, dbias, dslopes, .. } = outputs;
         for (output, placed) in [dx, dresidual, dweight, dbias, dslopes].into_iter().zip(&sources) {
             if let Some((output, placed)) = output.as_mut().zip(placed.as_ref()) {
@@ -204,7 +212,7 @@ impl Run<'_> {
         let last = self.channels_last() != self.permuted;
         let layout = if last { Layout::ChannelsLast } else { Layout::ChannelsFirst };
         for name in RUNNING {
-            tensors.entry(name.into()).or_insert(Tensor::ones(features, dtype, CPU)?);
+            tensors.entry(name.into()).or_insert(Tensor::ones(features, dtype, &DEVICE)?);
         }
         if let Some(Summary { batch_size, batch_sum, batch_square_sum }) = &self.inputs.summary {
             for (name, part) in
@@ -213,7 +221,7 @@ impl Run<'_> {
                 tensors.insert(format!("batch_{name}"), Tensor::new(&part[..], CPU)?);
             }
         }
-        let vb = VarBuilder::from_tensors(tensors, dtype, CPU);
+        let vb = VarBuilder::from_tensors(tensors, dtype, &DEVICE);
 
         match case.operation {
             Operation::Batch | Operation::Folded => {

@@ -1,9 +1,14 @@
 //! What the tests share.
 
+use std::sync::LazyLock;
+
 use candle_core::{DType, Device, Result, Tensor, Var};
 use normkit_candle::{VarBuilder, VarMap};
 
 pub const CPU: &Device = &Device::Cpu;
+
+/// Where the test kit's cases run: on the first GPU with the `cuda` feature.
+pub static DEVICE: LazyLock<Device> = LazyLock::new(|| Device::cuda_if_available(0).unwrap());
 
 /// candle's switch for higher derivatives, under which the layers run on its own operations.
 pub const COMPOSED: &str = "CANDLE_GRAD_DO_NOT_DETACH";
@@ -40,7 +45,7 @@ pub fn values(tensor: &Tensor) -> Vec<f64> {
     if tensor.elem_count() == 0 {
         return Vec::new();
     }
-    tensor.to_dtype(DType::F64).and_then(|wide| wide.flatten_all()?.to_vec1()).unwrap()
+    tensor.to_device(CPU).and_then(|at| at.to_dtype(DType::F64)?.flatten_all()?.to_vec1()).unwrap()
 }
 
 /// Asserts the same shape and type, and values that agree as far as candle's own sums do.

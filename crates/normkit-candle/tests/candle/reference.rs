@@ -6,7 +6,7 @@ use normkit::Activation;
 use normkit_testkit::{check, conformance_cases, random_case};
 
 use crate::backend::{Candle, offered};
-use crate::harness::COMPOSED;
+use crate::harness::{COMPOSED, DEVICE};
 
 fn assert_random_cases(seeds: std::ops::Range<u64>, max_elements: usize) {
     // candle has no erfc, without which GELU's slope far below 0 has only an absolute accuracy.
@@ -37,7 +37,8 @@ fn conformance_on_the_engine() {
 
 #[test]
 fn small_random_cases() {
-    assert_random_cases(0..2000, 200);
+    // On a GPU, nearly every case compiles kernels of its own.
+    assert_random_cases(0..if DEVICE.is_cuda() { 100 } else { 2000 }, 200);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use normkit::Engine;
 use normkit_testkit::{Case, CpuCall, Inputs, Outputs, judge};
 
-const FEWEST_TURNS: usize = 5;
+pub const FEWEST_TURNS: usize = 5;
 /// Calls are timed in batches of at least this length, so that reading the clock costs nothing.
 const BATCH: Duration = Duration::from_millis(1);
 
@@ -20,7 +20,6 @@ pub struct Timing {
 }
 
 pub fn check_and_time(engine: &mut Engine, case: &Case, least: Duration) -> Result<Timing> {
-    ensure_room(case)?;
     let inputs = Inputs::of(case)?;
     let (mut call, mut outputs) = (CpuCall::new(case, &inputs)?, Outputs::blank(case, &inputs)?);
     call.run(engine, &mut outputs)?;
@@ -38,7 +37,7 @@ pub fn check_and_time(engine: &mut Engine, case: &Case, least: Duration) -> Resu
 
 /// Asks for all the memory at once. A system that overcommits would grant the tensors one by one,
 /// and kill the process as they are filled.
-fn ensure_room(case: &Case) -> Result<()> {
+pub fn ensure_room(case: &Case) -> Result<()> {
     /// What the engine and the reference together hold for a statistic or a parameter, at most.
     const RECORD: u128 = 400;
     let norm = case.outline()?;
@@ -62,7 +61,7 @@ fn time(mut call: impl FnMut() -> normkit::Result<()>) -> Result<f64> {
     Ok(start.elapsed().as_secs_f64() / f64::from(repeats))
 }
 
-fn median(mut times: Vec<f64>) -> f64 {
+pub fn median(mut times: Vec<f64>) -> f64 {
     times.sort_by(f64::total_cmp);
     times[times.len() / 2]
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use normkit::{Activation, Cost, Engine, Layout, Result};
+use normkit::{Activation, Cost, Layout, Result};
 use normkit_testkit::Case;
 use serde::Serialize;
 
@@ -20,7 +20,8 @@ pub struct Report {
     operation: String,
     pass: Pass,
     dtype: &'static str,
-    level: &'static str,
+    /// The instruction set, or the GPU.
+    level: String,
     threads: usize,
     pub results: Vec<Row>,
 }
@@ -42,13 +43,13 @@ pub struct Row {
 }
 
 impl Report {
-    pub fn new(options: &Options, engine: &Engine) -> Self {
+    pub fn new(options: &Options, level: String, threads: usize) -> Self {
         Self {
             operation: options.operation.name(),
             pass: options.pass(),
             dtype: options.dtype.name(),
-            level: engine.level().name(),
-            threads: engine.threads(),
+            level,
+            threads,
             results: Vec::new(),
         }
     }

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch._prims_common import suggest_memory_format
 from torch.fx import Proxy
 
-from normkit.torch import _layers, functional
+from normkit.torch import _layers, _sync, functional
 from normkit.torch._activation import Activation
+from normkit.torch._operators import DEVICES
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -21,7 +22,7 @@ def prepare(x: Any, kind: str) -> Tensor | None:
 
     Later code may depend on that layout, through `view` or through dropout's draws.
     """
-    if type(x) is not Tensor or not (x.is_cpu or x.is_cuda) or x.dtype not in _FLOATS:
+    if type(x) is not Tensor or x.device.type not in DEVICES or x.dtype not in _FLOATS:
         return None
     if x.layout != torch.strided or x.is_nested:
         return None
@@ -71,6 +72,15 @@ class BatchNorm3d(Converted, _layers.BatchNorm3d):
     original, kind = nn.BatchNorm3d, "batch"
 
 
+class SyncBatchNorm(Converted, _sync.SyncBatchNorm):
+    original, kind = nn.SyncBatchNorm, "batch"
+
+    def forward(self, input: Tensor, **keywords: Any) -> Tensor:
+        # All ranks must send the same messages, so no input is left to PyTorch's layer.
+        x = self.prepare(input)
+        return self.fused(input if x is None else x, **keywords)
+
+
 class _InstanceNorm(Converted, _layers._FusedInstanceNorm):
     kind = "instance"
 
@@ -114,6 +124,7 @@ REPLACEMENTS: dict[type[nn.Module], type[Converted]] = {
         BatchNorm1d,
         BatchNorm2d,
         BatchNorm3d,
+        SyncBatchNorm,
         InstanceNorm1d,
         InstanceNorm2d,
         InstanceNorm3d,

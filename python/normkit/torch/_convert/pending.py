@@ -16,7 +16,7 @@ from torch.nn.modules import module as hooks
 from normkit._call import ACTIVATIONS
 from normkit.torch import functional
 from normkit.torch._activation import Resolved, is_fusable, resolve
-from normkit.torch._convert.layers import Converted, FoldedBatchNorm, prepare
+from normkit.torch._convert.layers import Converted, FoldedBatchNorm, SyncBatchNorm, prepare
 
 NORMS = (Converted, FoldedBatchNorm)
 
@@ -213,7 +213,7 @@ def is_independent(callee: Any, norm: Any) -> bool:
         return all(is_independent(layer, norm) for layer in callee)  # type: ignore[attr-defined]
     if isinstance(callee, NORMS):
         # Two collectives must keep their order, whatever hooks one rank has.
-        synchronised = isinstance(callee, nn.SyncBatchNorm)
+        synchronised = isinstance(callee, SyncBatchNorm)
         mean = callee._buffers.get("running_mean")
         return not synchronised and (mean is None or mean is not norm._buffers.get("running_mean"))
     return type(callee) in PURE

@@ -13,6 +13,7 @@ from normkit.torch._convert.methods import fusions, last_norm
 from normkit.torch._convert.model import modules_of, obstacle
 from normkit.torch._convert.scope import VARIABLE, class_methods
 from normkit.torch._convert.source import parse
+from normkit.torch._convert.sync import SyncBatchNormAct
 from normkit.torch._fused import FusedNorm
 
 Status = Literal["fused", "replaced", "folded", "skipped"]
@@ -68,6 +69,8 @@ def _outcome(module: nn.Module, chains: list[Chain], note: str | None) -> tuple[
         return "folded", "into the layer before"
     is_layer = isinstance(module, pending.NORMS)
     if not (is_layer or chains):
+        if isinstance(module, SyncBatchNormAct):
+            return "fused", f"with {type(module.act).__name__}"
         if isinstance(module, FusedNorm):
             return "skipped", "it is normkit's already"
         return "skipped", obstacle(module) or "it has not been converted"

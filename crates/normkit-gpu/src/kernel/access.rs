@@ -1,0 +1,232 @@
+//! The kernels' types, and how they reach their buffers and scalars.
+
+use cubecl::frontend::slice;
+use cubecl::intrinsic;
+use cubecl::ir::dialect::general::ReadScalarOp;
+use cubecl::ir::{ConstantValue, ElemType, FloatKind, UIntKind};
+use cubecl::prelude::*;
+use cubecl::{define_scalar, define_size};
+use normkit::DType;
+use normkit::backend::Stored;
+
+use super::{Arguments, Number, Role, Size, Variant};
+
+// The arithmetic's type, the device's widest, and the integers of their sizes.
+define_scalar!(pub Real);
+define_scalar!(pub Wide);
+define_scalar!(pub Word);
+define_size!(pub Width);
+define_size!(pub Lanes);
+// What the buffer in hand holds.
+define_scalar!(Held);
+define_size!(HeldCount);
+
+/// One vector of a tensor.
+pub type Values = Vector<Real, Width>;
+pub type Flags = Vector<bool, Width>;
+/// A value for each slot of a unit.
+pub type Pooled = Vector<Real, Lanes>;
+/// A slot's moments, sums or coefficients.
+pub type Four = Vector<Real, Const<4>>;
+
+fn element_type(stored: Stored) -> ElemType {
+    match stored {
+        Stored::Float(DType::F32) => ElemType::Float(FloatKind::F32),
+        Stored::Float(DType::F64) => ElemType::Float(FloatKind::F64),
+        Stored::Float(DType::F16) => ElemType::Float(FloatKind::F16),
+        Stored::Float(DType::BF16) => ElemType::Float(FloatKind::BF16),
+        Stored::Bool => ElemType::UInt(UIntKind::U8),
+        Stored::Int32 => ElemType::UInt(UIntKind::U32),
+        Stored::Int64 => ElemType::UInt(UIntKind::U64),
+    }
+}
+
+fn hold(scope: &Scope, role: Role, v: Variant) {
+    let (stored, count) = v.element(role);
+    scope.register_type::<Held>(element_type(stored));
+    scope.register_size::<HeldCount>(count);
+}
+
+/// Declares the types, the buffers and the scalars.
+pub fn declare(builder: &mut KernelBuilder, v: Variant) {
+    let (wide, word) =
+        if v.portable { (DType::F32, Stored::Int32) } else { (DType::F64, Stored::Int64) };
+    builder.register_type::<Real>(element_type(Stored::Float(v.real())));
+    builder.register_type::<Wide>(element_type(Stored::Float(wide)));
+    builder.register_type::<Word>(element_type(word));
+    builder.register_size::<Width>(v.width);
+    builder.register_size::<Lanes>(v.lanes());
+    for role in v.roles() {
+        hold(&builder.scope, role, v);
+        let element = if role == Role::Signs && v.portable && v.job == super::Job::Forward {
+            Atomic::<u32>::__expand_as_type(&builder.scope)
+        } else {
+            Vector::<Held, HeldCount>::__expand_as_type(&builder.scope)
+        };
+        builder.buffer(element);
+    }
+    for _ in 0..if v.portable { Arguments::WORDS } else { Arguments::FIRST_ORIGIN } {
+        builder.scalar(element_type(word));
+    }
+}
+
+#[cube]
+fn word(#[comptime] index: usize) -> Word {
+    intrinsic!(|scope| {
+        let word = Word::__expand_as_type(scope);
+        scope.register_with_result(&ReadScalarOp::new(scope.ctx_mut(), word, index)).into()
+    })
+}
+
+#[cube]
+pub fn size(#[comptime] name: Size) -> usize {
+    usize::cast_from(word(comptime![name as usize]))
+}
+
+/// A size that is known to be below 2^32.
+#[cube]
+pub fn small(#[comptime] name: Size) -> u32 {
+    u32::cast_from(word(comptime![name as usize]))
+}
+
+#[cube]
+pub fn flag(#[comptime] name: Size) -> bool {
+    small(name) != 0
+}
+
+#[cube]
+pub fn wide_number(#[comptime] name: Number) -> Wide {
+    Wide::reinterpret(word(comptime![Arguments::FIRST_NUMBER + name as usize]))
+}
+
+#[cube]
+pub fn number(#[comptime] name: Number) -> Real {
+    Real::cast_from(wide_number(name))
+}
+
+/// A constant with all the digits that its type holds.
+#[cube]
+pub fn constant<F: Scalar>(#[comptime] value: f64) -> F {
+    intrinsic!(|scope| F::elem_type(scope).constant(ConstantValue::Float(value)).into())
+}
+
+#[cube]
+pub fn real(#[comptime] value: f64) -> Real {
+    constant::<Real>(value)
+}
+
+#[cube]
+pub fn splat(#[comptime] value: f64) -> Values {
+    Values::new(real(value))
+}
+
+#[cube]
+pub fn four(first: Real, second: Real, third: Real, fourth: Real) -> Four {
+    let mut all = Four::new(first);
+    all.insert(1usize, second);
+    all.insert(2usize, third);
+    all.insert(3usize, fourth);
+    all
+}
+
+#[cube]
+fn buffer<T: CubePrimitive>(#[comptime] role: Role, #[comptime] v: Variant) -> &'static mut [T] {
+    intrinsic!(|scope| {
+        hold(scope, role, v);
+        let origin = if v.portable {
+            let origin = word::expand(scope, Arguments::FIRST_ORIGIN + role as usize);
+            usize::__expand_cast_from(scope, origin)
+        } else {
+            0usize.into_expand(scope)
+        };
+        let position = v.roles().take_while(|&other| other != role).count();
+        let (all, len) = (scope.kernel_arg(position), 0usize.into_expand(scope));
+        scope.create_kernel_ref(slice::from_raw_parts::<T>(scope, all, origin, len))
+    })
+}
+
+/// Reads one element of a buffer, and converts it.
+#[cube]
+pub fn load<T: CubePrimitive>(#[comptime] role: Role, index: usize, #[comptime] v: Variant) -> T {
+    let all = buffer::<Vector<Held, HeldCount>>(role, v);
+    T::cast_from(all[index])
+}
+
+#[cube]
+pub fn store<T: CubePrimitive>(
+    #[comptime] role: Role,
+    index: usize,
+    value: T,
+    #[comptime] v: Variant,
+) {
+    let all = buffer::<Vector<Held, HeldCount>>(role, v);
+    all[index] = Vector::<Held, HeldCount>::cast_from(value);
+}
+
+#[cube]
+pub fn load_byte(#[comptime] role: Role, index: usize, #[comptime] v: Variant) -> u32 {
+    if comptime![v.portable] {
+        (load::<u32>(role, index / 4, v) >> (index as u32 % 4 * 8)) & 255
+    } else {
+        load::<u32>(role, index, v)
+    }
+}
+
+#[cube]
+pub fn store_byte(#[comptime] role: Role, index: usize, byte: u32, #[comptime] v: Variant) {
+    if comptime![v.portable] {
+        let (all, shift) = (buffer::<Atomic<u32>>(role, v), index as u32 % 4 * 8);
+        all[index / 4].fetch_and(((byte ^ 255) << shift) ^ 0xffff_ffffu32);
+        all[index / 4].fetch_or(byte << shift);
+    } else {
+        store::<u32>(role, index, byte, v);
+    }
+}
+
+/// A 64-bit integer as its low and its high half.
+#[cube]
+pub fn load_halves(
+    #[comptime] role: Role,
+    index: usize,
+    #[comptime] v: Variant,
+) -> Vector<u32, Const<2>> {
+    if comptime![v.portable] {
+        load::<Vector<u32, Const<2>>>(role, index, v)
+    } else {
+        Vector::<u32, Const<2>>::reinterpret(load::<u64>(role, index, v))
+    }
+}
+
+/// The value as it was rounded. Shader compilers would otherwise simplify `(a + b) - a` to `b`.
+#[cube]
+pub fn rounded<F: Scalar, N: cubecl::prelude::Size>(
+    value: Vector<F, N>,
+    #[comptime] v: Variant,
+) -> Vector<F, N> {
+    if comptime![v.portable] {
+        let bits = Vector::<u32, N>::reinterpret(value) ^ Vector::new(small(Size::Zero));
+        Vector::<F, N>::reinterpret(bits)
+    } else {
+        value
+    }
+}
+
+#[cube]
+pub fn kept<F: Scalar>(value: F, #[comptime] v: Variant) -> F {
+    rounded::<F, Const<1>>(Vector::new(value), v).extract(0usize)
+}
+
+/// The rounded sum, and exactly what the rounding lost.
+#[cube]
+pub fn two_sum<F: Float>(a: F, b: F, #[comptime] v: Variant) -> (F, F) {
+    let sum = kept::<F>(a + b, v);
+    let from_b = kept::<F>(sum - a, v);
+    let from_a = kept::<F>(sum - from_b, v);
+    (sum, kept::<F>(a - from_a, v) + kept::<F>(b - from_b, v))
+}
+
+#[cube]
+pub fn is_finite<F: Float>(value: F) -> bool {
+    let single = Vector::<F, Const<1>>::new(value);
+    !single.is_nan().or(single.is_inf()).extract(0usize)
+}

@@ -1,0 +1,221 @@
+"""CUDA tensors: against the reference, and against the CPU where state is concerned."""
+
+import copy
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import normkit.torch as nk
+import normkit.torch.functional as NF
+from normkit._native import HAS_CUDA
+from reference import DTYPES, Case, channels_last
+from test_accuracy import KINDS, draw_case
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no CUDA device"),
+    pytest.mark.skipif(not HAS_CUDA, reason="normkit was built without the cuda feature"),
+]
+
+# Each layer, and the shape of its input.
+LAYERS = {
+    "batch": (lambda: nk.BatchNorm2d(8, activation="relu"), (4, 8, 6, 6)),
+    "split batch": (lambda: nk.BatchNorm1d(8, activation="silu"), (30000, 8)),
+    "cumulative": (lambda: nk.BatchNorm1d(600, momentum=None), (5, 600)),
+    "instance": (lambda: nk.InstanceNorm1d(4, affine=True, track_running_stats=True), (3, 4, 20)),
+    "group": (lambda: nk.GroupNorm(2, 8, activation=nn.PReLU(8)), (3, 8, 12)),
+    "layer": (lambda: nk.LayerNorm(24), (70, 24)),
+    "sparse": (lambda: nk.SparseBatchNorm(12, leakiness=0.3), (50, 12)),
+    "data": (lambda: nk.DataNorm(6, affine=True), (40, 6)),
+    "slots": (lambda: nk.DataNorm(6, slot_dim=3), (40, 6)),
+}
+each_layer = pytest.mark.parametrize(("make", "shape"), LAYERS.values(), ids=LAYERS)
+
+
+def step(layer, x, dy, run=None):
+    x = x.detach().requires_grad_()
+    y = (run or layer)(x)
+    return y.detach(), *torch.autograd.grad(y, [x, *layer.parameters()], dy)
+
+
+def assert_like(found, expected):
+    torch.testing.assert_close(found, expected, check_device=False, rtol=1e-4, atol=1e-3)
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def on_device(shape):
+    return torch.randn(2, *shape, device="cuda").unbind()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_calls(kind, dtype, engine_only):
+    rng = random.Random(f"cuda {kind} {dtype}")
+    for _ in range(4):
+        draw_case(kind, dtype, rng).check("cuda")
+
+
+@pytest.mark.parametrize("arrange", [torch.Tensor.contiguous, channels_last])
+@pytest.mark.parametrize("kind", ["batch", "group"])
+def test_a_large_mean_on_a_large_tensor(kind, arrange, engine_only):
+    x = arrange(torch.randn(8, 16, 96, 96) + 1e6)
+    Case(kind, x, 4, torch.randn(16), torch.randn(16)).check("cuda")
+
+
+@each_layer
+def test_training_and_evaluation_match_the_cpu(make, shape, engine_only):
+    layer = make()
+    twin = copy.deepcopy(layer).cuda()
+    for training in (True, True, False):
+        x, dy = torch.randn(shape).relu() * 3, torch.randn(shape)
+        expected = step(layer.train(training), x, dy)
+        assert_like(step(twin.train(training), x.cuda(), dy.cuda()), expected)
+        torch.testing.assert_close(
+            twin.state_dict(), layer.state_dict(), check_device=False, rtol=1e-5, atol=1e-5
+        )
+
+
+@each_layer
+def test_a_graph_replays_whole_steps(make, shape, engine_only):
+    layer = make().cuda()
+    twin, (x, dy), graph = copy.deepcopy(layer), on_device(shape), torch.cuda.CUDAGraph()
+    # Nothing has warmed up, so the kernels may also be loaded during the capture.
+    with torch.cuda.graph(graph):
+        replayed = step(layer, x, dy)
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert_same(replayed, step(twin, x, dy))
+        assert_same(layer.state_dict(), twin.state_dict())
+
+
+@each_layer
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_updates_state_once(make, shape, reentrant):
+    layer = make().cuda()
+    twin, (x, dy) = copy.deepcopy(layer), on_device(shape)
+    x.requires_grad_()
+    checkpoint(layer, x, use_reentrant=reentrant).backward(dy)
+    assert_same(x.grad, step(twin, x, dy)[1])
+    assert_same(layer.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("name", ["batch", "data"])
+@pytest.mark.parametrize("training", [False, True])
+def test_second_derivatives_match_the_cpu(name, training):
+    def penalty_gradient(layer, x):
+        (dx,) = torch.autograd.grad(layer(x.requires_grad_()).pow(3).sum(), x, create_graph=True)
+        return torch.autograd.grad(dx.square().mean(), x)
+
+    make, shape = LAYERS[name]
+    layer, x = make(), torch.randn(shape)
+    layer(x + 2)
+    twin = copy.deepcopy(layer.train(training)).cuda()
+    assert_like(penalty_gradient(twin, x.cuda()), penalty_gradient(layer, x))
+
+
+def test_calls_run_on_the_current_stream(engine_only):
+    layer, (source, dy) = nk.LayerNorm(64).cuda(), on_device((512, 64))
+    expected, x = step(layer, source, dy), torch.zeros_like(source)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        found = step(layer, x.copy_(source), dy)
+    torch.cuda.synchronize()
+    assert_same(found, expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["BatchNorm1d", "InstanceNorm1d", "GroupNorm", "LayerNorm", "RMSNorm"]
+)
+def test_autocast_gives_pytorchs_types(name, engine_only):
+    sizes = (2, 8) if name == "GroupNorm" else (8,)
+    ours, theirs = getattr(nk, name)(*sizes).cuda(), getattr(nn, name)(*sizes).cuda()
+    x = torch.randn(4, 8, 8, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    with torch.autocast("cuda", torch.bfloat16):
+        found, expected = ours(x), theirs(x)
+    torch.testing.assert_close(found, expected, rtol=2e-2, atol=2e-2)
+    assert torch.autograd.grad(found.sum(), x)[0].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("rows", [4, 40000])
+def test_a_batch_that_is_not_finite_or_empty_leaves_its_statistics(rows, engine_only):
+    layer, x = nk.BatchNorm1d(2).cuda(), torch.ones(rows, 2, device="cuda")
+    x[1, 0] = torch.inf
+    assert layer(x)[:, 0].isnan().all()
+    layer(x[:0])
+    layer(x, mask=torch.zeros(rows, 1, dtype=torch.bool, device="cuda"))
+    assert_like((layer.running_mean.tolist(), layer.running_var.tolist()), ([0, 0.1], [1, 0.9]))
+    assert layer.num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("offsets", [[0, 5000, 20, 3000], [-7, 2**31 - 1, 3], [2999, 0], [0, 1]])
+def test_bad_offsets_stay_in_bounds(offsets, dtype, engine_only):
+    # An access out of bounds would meet the NaN around x, or the sanitizer.
+    x = torch.full((9000, 8), torch.nan, device="cuda")[3000:6000].normal_().requires_grad_()
+    weight = torch.ones(8, device="cuda", requires_grad=True)
+    y = NF.group_norm(x, 2, weight, offsets=torch.tensor(offsets, dtype=dtype, device="cuda"))
+    assert torch.autograd.grad(y, [x, weight], torch.ones_like(y))[1].isfinite().all()
+
+
+def test_columns_of_a_wider_matrix(engine_only):
+    layer, x = nk.SparseBatchNorm(8, leakiness=0).cuda(), torch.randn(33, 8, device="cuda")
+    joined = torch.full((33, 20), 7.0, device="cuda")
+    with torch.no_grad():
+        layer(x, out=joined[:, 3:11])
+        assert_like(joined[:, 3:11], layer(x))
+    assert (joined[:, :3] == 7).all() and (joined[:, 11:] == 7).all()
+
+
+def test_mixed_devices_are_an_error():
+    x = torch.randn(4, 3)
+    with pytest.raises(ValueError, match="weight: expected the device of x"):
+        NF.layer_norm(x.cuda(), (3,), torch.ones(3))
+    with pytest.raises(ValueError, match="mask: expected the device of x"):
+        NF.group_norm(x, 1, mask=torch.ones(4, 1, dtype=torch.bool, device="cuda"))
+
+
+def test_a_new_row_count_compiles_nothing():
+    if "NORMKIT_CACHE_DIR" not in os.environ or "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("it needs a kernel cache of its own in NORMKIT_CACHE_DIR")
+    layers = [nk.SparseBatchNorm(32), nk.LayerNorm(32), nk.DataNorm(32)]
+    counts = []
+    for rows in (7, 2, 1, 1000, 33333, 2_000_001, 0):
+        for layer in layers:
+            step(layer.cuda(), *on_device((rows, 32)))
+        counts.append(len(list(Path(os.environ["NORMKIT_CACHE_DIR"]).iterdir())))
+    assert counts[0] > 0 and len(set(counts)) == 1
+
+
+@pytest.mark.parametrize("kind", ["batch", "layer", "planes"])
+def test_huge_tensors_past_32_bit_offsets(kind, engine_only):
+    if torch.cuda.mem_get_info()[0] < 40e9:
+        pytest.skip("it needs 40 GB of free device memory")
+    # Every repeat of the block has the block's own statistics.
+    block, repeats = torch.randn(2, 1, 1024, 512, device="cuda").half(), 8193
+    layer = {
+        "batch": nk.BatchNorm1d(512, activation="relu"),
+        "layer": nk.LayerNorm(512),
+        "planes": nk.BatchNorm1d(1024, activation="relu"),
+    }[kind].cuda()
+
+    def shaped(tensor):
+        return tensor if kind == "planes" else tensor.flatten(0, 1)
+
+    y, dx, dweight, _ = step(layer, *map(shaped, block))
+    huge = step(layer, *(shaped(part.repeat(repeats, 1, 1)) for part in block))
+    for found, expected in zip(huge, (y, dx), strict=False):
+        found = found.view(repeats, -1)
+        for extreme in (found.amin(0), found.amax(0)):
+            torch.testing.assert_close(extreme, expected.flatten(), rtol=2e-3, atol=1e-3)
+    assert_like(huge[2] / repeats, dweight)
+    del huge, found
+    torch.cuda.empty_cache()
