@@ -56,9 +56,11 @@ def _prepare(case: Case, engines: list[str]) -> tuple[Inputs, dict[str, Runner]]
 def _graphed(call: Callable[[], object], repeats: int) -> Callable[[], float]:
     """Returns what measures the device time of one call."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        for _ in range(repeats):
-            call()
+    # `torch.cuda.graph` would collect garbage first, which takes longer than the timing.
+    graph.capture_begin()
+    for _ in range(repeats):
+        call()
+    graph.capture_end()
 
     def measure() -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -106,6 +108,7 @@ def _warm(case: Case, engines: list[str]) -> None:
 def _time(case: Case, engines: list[str], rate: float) -> Row:
     (data, runners), repeats = _prepare(case, engines), 2 if case.bytes > LARGE_BYTES else 10
     measures = {}
+    torch.cuda.empty_cache()
     for name, runner in runners.items():
         results = runner.first_call()
         if name == "normkit":
@@ -158,7 +161,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--filter", default="", help="a regular expression for the cases' names")
     parser.add_argument("--compile", default="", help="likewise, for those that torch.compile runs")
-    parser.add_argument("--jobs", type=int, default=6, help="processes that compile beforehand")
+    parser.add_argument("--jobs", type=int, default=8, help="processes that compile beforehand")
     parser.add_argument("--json", type=Path, help="where to write the times, in seconds")
     options = parser.parse_args()
     cases = [case for case in GPU_CASES if re.search(options.filter, case.name)]

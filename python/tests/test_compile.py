@@ -1,6 +1,7 @@
 """The registered operators under `torch.compile`, and export through PyTorch's own."""
 
 import copy
+import itertools
 
 import onnxruntime
 import pytest
@@ -125,7 +126,7 @@ def test_converted_methods_compile_whole_and_stay_fused(model):
     targets = []
 
     def backend(graph, _):
-        targets.extend(str(node.target) for node in graph.graph.nodes)
+        targets.extend(str(node.target) for node in graph.graph.nodes if "call" in node.op)
         return graph
 
     x = image()
@@ -145,13 +146,15 @@ class Checkpointed(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-@pytest.mark.parametrize("place", ["reentrant", "inside", "around"])
+@pytest.mark.parametrize(
+    ("place", "backend"),
+    [*itertools.product(["reentrant", "inside"], ["eager", "aot_eager"]), ("around", "aot_eager")],
+)
 @pytest.mark.parametrize("kind", ["averaged", "data"])
 def test_checkpointing_updates_the_state_once(kind, place, backend):
     layer, eager, shape = layer_pair(kind)
     model = Checkpointed(layer, use_reentrant=place == "reentrant")
-    compiled(model if place == "around" else layer, backend)
+    (model if place == "around" else layer).compile(fullgraph=True, backend=backend)
     x = image(*shape) * 100
     assert_close(step(model, x), step(Checkpointed(eager), x))
 

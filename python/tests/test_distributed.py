@@ -19,6 +19,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as nt
+from comparing import image, randomized, statuses
 from conftest import Watching
 from normkit.torch import _dispatch, _sync
 from ranks import LOOPBACK, Ranks
@@ -256,6 +257,68 @@ def stay_synchronised_when_traced(rank, count):
         batch.assert_matches(rank, layer, found, expected)
 
 
+def train_a_converted_model(rank, count, build):
+    original, x = randomized(build()), image(2 * count, 3, 32, 32)
+    converted = nt.convert(copy.deepcopy(original), sync=True)
+    assert set(statuses(converted).values()) == {"fused"}
+    parallel = DistributedDataParallel(converted)
+    found, expected = parallel(x.chunk(count)[rank]), original(x)
+    (found.square().sum() * count).backward()
+    expected.square().sum().backward()
+    assert_close(found, expected.chunk(count)[rank])
+    assert_close(converted.state_dict(), original.state_dict())
+    assert_close(*([p.grad for p in model.parameters()] for model in (converted, original)))
+    assert repr(nt.revert(converted)) == repr(original)
+
+
+def residual_network():
+    from torchvision.models.resnet import BasicBlock
+
+    layers = [nn.Conv2d(3, 4, 3, 4), nn.BatchNorm2d(4), nn.ReLU(), BasicBlock(4, 4)]
+    return nn.Sequential(*layers)
+
+
+def timm_network():
+    from timm.layers import BatchNormAct2d
+
+    return nn.Sequential(nn.Conv2d(3, 4, 3, 4), BatchNormAct2d(4, act_layer=nn.SiLU))
+
+
+@pytest.mark.parametrize("build", [residual_network, timm_network])
+def test_convert_synchronises_and_keeps_the_fusions(ranks, build):
+    ranks.run(train_a_converted_model, build)
+
+
+def convert_pytorchs_layer(rank, count):
+    original, x = randomized(residual_network()), image(2 * count, 3, 16, 16)
+    converted = nt.convert(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(original)))
+    assert set(statuses(converted).values()) == {"fused"}
+    assert_close(converted(x.chunk(count)[rank]), original(x).chunk(count)[rank])
+    assert type(nt.revert(converted)[1]) is nn.SyncBatchNorm
+
+
+def test_convert_handles_pytorchs_layer(ranks):
+    ranks.run(convert_pytorchs_layer)
+
+
+def test_synchronising_keeps_an_activation_and_refuses_what_it_cannot_change():
+    class Custom(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    model, x = nn.Sequential(nt.BatchNorm1d(3, activation=nn.PReLU()), Custom(3)), torch.randn(5, 3)
+    with pytest.raises(ValueError, match="at '1', found Custom, which has its own `forward`"):
+        nt.convert(model, sync=True)
+    assert type(model[0]) is nt.BatchNorm1d
+    expected = model[0](x)
+    assert isinstance(nt.convert(model[0], sync=True), nt.SyncBatchNorm)
+    assert_close(model[0](x), expected)
+    assert type(nt.revert(model[0])) is nt.BatchNorm1d
+    assert_close(model[0](x), expected)
+    with pytest.raises(RuntimeError, match=r"convert\(model, sync=True\)"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(nt.convert(residual_network()))
+
+
 def train_under_data_parallel(rank, count):
     def network(*norm):
         torch.manual_seed(1)
@@ -330,7 +393,7 @@ def test_without_a_group_it_is_batch_norm(route):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_one_rank_over_nccl(tmp_path, monkeypatch):
+def test_one_rank_over_nccl(tmp_path, monkeypatch, route):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     # A lone rank would otherwise skip its collectives.
     monkeypatch.setattr(_sync, "_has_peers", lambda group: True)

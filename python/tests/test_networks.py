@@ -27,7 +27,8 @@ def test_convert(name, engine_only):
     original = randomized(Output(name))
     converted = nt.convert(copy.deepcopy(original))
     channels, *space = NETWORKS[name].sample
-    x = image(2, channels, *[33 if space[0] == 224 else 8] * len(space))
+    # The last layers see one value a sample, and two values would leave their gradients to rounding.
+    x = image(4, channels, *[33 if space[0] == 224 else 8] * len(space))
     assert_same(converted, original, x)
 
     with operators() as counts:

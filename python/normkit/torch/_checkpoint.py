@@ -27,6 +27,7 @@ class _Log:
 
     def __init__(self) -> None:
         self.entries: list[tuple[Hashable, Any]] = []
+        self.sites: dict[int | None, Any] = {}
         self.replayed: Counter[int] = Counter()
 
     def replay(self, key: Hashable) -> Any:
@@ -37,9 +38,12 @@ class _Log:
         return self.entries[index][1]
 
 
-def recall_summary(summary: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """DataNorm's summary or, in a recomputation, the one that the original call used."""
-    used = _remember("summary", summary, lambda parts: tuple(part.clone() for part in parts))
+def recall_summary(summary: tuple[Tensor, ...], site: int | None = None) -> tuple[Tensor, ...]:
+    """DataNorm's summary or, in a recomputation, the one that the original call used.
+
+    `site` numbers a call in a compiled graph, which recomputes in an order of its own.
+    """
+    used = _remember("summary", summary, lambda parts: tuple(part.clone() for part in parts), site)
     if used is None:
         raise RuntimeError(
             "DataNorm is being recomputed, but the summary that it first used was not recorded:"
@@ -49,32 +53,37 @@ def recall_summary(summary: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 def recall_noise(fresh: Tensor) -> Tensor:
-    draws = _remember("noise", fresh, lambda draws: draws)
+    draws = _remember("noise", fresh, lambda draws: draws, None)
     return fresh if draws is None else draws
 
 
-def _remember(key: Hashable, value: T, snapshot: Callable[[T], T]) -> T | None:
+def _remember(key: Hashable, value: T, snapshot: Callable[[T], T], site: int | None) -> T | None:
     """`value` or, in a recomputation, what it was in the original call; `None` if that is lost."""
     if torch.compiler.is_dynamo_compiling() or not _may_be_checkpointed():
         return value
-    recording, found = [], None
+    recording, graphs, found = [], [], None
     for region, is_replay in _enclosing_regions():
         log = vars(region).setdefault("_normkit_log", _Log())
+        is_graph = type(region).__name__ == "CompiledFunctionBackward"
         if is_replay:
-            found = log.replay(key)
+            found = log.sites.get(site) if is_graph else log.replay(key)
             if found is None:
                 return None
             break
-        if log not in recording:
+        if is_graph:
+            graphs += [] if site is None else [log]
+        elif log not in recording:
             recording.append(log)
     if found is None:
-        if not recording:
+        if not (recording or graphs):
             return value
         entry = snapshot(value)
     else:
         entry = value = found
     for log in recording:
         log.entries.append((key, entry))
+    for log in graphs:
+        log.sites[site] = entry
     return value
 
 
@@ -96,11 +105,7 @@ def _enclosing_regions() -> Iterator[tuple[object, bool]]:
         code = frame.f_code
         if code.co_name in ("forward", "backward") and code.co_argcount:
             context = frame.f_locals.get(code.co_varnames[0])
-            if type(context).__name__ == "CompiledFunctionBackward":
-                # A compiled graph recomputes from inputs that it saved itself.
-                if code.co_name == "backward":
-                    return
-            elif isinstance(context, FunctionCtx):
+            if isinstance(context, FunctionCtx):
                 yield context, code.co_name == "backward"
         elif frame.f_globals is vars(checkpoint):
             values = list(frame.f_locals.values())

@@ -5,6 +5,7 @@ also returns a *ticket*, a tensor with any given statistics. The engine's record
 ticket's storage, and a backward pass that is handed a copy makes the record again.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,11 +34,17 @@ _FIVE = "(Tensor, Tensor, Tensor, Tensor, Tensor)"
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    # Traced by PyTorch 2.11, the question itself is true in any compilation.
+    return torch.compiler.is_exporting()
+
+
 def has_operator(call: Call) -> bool:
     """Whether a call under Dynamo can use the engine. Export needs PyTorch's own operators."""
     state = _state(call)
     return not (
-        torch.compiler.is_exporting()
+        _is_exporting()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or call.increment is not None
@@ -50,6 +57,14 @@ def _state(call: Call) -> tuple[Any, ...]:
     return call.summary or (call.running_mean, call.running_var, call.counter)
 
 
+_SITES = itertools.count(1)
+
+
+@torch.compiler.assume_constant_result
+def _new_site() -> int:
+    return next(_SITES)
+
+
 def run_compiled(call: Call) -> Tensor:
     state = _state(call)
     check(call)
@@ -57,8 +72,9 @@ def run_compiled(call: Call) -> Tensor:
     activation = call.activation or (None, 0.0, 0.0)
     settings = (call.kind, call.eps, *activation, size, call.training, call.momentum, call.per_step)
     save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in call[:5])
+    site = _new_site() if call.kind == "data" else 0
     y: Tensor
-    y, _, *updated = _norm(*call[:7], *settings, *state, save)
+    y, _, *updated = _norm(*call[:7], *settings, *state, save, site)
     for old, new in zip(state, updated, strict=True):
         if old is not None and call.training:
             old.copy_(new)
@@ -123,10 +139,10 @@ def _copies(call: Call, state: Sequence[Any]) -> list[Tensor]:
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    call, (*state, save) = _call(arguments), arguments[16:]
+    call, (*state, save, site) = _call(arguments), arguments[16:]
     given, updated = _given(call, state), _copies(call, state)
     if call.kind == "data":
-        given = recall_summary(tuple(given))
+        given = recall_summary(tuple(given), site)
     if call.training and not is_recomputing():
         call = _with_state(
             call, [o if o is None else n for o, n in zip(state, updated, strict=True)]
@@ -203,8 +219,8 @@ _norm = torch.library.custom_op(
     "normkit::norm",
     _forward,
     mutates_args=(),
-    schema=f"({_TENSORS}{_SETTINGS}, Tensor? first, Tensor? second, Tensor? third, bool save)"
-    f" -> {_FIVE}",
+    schema=f"({_TENSORS}{_SETTINGS}, Tensor? first, Tensor? second, Tensor? third, bool save,"
+    f" int site) -> {_FIVE}",
     tags=_TAGS,
 )
 _norm_backward = torch.library.custom_op(
