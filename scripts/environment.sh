@@ -11,3 +11,9 @@ if [[ ! -x "$environment/bin/uv" ]]; then
 fi
 source "$environment/bin/activate"
 uv pip install --quiet --group test
+
+# One set of packages and features for every command, so that each crate is compiled once.
+build=(--release --locked --workspace --features normkit/ndarray,normkit-cli/cuda,normkit-cli/wgpu)
+built="$(mkdir -p "${CARGO_TARGET_DIR:-target}" && cd "${CARGO_TARGET_DIR:-target}" && pwd)/release"
+export PATH="$built:$PATH" PYO3_BUILD_EXTENSION_MODULE=1
+shopt -s extglob

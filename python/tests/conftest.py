@@ -34,3 +34,12 @@ def route(request):
     """Runs a test once on each of the two routes."""
     with Watching() if request.param == "decomposition" else contextlib.nullcontext():
         yield request.param
+
+
+@pytest.fixture(scope="session")
+def pretrained_model():
+    timm = pytest.importorskip("timm")
+    try:
+        return timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+    except OSError as error:
+        pytest.skip(f"cannot download timm/resnet50.a1_in1k: {error}")

@@ -27,16 +27,6 @@ def run(monkeypatch, capsys):
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(scope="module")
-def pretrained_model():
-    pytest.importorskip("matplotlib")
-    timm = pytest.importorskip("timm")
-    try:
-        timm.create_model("resnet50.a1_in1k", pretrained=True)
-    except OSError as error:
-        pytest.skip(f"cannot download timm/resnet50.a1_in1k: {error}")
-
-
 def figures(output):
     return [float(figure) for figure in re.findall(r": (\S+)$", output, re.MULTILINE)]
 

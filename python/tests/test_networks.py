@@ -1,7 +1,6 @@
 """`convert` and `fold` on the networks of other libraries."""
 
 import copy
-import os
 
 import pytest
 import torch
@@ -49,11 +48,8 @@ def test_fold(name):
         assert set(statuses(folded).values()) == {"folded"}
 
 
-@pytest.mark.skipif(not os.environ.get("NORMKIT_PRETRAINED"), reason="set NORMKIT_PRETRAINED=1")
-def test_pretrained_resnet_predicts_the_same():
-    import timm
-
-    model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+def test_pretrained_resnet_predicts_the_same(pretrained_model):
+    model = pretrained_model
     x = nn.functional.interpolate(torch.randn(8, 3, 7, 7), 224, mode="bicubic")
     with torch.no_grad():
         expected = model(x)

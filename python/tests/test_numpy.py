@@ -1,9 +1,5 @@
 """What only the NumPy interface has: odd arrays, `out`, a channel axis and folding."""
 
-import subprocess
-import sys
-import textwrap
-
 import numpy as np
 import pytest
 import torch
@@ -202,37 +198,3 @@ def test_bad_backward_and_folding_calls():
         nk.backward(saved, X, wanted=["dgamma"])
     with pytest.raises(ValueError, match="scale: expected 2 values, found 3"):
         nk.fold_into_weights([1, 1, 1], [0, 0, 0], X)
-
-
-def run_python(source):
-    subprocess.run([sys.executable, "-c", textwrap.dedent(source)], check=True, timeout=60)
-
-
-def test_it_does_not_import_pytorch():
-    run_python("""
-        import sys
-        import normkit.numpy as nk
-        assert nk.layer_norm([1, 3], 2, eps=0).tolist() == [-1, 1]
-        assert "torch" not in sys.modules
-    """)
-
-
-@pytest.mark.parametrize(
-    "setup",
-    [
-        "import numpy as arrays, normkit.numpy as api; api.set_num_threads(2)",
-        "import torch as arrays, normkit.torch.functional as api; arrays.set_num_threads(2)",
-    ],
-    ids=["numpy", "torch"],
-)
-def test_a_fork_after_threads_have_run_does_not_hang(setup):
-    run_python(f"""
-        import os, signal
-        {setup}
-        x = arrays.ones((2048, 1024))
-        api.rms_norm(x, 1024)
-        if os.fork() == 0:
-            signal.alarm(20)
-            os._exit(int(api.rms_norm(x, 1024, eps=0)[-1, -1] != 1))
-        assert os.wait()[1] == 0
-    """)

@@ -39,8 +39,7 @@ const MOST_PER_THREAD: usize = 256;
 pub fn walk(problem: &Problem, plane_width: usize) -> Walk {
     let (axes, size) = (problem.axes, problem.dtype.size());
     // Short planes would waste most of each memory transaction, so their positions become columns.
-    let short = axes.inner * size < knob("SHORT_PLANE", SHORT_PLANE)
-        || (plane_width * size < 8 && axes.inner < 1024);
+    let short = axes.inner * size < SHORT_PLANE || (plane_width * size < 8 && axes.inner < 1024);
     let stacked = !problem.per_sample && problem.mask.is_none() && axes.total_outer >= 32;
     match axes.inner {
         _ if axes.inner_parameters => Walk::Rows,
@@ -52,16 +51,10 @@ pub fn walk(problem: &Problem, plane_width: usize) -> Walk {
 
 /// Gives a sweep its threads, the vectors that each keeps in flight, and its share of registers.
 pub fn shape_cube(v: &mut Variant, dtype: DType) {
-    let threads = if v.walk == Walk::Planes && !v.portable {
-        knob("PLANE_THREADS", PLANE_THREADS)
-    } else {
-        THREADS
-    };
+    let threads = if v.walk == Walk::Planes && !v.portable { PLANE_THREADS } else { THREADS };
     let (depth, resident) = match v.job {
-        Job::Backward => {
-            (knob("BACKWARD_DEPTH", BACKWARD_DEPTH), knob("BACKWARD_RESIDENT", BACKWARD_RESIDENT))
-        }
-        _ => (knob("FORWARD_DEPTH", FORWARD_DEPTH), knob("FORWARD_RESIDENT", FORWARD_RESIDENT)),
+        Job::Backward => (BACKWARD_DEPTH, BACKWARD_RESIDENT),
+        _ => (FORWARD_DEPTH, FORWARD_RESIDENT),
     };
     let narrow = v.width * dtype.size() < 16 && !v.portable;
     v.depth = if narrow { 2 * depth } else { depth } as u32;
@@ -128,16 +121,14 @@ struct Extent {
 impl Extent {
     /// Whether one cube would be done with this many vectors before a split sweep was with all.
     fn suits_one_cube(&self, vectors: usize) -> bool {
-        let share =
-            self.vectors * knob("LONE_CUBE_RATE", LONE_CUBE_RATE) / (10 * self.limits.processors);
-        self.wants_whole
-            && vectors <= share + knob("LAUNCH_BYTES", self.limits.launch_bytes) / self.vector_bytes
+        let share = self.vectors * LONE_CUBE_RATE / (10 * self.limits.processors);
+        self.wants_whole && vectors <= share + self.limits.launch_bytes / self.vector_bytes
     }
 
     /// The vectors for one thread of a split sweep.
     fn per_thread(&self) -> usize {
-        let threads = self.limits.processors * knob("CUBES", CUBES) * THREADS;
-        let least = self.depth * knob("FEWEST_BATCHES", FEWEST_BATCHES);
+        let threads = self.limits.processors * CUBES * THREADS;
+        let least = self.depth * FEWEST_BATCHES;
         let few = self.vectors < least * self.limits.processors * 2 * THREADS;
         self.vectors.div_ceil(threads).clamp(if few { self.depth } else { least }, MOST_PER_THREAD)
     }
@@ -207,7 +198,7 @@ impl Tiling {
         if extent.suits_one_cube(outer * narrow) && outer <= threads / narrow * MOST_PER_THREAD {
             return tiling(narrow, outer);
         }
-        let wide = spanning(knob("SPAN", SPAN));
+        let wide = spanning(SPAN);
         let in_cube = if lines <= most && lines < 2 * wide { lines.max(fewest) } else { wide };
         let batch = threads / in_cube * depth;
         let tiles = outer.div_ceil(threads / in_cube * extent.per_thread());
@@ -256,10 +247,4 @@ impl Tiling {
             arguments.set(name, value);
         }
     }
-}
-
-fn knob(name: &str, default: usize) -> usize {
-    static ON: std::sync::LazyLock<bool> =
-        std::sync::LazyLock::new(|| std::env::var("KNOBS").is_ok());
-    if *ON { std::env::var(name).map_or(default, |text| text.parse().unwrap()) } else { default }
 }

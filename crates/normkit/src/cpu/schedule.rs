@@ -71,8 +71,13 @@ pub struct Piece {
 
 impl<'a> Schedule<'a> {
     /// For a problem with some elements, of `size` bytes each, that keeps `parameter_sums` sums for
-    /// each parameter.
-    pub fn new(problem: &Problem<'a>, size: usize, parameter_sums: usize) -> Self {
+    /// each parameter. A pass that `only_applies` has no groups to keep in cache.
+    pub fn new(
+        problem: &Problem<'a>,
+        size: usize,
+        parameter_sums: usize,
+        only_applies: bool,
+    ) -> Self {
         let (view, axes) = (problem.view, problem.view.axes);
         let outer = axes.total_outer.div_ceil(axes.samples);
         let short = axes.inner < SHORT_PLANE && outer >= SHORT_PLANE_ROWS;
@@ -81,7 +86,9 @@ impl<'a> Schedule<'a> {
             false if axes.inner == 1 || short => Walk::Columns,
             false => Walk::Planes,
         };
-        let unit_channels = unit_channels(problem, walk, outer, size);
+        // Sizing units by one sample gives such a pass long runs of memory.
+        let held = if only_applies && walk == Walk::Planes { 1 } else { outer };
+        let unit_channels = unit_channels(problem, walk, held, size);
         let across = axes.channels.div_ceil(unit_channels);
         let (bands, blocks) = if walk == Walk::Rows { (across, 1) } else { (axes.samples, across) };
         let fold =

@@ -1,7 +1,7 @@
 //! DataNorm's summary of all the batches so far.
 
 use super::Moments;
-use crate::problem::{Result, ensure, try_resize};
+use crate::problem::{Error, Result, ensure, try_resize};
 
 /// DataNorm's three sums for each column, or one batch's increment to them.
 ///
@@ -125,16 +125,21 @@ impl<S: AsRef<[f64]>> Summary<S> {
 
     pub(crate) fn check(&self, columns: usize) -> Result<()> {
         self.check_lengths(columns)?;
-        for (column, [count, sum, square_sum]) in self.columns().enumerate() {
-            for (name, value) in [("batch_size", count), ("batch_square_sum", square_sum)] {
-                ensure!(
-                    value > 0.0 && value.is_finite(),
-                    name,
-                    "finite values above 0",
-                    "{value} in column {column}"
-                );
+        let Summary { batch_size, batch_sum, batch_square_sum } = self.borrowed();
+        for (name, values, floor, expected) in [
+            ("batch_size", batch_size, 0.0, "finite values above 0"),
+            ("batch_sum", batch_sum, f64::NEG_INFINITY, "finite values"),
+            ("batch_square_sum", batch_square_sum, 0.0, "finite values above 0"),
+        ] {
+            let is_valid = |value: &f64| (*value > floor) & (*value < f64::INFINITY);
+            // Counting has no early exit, so it is vectorised.
+            let valid = values.iter().filter(|value| is_valid(value)).count();
+            if valid < columns {
+                let column = values.iter().take_while(|value| is_valid(value)).count();
+                let (expected, found) =
+                    (expected.into(), format!("{} in column {column}", values[column]));
+                return Err(Error::Invalid { argument: name, expected, found });
             }
-            ensure!(sum.is_finite(), "batch_sum", "finite values", "{sum} in column {column}");
         }
         Ok(())
     }

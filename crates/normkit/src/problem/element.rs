@@ -115,6 +115,9 @@ pub trait Sealed: Sized {
     fn widen(from: &[Self], to: &mut [f64]);
 
     fn narrow(from: &[f64], to: &mut [Self]);
+
+    /// Takes any number of values.
+    fn to_singles(from: &[Self], to: &mut [f32]);
 }
 
 macro_rules! element {
@@ -152,27 +155,53 @@ macro_rules! full_width {
             fn narrow(from: &[f64], to: &mut [Self]) {
                 to.iter_mut().zip(from).for_each(|(to, &from)| *to = Self::from_f64(from));
             }
-        }
-    )*};
-}
 
-macro_rules! half_width {
-    ($($type:ty),*) => {$(
-        impl Sealed for $type {
-            fn widen(from: &[Self], to: &mut [f64]) {
-                let singles = &mut [0.0; BLOCK][..from.len()];
-                from.convert_to_f32_slice(singles);
-                f32::widen(singles, to);
-            }
-
-            fn narrow(from: &[f64], to: &mut [Self]) {
-                let singles = &mut [0.0; BLOCK][..to.len()];
-                f32::narrow(from, singles);
-                to.convert_from_f32_slice(singles);
+            fn to_singles(from: &[Self], to: &mut [f32]) {
+                to.iter_mut().zip(from).for_each(|(to, from)| *to = from.to_f64() as f32);
             }
         }
     )*};
 }
 
 full_width!(f32, f64);
-half_width!(f16, bf16);
+
+macro_rules! half_width {
+    ($($type:ty: $to_singles:expr, $from_singles:expr;)*) => {$(
+        impl Sealed for $type {
+            fn widen(from: &[Self], to: &mut [f64]) {
+                let singles = &mut [0.0; BLOCK][..from.len()];
+                Self::to_singles(from, singles);
+                f32::widen(singles, to);
+            }
+
+            fn narrow(from: &[f64], to: &mut [Self]) {
+                let singles = &mut [0.0; BLOCK][..to.len()];
+                f32::narrow(from, singles);
+                $from_singles(to, singles);
+            }
+
+            fn to_singles(from: &[Self], to: &mut [f32]) {
+                $to_singles(from, to);
+            }
+        }
+    )*};
+}
+
+half_width! {
+    f16: <[f16]>::convert_to_f32_slice, <[f16]>::convert_from_f32_slice;
+    bf16: widen_bf16, narrow_bf16;
+}
+
+// `half` converts bf16 with a branch for each value, which keeps its loops scalar.
+fn widen_bf16(from: &[bf16], to: &mut [f32]) {
+    to.iter_mut()
+        .zip(from)
+        .for_each(|(to, from)| *to = f32::from_bits(u32::from(from.to_bits()) << 16));
+}
+
+fn narrow_bf16(to: &mut [bf16], from: &[f32]) {
+    for (to, from) in to.iter_mut().zip(from) {
+        let bits = if from.is_nan() { f32::NAN.to_bits() } else { from.to_bits() };
+        *to = bf16::from_bits(((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16);
+    }
+}

@@ -76,6 +76,19 @@ fn few_channels() {
     assert_correct(cases_over(480, &CHANNEL_WISE, shapes));
 }
 
+/// Joined rows pack their signs, so a sample's may end within a byte.
+#[test]
+fn signs_of_narrow_samples() {
+    let shapes: [&[usize]; 4] = [&[7, 3, 211], &[5, 1, 20_001], &[3, 2, 70_003], &[33, 5, 205]];
+    assert_correct(shapes.map(|shape| Case {
+        layout: Layout::ChannelsLast,
+        groups: 1,
+        activation: Activation::Relu,
+        residual: Some(Distribution::STANDARD),
+        ..Case::new(Group, shape)
+    }));
+}
+
 #[test]
 fn wide_rows() {
     let shapes: &[&[usize]] =
@@ -92,7 +105,7 @@ fn network_shapes() {
     assert_correct(cases_over(16, &Operation::ALL, &[&[20_000, 32], &[500, 768]]));
 }
 
-/// Outputs past 32 MiB are written with streaming stores, which need aligned addresses.
+/// Large outputs are written with streaming stores, which need aligned addresses.
 #[test]
 fn large_outputs_at_odd_sizes_and_addresses() {
     let at = |start, gap| Placement { start, gap };
@@ -113,11 +126,13 @@ fn large_outputs_at_odd_sizes_and_addresses() {
         Case { residual: residual.clone(), ..odd(DType::F32, None, Batch, &[9, 67, 119, 119]) },
         Case { layout, ..odd(DType::F32, None, Batch, &[9, 67, 119, 119]) },
         Case {
-            residual,
+            residual: residual.clone(),
             activation: Activation::LeakyRelu(0.1),
             ..Case::new(Sparse, &[270_001, 32])
         },
         Case { layout, groups: 11, ..odd(DType::F64, Some(3), Group, &[1, 33, 363, 363]) },
+        Case { residual: residual.clone(), ..odd(DType::BF16, None, Batch, &[9001, 469]) },
+        odd(DType::F16, Some(1), Batch, &[171, 9, 2977]),
         odd(DType::F64, Some(1), Layer, &[5501, 769]),
         inference(Case { in_place: true, ..odd(DType::BF16, None, Rms, &[4201, 4001]) }),
         inference(Case {

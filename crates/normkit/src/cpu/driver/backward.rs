@@ -142,7 +142,7 @@ impl<F: Real> Scratch<F> {
             (false, true) => Sweeps::Apply,
             (false, false) => return Ok(()),
         };
-        let schedule = Schedule::new(problem, dtype.size(), kept);
+        let schedule = Schedule::new(problem, dtype.size(), kept, sweeps == Sweeps::Apply);
         self.team.assemble(machine, problem, &schedule)?;
         let parameters = self.parameters.prepare(problem)?;
         if let Some(mask) = &problem.mask {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::scratch::grow;
 use crate::cpu::simd::Storage;
-use crate::problem::{Element, Mask, Result};
+use crate::problem::{Axes, Element, Mask, Result};
 
 /// Bytes after a bit map, so that it can be read and written a word at a time.
 const PADDING: usize = 16;
@@ -34,14 +34,23 @@ impl Signs {
 
     pub(super) fn reshape(
         &mut self,
-        outer: usize,
+        axes: &Axes,
         outer_stride: usize,
         channel_stride: usize,
     ) -> Result<()> {
-        grow(&mut self.bits, (outer * outer_stride).div_ceil(8) + PADDING)?;
+        let shifts = if outer_stride.is_multiple_of(8) { 0 } else { axes.samples };
+        grow(&mut self.bits, (axes.total_outer * outer_stride).div_ceil(8) + shifts + PADDING)?;
         (self.outer_stride, self.channel_stride) = (outer_stride, channel_stride);
         Ok(())
     }
+}
+
+/// How far a sample's signs are moved so that they start on a byte that no earlier sample has.
+pub fn sample_shift(sample: usize, first_row: usize, outer_stride: usize) -> usize {
+    if outer_stride.is_multiple_of(8) {
+        return 0;
+    }
+    8 * sample + (first_row * outer_stride).wrapping_neg() % 8
 }
 
 /// Appends bits to a padded buffer, lowest first.

@@ -66,7 +66,13 @@ impl<F: Real> Scratch<F> {
         measured: Option<&mut [Moments]>,
     ) -> Result<()> {
         let (view, dtype) = (&problem.view, tensors.x.dtype());
-        let schedule = Schedule::new(problem, dtype.size(), 0);
+        let sweeps = match (normalizer, tensors.y, &measured) {
+            (_, None, _) => Sweeps::Reduce,
+            (Normalizer::Own, ..) => Sweeps::ReduceThenApply,
+            (.., Some(_)) => Sweeps::SideBySide,
+            (.., None) => Sweeps::Apply,
+        };
+        let schedule = Schedule::new(problem, dtype.size(), 0, sweeps == Sweeps::Apply);
         self.team.assemble(machine, problem, &schedule)?;
         let parameters = self.parameters.prepare(problem)?;
         if let Some(mask) = &problem.mask {
@@ -80,17 +86,11 @@ impl<F: Real> Scratch<F> {
             dresidual: Operand::ABSENT,
             signs: Operand::ABSENT,
         };
-        let mut fold = if operands.are_dense(view) { schedule.fold } else { 1 };
+        let fold = if operands.are_dense(view) { schedule.fold } else { 1 };
         if let Some(signs) = tensors.signs {
-            fold = lay_out_signs(signs, &schedule, fold)?;
+            lay_out_signs(signs, &schedule, fold)?;
             operands.signs = Operand::signs_to_write(signs);
         }
-        let sweeps = match (normalizer, tensors.y, &measured) {
-            (_, None, _) => Sweeps::Reduce,
-            (Normalizer::Own, ..) => Sweeps::ReduceThenApply,
-            (.., Some(_)) => Sweeps::SideBySide,
-            (.., None) => Sweeps::Apply,
-        };
         let (level, positions, schedule) = (machine.level, &self.positions[..], &schedule);
         let tiler = Tiler {
             level,
@@ -110,21 +110,20 @@ impl<F: Real> Scratch<F> {
 }
 
 /// Gives the signs a layout in which every row of a tile starts on a byte, so that threads share
-/// none. Returns the fold that this leaves possible.
-fn lay_out_signs(signs: &mut Signs, schedule: &Schedule, fold: usize) -> Result<usize> {
+/// none.
+fn lay_out_signs(signs: &mut Signs, schedule: &Schedule, fold: usize) -> Result<()> {
     let (axes, width) = (schedule.view.axes, schedule.view.row_len());
     if schedule.walk != Walk::Columns {
         let plane = axes.inner.next_multiple_of(8);
-        signs.reshape(axes.total_outer, axes.channels * plane, plane)?;
-        return Ok(fold);
+        signs.reshape(&axes, axes.channels * plane, plane)?;
+    } else {
+        signs.reshape(
+            &axes,
+            if fold > 1 { width } else { width.next_multiple_of(8) },
+            axes.inner,
+        )?;
     }
-    let folds = fold > 1 && (axes.samples == 1 || width.is_multiple_of(8));
-    signs.reshape(
-        axes.total_outer,
-        if folds { width } else { width.next_multiple_of(8) },
-        axes.inner,
-    )?;
-    Ok(if folds { fold } else { 1 })
+    Ok(())
 }
 
 struct ForwardPass<'a, F> {

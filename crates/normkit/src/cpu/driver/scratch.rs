@@ -232,7 +232,7 @@ fn convert<'a, F: Real>(
     if given.len() == 1 {
         store.fill(F::from_f64(given.get(0)));
     } else {
-        given.zip_into(store, |slot, value| *slot = F::from_f64(value));
+        given.convert_into(store);
     }
     Ok(store)
 }

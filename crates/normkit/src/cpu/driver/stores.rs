@@ -3,7 +3,8 @@
 use crate::cpu::kernel::{Grid, Job, STREAMS, TURN_BYTES};
 use crate::cpu::simd::{CACHE_LINE, SimdLevel};
 
-/// Outputs from this size on bypass the cache, which they would mostly have left before their use.
+/// A copy of this size, and any pass that touches as much, writes past the cache: its output would
+/// mostly have left before its use.
 pub const STREAM_BYTES: usize = 8 << 20;
 
 /// A shorter row spends too much on its ends, where it streams only part of a line.
@@ -28,6 +29,8 @@ pub fn plan_large_output<F>(job: &mut Job<F>, level: SimdLevel, size: usize, cac
     // In place, the lines are in the cache already.
     let fresh = output.is_present() && output.base != job.x.base;
     job.stream = fresh && alike && (seamless || width * size >= STREAMED_ROW_BYTES);
+    // No store of two bytes streams, and a line that gets stores of both kinds is very slow.
+    job.stream_ends = phase(&output, 4) == [0; 3] && (width * size).is_multiple_of(4);
 
     // Two inputs make two streams already, and data in cache needs none.
     let gains = layers >= STREAMS || !(cached || job.dy.is_present());

@@ -101,7 +101,7 @@ impl<F: Real> Tiler<'_, F> {
                 continue;
             }
             let mut job = self.job(tables, unit, &tile, sweep, liveness);
-            if !K::REDUCES && self.schedule.view.elements() * self.dtype.size() >= STREAM_BYTES {
+            if !K::REDUCES && self.bytes_touched() >= 2 * STREAM_BYTES {
                 plan_large_output(&mut job, self.level, self.dtype.size(), sweep.cached);
             }
             // Where all values count, counting them needs no kernel.
@@ -116,6 +116,12 @@ impl<F: Real> Tiler<'_, F> {
                     .for_each(|count| *count += job.rows as f64);
             }
         }
+    }
+
+    fn bytes_touched(&self) -> usize {
+        let Operands { x, dy, residual, output, dresidual, .. } = &self.operands;
+        let tensors = [x, dy, residual, output, dresidual].into_iter().filter(|at| at.is_present());
+        (self.schedule.view.elements() * self.dtype.size()).saturating_mul(tensors.count())
     }
 
     /// How many of the `rest` of a piece's rows make its next tile, and which of their values count.
@@ -195,6 +201,11 @@ impl<F: Real> Tiler<'_, F> {
         };
         let recent = tables.recent.pointers();
         let operands = &self.operands;
+        let mut signs = grid(operands.signs);
+        if signs.is_present() {
+            let first_row = self.schedule.view.outer(unit.sample).start;
+            signs.origin += bits::sample_shift(unit.sample, first_row, signs.layer_stride);
+        }
         let next_input = if operands.dy.is_present() { operands.dy } else { operands.x };
         Job {
             walk,
@@ -207,13 +218,14 @@ impl<F: Real> Tiler<'_, F> {
             output: grid(operands.output),
             dresidual: grid(operands.dresidual),
             live,
-            signs: grid(operands.signs),
+            signs,
             coefficients: self.coefficients(tables, tile, sweep.centre),
             sums: Sums { third: sweep.third_sum, rows: totals, columns, recent },
             activation: self.problem.activation,
             settings: settings(self.problem.activation).map(F::from_f64),
             frozen: self.frozen,
             stream: false,
+            stream_ends: false,
             interleave: false,
             ahead: if sweep.cached && self.schedule.chains_units {
                 channels * next_input.channel_stride

@@ -102,6 +102,8 @@ pub struct Job<F> {
     /// Whether to bypass the cache. There must then be an output, and any `dresidual` must be
     /// aligned like it.
     pub stream: bool,
+    /// Whether that also goes for the parts of lines at the ends of a row.
+    pub stream_ends: bool,
     /// Whether a kernel that writes takes turns at several far parts of the tile. When writing
     /// signs, a streamed output's rows must then start on cache lines.
     pub interleave: bool,

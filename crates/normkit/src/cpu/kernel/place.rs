@@ -25,6 +25,8 @@ pub struct Place<'a, S, T: Storage, const N: usize> {
     spacing: Point,
     /// The lanes in use. Only a pack of one vector may leave some out.
     count: usize,
+    /// Whether its stores bypass the cache.
+    stream: bool,
 }
 
 impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
@@ -41,8 +43,9 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         [layer, row, column]: Point,
         spacing: Point,
         count: usize,
+        stream: bool,
     ) -> Self {
-        Self { isa, job, walk, layer, row, column, spacing, count }
+        Self { isa, job, walk, layer, row, column, spacing, count, stream }
     }
 
     #[inline(always)]
@@ -83,7 +86,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     /// Stores to a grid that is present.
     #[inline(always)]
     pub fn store(&self, grid: &Grid, values: Values<S, T, N>) {
-        let (vectors, stream) = (values.0, self.job.stream);
+        let (vectors, stream) = (values.0, self.stream);
         // SAFETY: the pack lies inside the grid, which this thread owns; the walk has aligned it.
         unsafe {
             if const { N == 1 } {

@@ -30,6 +30,8 @@ pub struct Walker<'a, K, S, T: Storage, const N: usize, const SMOOTH: bool> {
     isa: S,
     job: &'a Job<T::Real>,
     walk: Walk,
+    /// Whether the stores of the part in hand bypass the cache.
+    stream: bool,
     kernel: PhantomData<K>,
 }
 
@@ -44,7 +46,7 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
     #[inline(always)]
     pub unsafe fn run<const WALK: u8>(isa: S, job: &'a Job<T::Real>) {
         let walk = const { [Walk::Planes, Walk::Columns, Walk::Rows][WALK as usize] };
-        let walker = Self { isa, job, walk, kernel: PhantomData };
+        let walker = Self { isa, job, walk, stream: false, kernel: PhantomData };
         if const { N == 1 } {
             walker.short_rows();
         } else if const { !K::REDUCES } {
@@ -67,7 +69,9 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
     #[inline(always)]
     unsafe fn pack(&self, point: Point, spacing: Point, sums: &mut RowSums<S, T::Real>) {
         // SAFETY: the caller's promise.
-        let at = unsafe { Place::new(self.isa, self.job, self.walk, point, spacing, Self::LANES) };
+        let at = unsafe {
+            Place::new(self.isa, self.job, self.walk, point, spacing, Self::LANES, self.stream)
+        };
         K::step::<S, T, N, SMOOTH>(&at, sums);
     }
 
@@ -87,7 +91,9 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
             let (point, count) =
                 ([layer, row, columns.start], Self::LANES.min(columns.end - columns.start));
             // SAFETY: the caller's promise.
-            let at = unsafe { Place::new(self.isa, self.job, self.walk, point, [0; 3], count) };
+            let at = unsafe {
+                Place::new(self.isa, self.job, self.walk, point, [0; 3], count, self.stream)
+            };
             K::step::<S, T, 1, SMOOTH>(&at, sums);
             columns.start += count;
         }
@@ -190,16 +196,30 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
         let last = job.width.min(column + len + gap);
         let mut column = if column == 0 { 0 } else { column + gap };
         // A streamed row starts with the few values before its output is aligned.
-        let head = gap % Self::LANES;
+        let (head, tail) = if job.stream_ends || !job.stream {
+            (gap % Self::LANES, last)
+        } else {
+            let line = CACHE_LINE / size_of::<T>();
+            (gap, gap + job.width.saturating_sub(gap) / line * line)
+        };
         while column < last {
-            let end = if column < head { head.min(last) } else { last };
+            let end = if column < head {
+                head
+            } else if column < tail {
+                tail
+            } else {
+                last
+            }
+            .min(last);
+            let stream = job.stream && (job.stream_ends || (head..tail).contains(&column));
+            let part = Self { stream, ..*self };
             // SAFETY: each step ends by `end`, inside the row.
             unsafe {
                 while column + N * Self::LANES <= end {
-                    self.pack([layer, row, column], [0, 0, Self::LANES], &mut unused);
+                    part.pack([layer, row, column], [0, 0, Self::LANES], &mut unused);
                     column += N * Self::LANES;
                 }
-                self.edge([layer, row], column..end, &mut unused);
+                part.edge([layer, row], column..end, &mut unused);
             }
             column = end;
         }
