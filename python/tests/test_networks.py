@@ -26,7 +26,7 @@ def test_convert(name, engine_only):
     original = randomized(Output(name))
     converted = nt.convert(copy.deepcopy(original))
     channels, *space = NETWORKS[name].sample
-    # The last layers see one value a sample, and two values would leave their gradients to rounding.
+    # The last layers see one value a sample, and with two, their gradients are mostly rounding.
     x = image(4, channels, *[33 if space[0] == 224 else 8] * len(space))
     assert_same(converted, original, x)
 

@@ -119,5 +119,5 @@ def test_100_000_steps_leak_nothing():
 
         before, after = held_after(2000), held_after(100_000)
         # A leak of 8 bytes a step would be 195 pages.
-        assert all(b - a < most for a, b, most in zip(before, after, (100, 100, 1))), (before, after)
+        assert (np.subtract(after, before) < (100, 100, 1)).all(), (before, after)
     """)

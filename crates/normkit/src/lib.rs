@@ -11,7 +11,7 @@
 //! ```
 //! use normkit::{Activation, BatchNorm};
 //!
-//! let mut layer = BatchNorm::<f32>::new(2).with_activation(Activation::Relu);
+//! let mut layer = BatchNorm::<f32>::new(2)?.with_activation(Activation::Relu);
 //! let (x, dy) = ([1.0f32, 10.0, 3.0, 30.0], [1.0f32; 4]);
 //! let y = layer.forward(&x, &[2, 2])?;
 //! let dx = layer.backward(&x, &dy)?;

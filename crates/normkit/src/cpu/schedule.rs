@@ -33,6 +33,23 @@ const PIECE_ROWS: usize = 512;
 /// Enough tasks to keep a large machine busy.
 const TASKS: usize = 64;
 
+/// Small samples are joined into units of up to this many elements.
+const JOINED_ELEMENTS: usize = 8 * KIB;
+
+/// What a schedule must know of a pass, beside its problem.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    /// The bytes in an element.
+    pub size: usize,
+    /// The sums kept for each parameter.
+    pub parameter_sums: usize,
+    /// Without a sweep that reduces, there are no groups to keep in cache.
+    pub only_applies: bool,
+    /// Whether each sample of each tensor follows the last without a gap.
+    pub dense: bool,
+    pub has_signs: bool,
+}
+
 #[derive(Clone, Debug)]
 pub struct Schedule<'a> {
     pub view: View<'a>,
@@ -43,6 +60,9 @@ pub struct Schedule<'a> {
     pub blocks: usize,
     /// The channels in each unit but the last.
     pub unit_channels: usize,
+    /// The samples in each unit but the last. The channels of later ones continue the numbering of
+    /// the first, and have copies of its parameters.
+    pub unit_samples: usize,
     /// How many rows of a dense matrix the columns walk joins into one.
     pub fold: usize,
     pub pieces: usize,
@@ -70,14 +90,9 @@ pub struct Piece {
 }
 
 impl<'a> Schedule<'a> {
-    /// For a problem with some elements, of `size` bytes each, that keeps `parameter_sums` sums for
-    /// each parameter. A pass that `only_applies` has no groups to keep in cache.
-    pub fn new(
-        problem: &Problem<'a>,
-        size: usize,
-        parameter_sums: usize,
-        only_applies: bool,
-    ) -> Self {
+    /// For a problem with some elements.
+    pub fn new(problem: &Problem<'a>, needs: Needs) -> Self {
+        let Needs { size, parameter_sums, only_applies, .. } = needs;
         let (view, axes) = (problem.view, problem.view.axes);
         let outer = axes.total_outer.div_ceil(axes.samples);
         let short = axes.inner < SHORT_PLANE && outer >= SHORT_PLANE_ROWS;
@@ -90,13 +105,18 @@ impl<'a> Schedule<'a> {
         let held = if only_applies && walk == Walk::Planes { 1 } else { outer };
         let unit_channels = unit_channels(problem, walk, held, size);
         let across = axes.channels.div_ceil(unit_channels);
-        let (bands, blocks) = if walk == Walk::Rows { (across, 1) } else { (axes.samples, across) };
+        let unit_samples = if across == 1 { unit_samples(problem, walk, needs) } else { 1 };
+        let unit_channels = unit_channels * unit_samples;
+        let (bands, blocks) = match walk {
+            Walk::Rows => (across, 1),
+            _ => (axes.samples.div_ceil(unit_samples), across),
+        };
         let fold =
             if walk == Walk::Columns && blocks == 1 { fold(view.row_len(), outer) } else { 1 };
 
         // Partial results take a share of the input's size, or a little where that is small.
         let budget = (view.elements() / 64 * size).max(256 * KIB);
-        let chunks = chunks(&view, bands, parameter_sums, budget);
+        let chunks = chunks(&view, bands, parameter_sums * unit_samples, budget);
 
         let elements = unit_channels * outer * axes.inner;
         let wanted = TASKS.div_ceil(chunks * blocks).max(elements * size / CACHED_BYTES * 2);
@@ -120,12 +140,18 @@ impl<'a> Schedule<'a> {
             bands,
             blocks,
             unit_channels,
+            unit_samples,
             fold,
             pieces,
             splits_inner,
             chunks,
             chains_units,
         }
+    }
+
+    /// The parameters and their copies.
+    pub fn parameters(&self) -> usize {
+        self.view.parameters() * self.unit_samples
     }
 
     pub fn tasks(&self) -> usize {
@@ -137,9 +163,11 @@ impl<'a> Schedule<'a> {
         let (axes, group_size) = (self.view.axes, self.view.group_size());
         let (chunk, block) = (task / self.blocks, task % self.blocks);
         even_part(self.bands, self.chunks, chunk).map(move |band| {
-            let (sample, index) = if self.walk == Walk::Rows { (0, band) } else { (band, block) };
+            let (sample, index) =
+                if self.walk == Walk::Rows { (0, band) } else { (band * self.unit_samples, block) };
             let start = index * self.unit_channels;
-            let channels = start..axes.channels.min(start + self.unit_channels);
+            let samples = self.unit_samples.min(axes.samples - sample);
+            let channels = start..(samples * axes.channels).min(start + self.unit_channels);
             let first = sample * axes.groups;
             let statistics = first + channels.start / group_size..first + channels.end / group_size;
             Unit { sample, chunk, channels, statistics }
@@ -210,6 +238,19 @@ fn unit_channels(problem: &Problem, walk: Walk, outer: usize, size: usize) -> us
     axes.channels.div_ceil(units).next_multiple_of(step).min(axes.channels)
 }
 
+/// The samples to join, so that they outweigh the work of starting a unit.
+fn unit_samples(problem: &Problem, walk: Walk, needs: Needs) -> usize {
+    let (view, axes) = (problem.view, problem.view.axes);
+    let one_row_each =
+        axes.samples > 1 && axes.total_outer == axes.samples && view.offsets.is_none();
+    // In the columns walk, each sample's signs start on a byte of their own.
+    let continuous = needs.dense && !(needs.has_signs && walk == Walk::Columns);
+    if !(one_row_each && continuous) || axes.strided_groups || problem.is_ragged() {
+        return 1;
+    }
+    (TABLE_LEN / 2 / axes.channels).min(JOINED_ELEMENTS / view.row_len()).clamp(1, axes.samples)
+}
+
 fn chunks(view: &View, bands: usize, parameter_sums: usize, budget: usize) -> usize {
     let wanted = bands.min(4 * TASKS).min(view.elements().div_ceil(PIECE_ELEMENTS / 2));
     let Some(affordable) =
@@ -226,7 +267,7 @@ fn chunks(view: &View, bands: usize, parameter_sums: usize, budget: usize) -> us
 fn fold(width: usize, rows: usize) -> usize {
     let whole = LANES >> width.trailing_zeros().min(LANES.ilog2());
     let fold = FOLDED_WIDTH.div_ceil(width).min(rows / 64).max(1).next_multiple_of(whole);
-    if fold * width <= 2 * TABLE_LEN && rows >= 8 * fold { fold } else { 1 }
+    if fold * width <= 2 * TABLE_LEN && rows >= 4 * fold { fold } else { 1 }
 }
 
 fn floor_power_of_two(value: usize) -> usize {

@@ -3,6 +3,7 @@
 use std::fmt::{self, Formatter};
 
 use super::Layer;
+use super::layer::check_room;
 use crate::cpu::Engine;
 use crate::math::{Preset, Summary};
 use crate::ops::{Forward, Norm};
@@ -61,13 +62,13 @@ impl Kind for Batch {
 
 impl<P: Element> Layer<Batch, P> {
     /// With a weight, a bias and running statistics, by [`Preset::PYTORCH`].
-    pub fn new(channels: usize) -> Self {
-        Self::of(Batch, channels).tracking(true)
+    pub fn new(channels: usize) -> Result<Self> {
+        Ok(Self::of(Batch, channels)?.tracking(true))
     }
 
     /// As [`new`](Self::new), for inputs like `shape`, which has at least 2 axes.
     pub fn for_shape(shape: &[usize], layout: Layout) -> Result<Self> {
-        Ok(Self::new(channels_of(shape, layout)?).with_layout(layout))
+        Ok(Self::new(channels_of(shape, layout)?)?.with_layout(layout))
     }
 }
 
@@ -85,13 +86,13 @@ impl Kind for Instance {
 
 impl<P: Element> Layer<Instance, P> {
     /// With no parameters and no running statistics.
-    pub fn new(channels: usize) -> Self {
-        Self::of(Instance, channels).with_affine(false)
+    pub fn new(channels: usize) -> Result<Self> {
+        Ok(Self::of(Instance, channels)?.with_affine(false))
     }
 
     /// With a weight and a bias for inputs like `shape`, which has at least 2 axes.
     pub fn for_shape(shape: &[usize], layout: Layout) -> Result<Self> {
-        Ok(Self::of(Instance, channels_of(shape, layout)?).with_layout(layout))
+        Ok(Self::of(Instance, channels_of(shape, layout)?)?.with_layout(layout))
     }
 
     /// Keeps running statistics, and normalises by them in evaluation.
@@ -129,7 +130,7 @@ impl<P: Element> Layer<Group, P> {
     /// As [`new`](Self::new), for inputs like `shape`, which has at least 2 axes.
     pub fn for_shape(shape: &[usize], layout: Layout, groups: usize) -> Result<Self> {
         let channels = Norm::group(shape, layout, groups)?.parameter_count();
-        Ok(Self::of(Group { groups, strided: false }, channels).with_layout(layout))
+        Ok(Self::of(Group { groups, strided: false }, channels)?.with_layout(layout))
     }
 
     /// As [`Norm::strided_groups`].
@@ -162,7 +163,7 @@ impl<const CENTRED: bool, P: Element> Layer<Trailing<CENTRED>, P> {
     pub fn new(normalized_shape: &[usize]) -> Result<Self> {
         ensure!(!normalized_shape.is_empty(), "normalized_shape", "at least 1 axis", "none");
         let kind = Trailing { normalized_shape: Shape::from_slice(normalized_shape) };
-        let layer = Self::of(kind, checked_product(normalized_shape)?).with_remove_mean(CENTRED);
+        let layer = Self::of(kind, checked_product(normalized_shape)?)?.with_remove_mean(CENTRED);
         let epsilon = if P::DTYPE == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
         Ok(if CENTRED { layer } else { layer.with_eps(epsilon) })
     }
@@ -213,19 +214,19 @@ impl Kind for Sparse {
 
 impl<P: Element> Layer<Sparse, P> {
     /// With a weight, a bias, running statistics by [`Preset::SPARSECONVNET_LUA`] and no activation.
-    pub fn new(planes: usize) -> Self {
+    pub fn new(planes: usize) -> Result<Self> {
         let kind = Sparse { noise: 0.0, seeds: fastrand::Rng::with_seed(0) };
-        Self::of(kind, planes).tracking(true).with_preset(Preset::SPARSECONVNET_LUA)
+        Ok(Self::of(kind, planes)?.tracking(true).with_preset(Preset::SPARSECONVNET_LUA))
     }
 
     /// SparseConvNet's `BatchNormReLU`.
-    pub fn relu(planes: usize) -> Self {
-        Self::new(planes).with_activation(Activation::Relu)
+    pub fn relu(planes: usize) -> Result<Self> {
+        Ok(Self::new(planes)?.with_activation(Activation::Relu))
     }
 
     /// SparseConvNet's `BatchNormLeakyReLU`, with a leakiness of 0.333.
-    pub fn leaky_relu(planes: usize) -> Self {
-        Self::new(planes).with_activation(Activation::LeakyRelu(0.333))
+    pub fn leaky_relu(planes: usize) -> Result<Self> {
+        Ok(Self::new(planes)?.with_activation(Activation::LeakyRelu(0.333)))
     }
 
     /// Sets the activation by [`Activation::from_leakiness`].
@@ -290,7 +291,8 @@ impl Kind for Data {
 
 impl<P: Element> Layer<Data, P> {
     /// With Paddle's defaults: no weight or bias, an `eps` of 1e-4 and [`Summary::DECAY`].
-    pub fn new(columns: usize) -> Self {
+    pub fn new(columns: usize) -> Result<Self> {
+        check_room(columns)?;
         let (summary, increment) = (Summary::new(columns), Summary::default());
         let kind = Data {
             summary,
@@ -300,7 +302,7 @@ impl<P: Element> Layer<Data, P> {
             per_step: false,
             deferred: false,
         };
-        Self::of(kind, columns).with_affine(false).with_eps(1e-4)
+        Ok(Self::of(kind, columns)?.with_affine(false).with_eps(1e-4))
     }
 
     /// Sets what the summary is multiplied by before each increment, from 0 to 1.

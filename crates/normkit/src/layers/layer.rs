@@ -63,9 +63,20 @@ pub struct Layer<K, P = f32> {
     pub(super) step: Step,
 }
 
+/// Refuses a layer whose vectors could not be allocated. None has more than 14 numbers a feature.
+pub(super) fn check_room(features: usize) -> Result<()> {
+    let bytes = features.saturating_mul(14 * size_of::<f64>());
+    let mut room = Vec::<u8>::new();
+    let found = room.try_reserve_exact(bytes);
+    // The optimiser takes an allocation that nothing uses to succeed.
+    std::hint::black_box(&room);
+    found.map_err(|_| crate::Error::OutOfMemory { bytes })
+}
+
 impl<K: Kind, P: Element> Layer<K, P> {
     /// A layer with a weight and a bias, and no running statistics.
-    pub(super) fn of(kind: K, features: usize) -> Self {
+    pub(super) fn of(kind: K, features: usize) -> Result<Self> {
+        check_room(features)?;
         let layer = Self {
             kind,
             weight: None,
@@ -82,7 +93,7 @@ impl<K: Kind, P: Element> Layer<K, P> {
             engine: Engine::new(),
             step: Step::default(),
         };
-        layer.with_affine(true)
+        Ok(layer.with_affine(true))
     }
 
     pub(super) fn tracking(self, track: bool) -> Self {

@@ -14,7 +14,7 @@ pub use step::Extras;
 /// ```
 /// use normkit::{Activation, BatchNorm};
 ///
-/// let mut layer = BatchNorm::<f32>::new(8).with_activation(Activation::Relu);
+/// let mut layer = BatchNorm::<f32>::new(8)?.with_activation(Activation::Relu);
 /// let x = vec![1.0f32; 4 * 8 * 7 * 7];
 /// layer.forward(&x, &[4, 8, 7, 7])?;
 /// layer.training = false;
@@ -27,7 +27,7 @@ pub type BatchNorm<P = f32> = Layer<kind::Batch, P>;
 /// BatchNorm over `[active sites, planes]`, as SparseConvNet has it.
 ///
 /// ```
-/// let mut layer = normkit::SparseBatchNorm::<f32>::leaky_relu(2).with_noise(0.1, 7);
+/// let mut layer = normkit::SparseBatchNorm::<f32>::leaky_relu(2)?.with_noise(0.1, 7);
 /// for sites in [3, 0, 1] {
 ///     let y = layer.forward(&vec![1.0f32; sites * 2], &[sites, 2])?;
 ///     assert_eq!(y.len(), sites * 2);
@@ -39,7 +39,7 @@ pub type SparseBatchNorm<P = f32> = Layer<kind::Sparse, P>;
 /// Paddle's DataNorm. A training call updates the summary after computing its output.
 ///
 /// ```
-/// let mut layer = normkit::DataNorm::<f32>::new(2);
+/// let mut layer = normkit::DataNorm::<f32>::new(2)?;
 /// assert_eq!(layer.forward(&[1.0f32, 2.0], &[1, 2])?, [1.0, 2.0]);
 /// assert_eq!(layer.kind.summary.batch_sum, [1.0, 2.0]);
 /// # Ok::<(), normkit::Error>(())
@@ -58,7 +58,7 @@ pub type GroupNorm<P = f32> = Layer<kind::Group, P>;
 /// InstanceNorm. As in PyTorch, it has neither parameters nor running statistics unless asked.
 ///
 /// ```
-/// let mut layer = normkit::InstanceNorm::<f32>::new(1).with_eps(0.0).with_affine(true);
+/// let mut layer = normkit::InstanceNorm::<f32>::new(1)?.with_eps(0.0).with_affine(true);
 /// assert_eq!(layer.forward(&[1.0f32, 3.0], &[1, 1, 2])?, [-1.0, 1.0]);
 /// # Ok::<(), normkit::Error>(())
 /// ```

@@ -11,7 +11,7 @@ use crate::problem::{Element, Input, Output, Result, Shape, ensure, try_resize};
 /// ```
 /// use normkit::{Extras, InstanceNorm};
 ///
-/// let mut layer = InstanceNorm::<f32>::new(1).with_eps(0.0);
+/// let mut layer = InstanceNorm::<f32>::new(1)?.with_eps(0.0);
 /// let extras = Extras { mask: Some((&[true, true, false], &[1, 1, 3])), ..Extras::default() };
 /// let mut y = [0.0f32; 3];
 /// layer.forward_into(&[1.0f32, 3.0, 99.0], &[1, 1, 3], extras, &mut y)?;

@@ -44,7 +44,8 @@ pub enum Estimator {
 /// use normkit::{BatchNorm, Momentum, Preset};
 ///
 /// let slow_keras = Preset { momentum: Momentum::Old(0.999), ..Preset::KERAS };
-/// let layer = BatchNorm::<f32>::new(64).with_preset(slow_keras);
+/// let layer = BatchNorm::<f32>::new(64)?.with_preset(slow_keras);
+/// # Ok::<(), normkit::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Preset {

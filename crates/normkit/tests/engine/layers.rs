@@ -41,9 +41,9 @@ fn each_layer_is_its_norm() -> normkit::Result<()> {
             assert_eq!([y, dx, layer.weight.clone().unwrap().gradient], expected, "{layer}");
         };
     }
-    check!(BatchNorm::<f32>::new(4), shape, Norm::batch(&shape, first)?);
+    check!(BatchNorm::<f32>::new(4)?, shape, Norm::batch(&shape, first)?);
     check!(BatchNorm::<f32>::for_shape(&shape, last)?, shape, Norm::batch(&shape, last)?);
-    check!(SparseBatchNorm::<f32>::new(6), [12, 6], Norm::sparse(12, 6)?);
+    check!(SparseBatchNorm::<f32>::new(6)?, [12, 6], Norm::sparse(12, 6)?);
     check!(GroupNorm::<f32>::new(2, 4)?, shape, Norm::group(&shape, first, 2)?);
     check!(
         GroupNorm::<f32>::for_shape(&shape, last, 2)?.with_strided_groups(true).with_unbiased(true),
@@ -63,7 +63,7 @@ fn each_layer_is_its_norm() -> normkit::Result<()> {
 #[test]
 fn evaluation_uses_the_running_statistics_and_equals_the_folded_form() -> normkit::Result<()> {
     let (x, shape) = ([0.0f32, 2.0], [2, 1]);
-    let mut layer = BatchNorm::<f32>::new(1);
+    let mut layer = BatchNorm::<f32>::new(1)?;
     layer.forward(&x, &shape)?;
     let trained = layer.running.clone().unwrap();
     assert_eq!(
@@ -84,7 +84,7 @@ fn evaluation_uses_the_running_statistics_and_equals_the_folded_form() -> normki
 #[test]
 fn a_cumulative_average_counts_only_batches_with_values() -> normkit::Result<()> {
     let momentum = Momentum::Cumulative { batches_seen: 0 };
-    let mut layer = BatchNorm::<f32>::new(1).with_preset(Preset { momentum, ..Preset::PYTORCH });
+    let mut layer = BatchNorm::<f32>::new(1)?.with_preset(Preset { momentum, ..Preset::PYTORCH });
     for x in [&[1.0f32, 3.0][..], &[], &[7.0, 9.0]] {
         layer.forward(x, &[x.len(), 1])?;
     }
@@ -96,7 +96,7 @@ fn a_cumulative_average_counts_only_batches_with_values() -> normkit::Result<()>
 #[test]
 fn gradient_descent_fits_the_weight_the_bias_and_the_slope() -> normkit::Result<()> {
     let (x, shape) = (wave(64, 0.9), [64, 1]);
-    let mut teacher = BatchNorm::<f32>::new(1).with_activation(Activation::Prelu);
+    let mut teacher = BatchNorm::<f32>::new(1)?.with_activation(Activation::Prelu);
     let mut student = teacher.clone();
     for (parameter, value) in
         [(&mut teacher.weight, 1.5), (&mut teacher.bias, 0.3), (&mut teacher.slopes, 0.6)]
@@ -118,7 +118,7 @@ fn gradient_descent_fits_the_weight_the_bias_and_the_slope() -> normkit::Result<
     student.reset();
     assert_eq!(
         student.forward(&x, &shape)?,
-        BatchNorm::<f32>::new(1).with_activation(Activation::Prelu).forward(&x, &shape)?
+        BatchNorm::<f32>::new(1)?.with_activation(Activation::Prelu).forward(&x, &shape)?
     );
     Ok(())
 }
@@ -128,7 +128,7 @@ fn a_residual_gets_its_gradient() -> normkit::Result<()> {
     let (x, skip, dy) = ([1.0f32, 3.0], [0.5f32; 2], [4.0f32, 7.0]);
     let (mut y, mut dskip) = ([0.0f32; 2], [0.0f32; 2]);
     let extras = Extras { residual: Some((&skip).into()), ..Extras::default() };
-    let mut layer = SparseBatchNorm::<f32>::relu(1).with_eps(0.0);
+    let mut layer = SparseBatchNorm::<f32>::relu(1)?.with_eps(0.0);
     layer.forward_into(&x, &[2, 1], extras, &mut y)?;
     layer.backward_into(&x, &dy, extras, None, Some((&mut dskip).into()))?;
     assert_eq!((y, dskip), ([0.0, 1.5], [0.0, 7.0]));
@@ -138,8 +138,8 @@ fn a_residual_gets_its_gradient() -> normkit::Result<()> {
 #[test]
 fn sparse_noise_is_seeded_new_at_each_step_and_absent_in_evaluation() -> normkit::Result<()> {
     let (x, shape) = (wave(20, 0.7), [5, 4]);
-    let noisy = || SparseBatchNorm::<f32>::new(4).with_noise(0.5, 9);
-    let (mut layer, mut twin, mut quiet) = (noisy(), noisy(), SparseBatchNorm::<f32>::new(4));
+    let noisy = || SparseBatchNorm::<f32>::new(4).unwrap().with_noise(0.5, 9);
+    let (mut layer, mut twin, mut quiet) = (noisy(), noisy(), SparseBatchNorm::<f32>::new(4)?);
     assert!(twin.forward(&x, &[4, 5]).is_err());
     for _ in 0..2 {
         let y = layer.forward(&x, &shape)?;
@@ -158,7 +158,7 @@ fn sparse_noise_is_seeded_new_at_each_step_and_absent_in_evaluation() -> normkit
 
 #[test]
 fn a_sparse_layer_takes_one_row_prints_itself_and_drops_its_buffers() -> normkit::Result<()> {
-    let mut layer = SparseBatchNorm::<f32>::leaky_relu(2);
+    let mut layer = SparseBatchNorm::<f32>::leaky_relu(2)?;
     layer.bias.as_mut().unwrap().values = vec![2.0, -1.0];
     let x = [4.0, 8.0].map(bf16::from_f32);
     assert_eq!(layer.forward(&x, &[1, 2])?, [2.0, -0.333].map(bf16::from_f32));
@@ -177,7 +177,7 @@ fn a_sparse_layer_takes_one_row_prints_itself_and_drops_its_buffers() -> normkit
 #[test]
 fn data_norm_differentiates_by_the_summary_that_it_used() -> normkit::Result<()> {
     let x = [300.0f32, 500.0];
-    let mut layer = DataNorm::<f32>::new(1).with_decay(0.5)?;
+    let mut layer = DataNorm::<f32>::new(1)?.with_decay(0.5)?;
     let mut deferred = layer.clone().with_deferred_update();
     assert_eq!(layer.forward(&x, &[2, 1])?, x);
     assert_eq!(layer.backward(&x, &[1.0, 2.0])?, [1.0, 2.0]);
@@ -196,8 +196,8 @@ fn data_norm_differentiates_by_the_summary_that_it_used() -> normkit::Result<()>
 }
 
 #[test]
-fn bad_settings_and_shapes_are_errors_that_change_nothing() {
-    let mut layer = BatchNorm::<f32>::new(4);
+fn bad_settings_and_shapes_are_errors_that_change_nothing() -> normkit::Result<()> {
+    let mut layer = BatchNorm::<f32>::new(4)?;
     let messages = [
         (
             layer.forward(&[1.0f32; 6], &[2, 3]).err(),
@@ -207,9 +207,9 @@ fn bad_settings_and_shapes_are_errors_that_change_nothing() {
         (BatchNorm::<f32>::for_shape(&[4], Layout::ChannelsLast).err(), "at least 2 axes"),
         (LayerNorm::<f32>::for_shape(&[4]).err(), "at least 2 axes"),
         (GroupNorm::<f32>::new(3, 4).err(), "groups"),
-        (DataNorm::<f32>::new(4).with_slots(3).err(), "slot_dim"),
-        (DataNorm::<f32>::new(4).with_decay(2.0).err(), "decay"),
-        (SparseBatchNorm::<f32>::new(4).with_leakiness(-0.1).err(), "leakiness"),
+        (DataNorm::<f32>::new(4)?.with_slots(3).err(), "slot_dim"),
+        (DataNorm::<f32>::new(4)?.with_decay(2.0).err(), "decay"),
+        (SparseBatchNorm::<f32>::new(4)?.with_leakiness(-0.1).err(), "leakiness"),
         (LayerNorm::<f32>::new(&[2, 3]).unwrap().forward(&[0.0f32; 6], &[3, 2]).err(), "[2, 3]"),
     ];
     for (error, expected) in messages {
@@ -218,5 +218,16 @@ fn bad_settings_and_shapes_are_errors_that_change_nothing() {
             "{error:?}"
         );
     }
-    assert_eq!(layer.running, BatchNorm::<f32>::new(4).running);
+    assert_eq!(layer.running, BatchNorm::<f32>::new(4)?.running);
+    Ok(())
+}
+
+#[test]
+fn a_layer_too_large_to_hold_is_an_error() {
+    for size in [usize::MAX, 1 << 50] {
+        let errors = [BatchNorm::<f32>::new(size).err(), DataNorm::<f64>::new(size).err()];
+        assert!(
+            errors.iter().all(|error| matches!(error, Some(normkit::Error::OutOfMemory { .. })))
+        );
+    }
 }

@@ -90,6 +90,13 @@ fn signs_of_narrow_samples() {
 }
 
 #[test]
+fn many_small_samples() {
+    let shapes: &[&[usize]] =
+        &[&[1031, 1, 23], &[733, 6], &[257, 12, 2, 3], &[4099, 4, 9], &[67, 96]];
+    assert_correct(cases_over(300, &[Group, Operation::Instance], shapes));
+}
+
+#[test]
 fn wide_rows() {
     let shapes: &[&[usize]] =
         &[&[7, 1025], &[37, 1100], &[1, 4096], &[3, 9001], &[18, 2048], &[2, 40_003]];

@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::bits::{self, Signs};
 use super::operands::{Operand, Operands};
 use super::pass::{Partial, Pass, Sweeps};
+use super::pattern::add_repeats;
 use super::scratch::{Scratch, Tables, grow};
 use super::tables::Table;
 use super::tiles::{Sweep, Tiler};
@@ -13,7 +14,7 @@ use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{GradientApply, GradientSums, SUMS, Walk};
 use crate::cpu::parallel::SharedSlice;
-use crate::cpu::schedule::{Piece, Schedule, Unit};
+use crate::cpu::schedule::{Needs, Piece, Schedule, Unit};
 use crate::cpu::simd::Real;
 use crate::math::Estimator;
 use crate::problem::{Activation, DType, Input, Output, Problem, Result};
@@ -142,17 +143,6 @@ impl<F: Real> Scratch<F> {
             (false, true) => Sweeps::Apply,
             (false, false) => return Ok(()),
         };
-        let schedule = Schedule::new(problem, dtype.size(), kept, sweeps == Sweeps::Apply);
-        self.team.assemble(machine, problem, &schedule)?;
-        let parameters = self.parameters.prepare(problem)?;
-        if let Some(mask) = &problem.mask {
-            bits::pack_mask(mask, view.axes.total_outer * view.axes.inner, &mut self.positions)?;
-        }
-        let chunk_len = kept * view.parameters();
-        grow(&mut self.parameter_sums, schedule.chunks * chunk_len)?;
-        let sums = &mut self.parameter_sums[..schedule.chunks * chunk_len];
-        sums.fill(0.0);
-
         let operands = Operands {
             x: Operand::tensor(Some(tensors.x), view),
             dy: Operand::tensor(Some(tensors.dy), view),
@@ -161,7 +151,25 @@ impl<F: Real> Scratch<F> {
             dresidual: Operand::tensor(gradients.dresidual.as_ref().map(Output::as_input), view),
             signs: tensors.signs.map_or(Operand::ABSENT, Operand::signs),
         };
-        let fold = if operands.are_dense(view) { schedule.fold } else { 1 };
+        let needs = Needs {
+            size: dtype.size(),
+            parameter_sums: kept,
+            only_applies: sweeps == Sweeps::Apply,
+            dense: operands.are_dense(view),
+            has_signs: tensors.signs.is_some(),
+        };
+        let schedule = Schedule::new(problem, needs);
+        self.team.assemble(machine, problem, &schedule)?;
+        let parameters = self.parameters.prepare(problem, schedule.parameters())?;
+        if let Some(mask) = &problem.mask {
+            bits::pack_mask(mask, view.axes.total_outer * view.axes.inner, &mut self.positions)?;
+        }
+        let chunk_len = kept * schedule.parameters();
+        grow(&mut self.parameter_sums, schedule.chunks * chunk_len)?;
+        let sums = &mut self.parameter_sums[..schedule.chunks * chunk_len];
+        sums.fill(0.0);
+
+        let fold = if needs.dense && operands.signs.is_dense(view) { schedule.fold } else { 1 };
         let (level, positions, schedule) = (machine.level, &self.positions[..], &schedule);
         let tiler = Tiler {
             level,
@@ -187,7 +195,12 @@ impl<F: Real> Scratch<F> {
         self.team.run(machine, schedule, sweeps, &pass);
 
         if kept > 0 {
-            super::pattern::add_repeats(sums, chunk_len);
+            add_repeats(sums, chunk_len);
+            let (count, copied) = (view.parameters(), schedule.parameters());
+            for which in (0..kept).filter(|_| copied > count) {
+                add_repeats(&mut sums[which * copied..][..copied], count);
+                sums.copy_within(which * copied..which * copied + count, which * count);
+            }
             let weighted = sums.iter().zip(parameters.weight.iter().cycle());
             for (slot, (sum, weight)) in reported.into_iter().flatten().zip(weighted) {
                 *slot = weight.to_f64() * sum;
@@ -222,7 +235,7 @@ impl<F: Real> BackwardPass<'_, F> {
         which: usize,
         parameters: &Range<usize>,
     ) -> &mut [f64] {
-        let start = (unit.chunk * self.kept + which) * self.tiler.problem.view.parameters();
+        let start = (unit.chunk * self.kept + which) * self.tiler.schedule.parameters();
         // SAFETY: the caller's promise.
         unsafe { self.sums.part(start + parameters.start..start + parameters.end) }
     }

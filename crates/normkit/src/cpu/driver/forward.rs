@@ -12,7 +12,7 @@ use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{Apply, Measure, Walk};
 use crate::cpu::parallel::SharedSlice;
-use crate::cpu::schedule::{Piece, Schedule, Unit};
+use crate::cpu::schedule::{Needs, Piece, Schedule, Unit};
 use crate::cpu::simd::Real;
 use crate::math::Moments;
 use crate::problem::{DType, Input, Output, Problem, Result};
@@ -72,12 +72,6 @@ impl<F: Real> Scratch<F> {
             (.., Some(_)) => Sweeps::SideBySide,
             (.., None) => Sweeps::Apply,
         };
-        let schedule = Schedule::new(problem, dtype.size(), 0, sweeps == Sweeps::Apply);
-        self.team.assemble(machine, problem, &schedule)?;
-        let parameters = self.parameters.prepare(problem)?;
-        if let Some(mask) = &problem.mask {
-            bits::pack_mask(mask, view.axes.total_outer * view.axes.inner, &mut self.positions)?;
-        }
         let mut operands = Operands {
             x: Operand::tensor(Some(tensors.x), view),
             dy: Operand::ABSENT,
@@ -86,7 +80,20 @@ impl<F: Real> Scratch<F> {
             dresidual: Operand::ABSENT,
             signs: Operand::ABSENT,
         };
-        let fold = if operands.are_dense(view) { schedule.fold } else { 1 };
+        let needs = Needs {
+            size: dtype.size(),
+            parameter_sums: 0,
+            only_applies: sweeps == Sweeps::Apply,
+            dense: operands.are_dense(view),
+            has_signs: tensors.signs.is_some(),
+        };
+        let schedule = Schedule::new(problem, needs);
+        self.team.assemble(machine, problem, &schedule)?;
+        let parameters = self.parameters.prepare(problem, schedule.parameters())?;
+        if let Some(mask) = &problem.mask {
+            bits::pack_mask(mask, view.axes.total_outer * view.axes.inner, &mut self.positions)?;
+        }
+        let fold = if needs.dense { schedule.fold } else { 1 };
         if let Some(signs) = tensors.signs {
             lay_out_signs(signs, &schedule, fold)?;
             operands.signs = Operand::signs_to_write(signs);

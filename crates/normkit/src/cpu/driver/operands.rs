@@ -55,8 +55,12 @@ pub struct Operands {
 }
 
 impl Operands {
+    /// All but the signs.
+    pub fn tensors(&self) -> [&Operand; 5] {
+        [&self.x, &self.dy, &self.residual, &self.output, &self.dresidual]
+    }
+
     pub fn are_dense(&self, view: &View) -> bool {
-        let Self { x, dy, residual, output, dresidual, signs } = self;
-        [x, dy, residual, output, dresidual, signs].iter().all(|operand| operand.is_dense(view))
+        self.tensors().iter().all(|tensor| tensor.is_dense(view))
     }
 }

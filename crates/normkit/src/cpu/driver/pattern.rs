@@ -109,8 +109,9 @@ fn repeat_each<T: Copy>(table: &mut [T], values: usize, times: usize) {
     with_small_constant!(times => repeat(table, values, times));
 }
 
+/// Fills `table` with copies of its first `filled` values.
 #[inline]
-fn repeat_all<T: Copy>(table: &mut [T], mut filled: usize) {
+pub fn repeat_all<T: Copy>(table: &mut [T], mut filled: usize) {
     while filled < table.len() {
         let more = filled.min(table.len() - filled);
         table.copy_within(..more, filled);

@@ -4,6 +4,7 @@ use std::array;
 
 use super::Machine;
 use super::pass::Partial;
+use super::pattern::repeat_all;
 use crate::cpu::kernel::{SUMS, Walk};
 use crate::cpu::parallel::Crew;
 use crate::cpu::schedule::Schedule;
@@ -191,9 +192,12 @@ pub struct ParameterStore<F> {
 }
 
 impl<F: Real> ParameterStore<F> {
-    /// Borrows the parameters that are ready to use, and converts the others.
-    pub fn prepare<'a>(&'a mut self, problem: &Problem<'a>) -> Result<Parameters<'a, F>> {
-        let count = problem.view.parameters();
+    /// Borrows the parameters that are ready to use, and converts the others. They repeat up to `count`.
+    pub fn prepare<'a>(
+        &'a mut self,
+        problem: &Problem<'a>,
+        count: usize,
+    ) -> Result<Parameters<'a, F>> {
         if self.ones.len() < count {
             grow(&mut self.zeros, count)?;
             grow(&mut self.ones, count)?;
@@ -208,13 +212,16 @@ impl<F: Real> ParameterStore<F> {
         };
         grow(weight, count)?;
         grow(bias, count)?;
-        for (index, (gain, shift)) in noise.draws().take(count).enumerate() {
+        for (index, (gain, shift)) in noise.draws().take(problem.view.parameters()).enumerate() {
             let gamma = problem.weight.map_or(1.0, |weight| weight.get(index));
             let beta = problem.bias.map_or(0.0, |bias| bias.get(index));
             (weight[index], bias[index]) =
                 (F::from_f64(gamma * gain), F::from_f64(gamma * shift + beta));
         }
-        Ok(Parameters { weight: &weight[..count], bias: &bias[..count], slope })
+        let (weight, bias) = (&mut weight[..count], &mut bias[..count]);
+        repeat_all(weight, problem.view.parameters());
+        repeat_all(bias, problem.view.parameters());
+        Ok(Parameters { weight, bias, slope })
     }
 }
 
@@ -229,10 +236,7 @@ fn convert<'a, F: Real>(
     }
     grow(store, default.len())?;
     let store = &mut store[..default.len()];
-    if given.len() == 1 {
-        store.fill(F::from_f64(given.get(0)));
-    } else {
-        given.convert_into(store);
-    }
+    given.convert_into(&mut store[..given.len()]);
+    repeat_all(store, given.len());
     Ok(store)
 }

@@ -119,8 +119,7 @@ impl<F: Real> Tiler<'_, F> {
     }
 
     fn bytes_touched(&self) -> usize {
-        let Operands { x, dy, residual, output, dresidual, .. } = &self.operands;
-        let tensors = [x, dy, residual, output, dresidual].into_iter().filter(|at| at.is_present());
+        let tensors = self.operands.tensors().into_iter().filter(|at| at.is_present());
         (self.schedule.view.elements() * self.dtype.size()).saturating_mul(tensors.count())
     }
 

@@ -70,7 +70,8 @@ pub struct Sums<F> {
     pub rows: [*mut f64; SUMS],
     /// For each column, in the columns walk and, unless null, in the rows walk.
     pub columns: [*mut f64; SUMS],
-    /// Zeros, one for each column. A few rows are summed here before they go into `columns`.
+    /// Zeros, one for each column and up to the end of a cache line. A few rows are summed here
+    /// before they go into `columns`.
     pub recent: [*mut F; SUMS],
 }
 

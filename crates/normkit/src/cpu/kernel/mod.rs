@@ -130,7 +130,7 @@ impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
         macro_rules! specialize {
             ($compiled:expr, short: $short:literal => $($variant:ident),*) => {$(
                 run_if!(
-                    !cfg!(unoptimized) && S::TUNED && size_of::<T>() < 8 && $compiled,
+                    !cfg!(unoptimized) && S::TUNED && (size_of::<T>() < 8 || $variant == IDENTITY) && $compiled,
                     fastest == $variant && (short || !$short),
                     $variant,
                     $short

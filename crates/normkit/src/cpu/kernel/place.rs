@@ -157,11 +157,12 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
 
     #[inline(always)]
     fn add_to_recent(&self, which: usize, part: usize, terms: Values<S, T, 1>) {
-        // SAFETY: the table has an entry for each column, and this thread owns it.
+        // Terms past the end of a row are 0, and the next row's load would stall on part of a vector.
+        // SAFETY: sums start on whole vectors, the table ends on one, and this thread owns it.
         unsafe {
             let sums = self.job.sums.recent[which].add(self.column + part * self.spacing[2]);
-            let sum = Pack([<T::Real>::load(self.isa, sums, self.count)]) + terms;
-            <T::Real>::store::<S>(sums, sum.0[0], self.count, false);
+            let sum = Pack([<T::Real>::load(self.isa, sums, Self::LANES)]) + terms;
+            <T::Real>::store::<S>(sums, sum.0[0], Self::LANES, false);
         }
     }
 

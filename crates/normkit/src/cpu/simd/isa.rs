@@ -78,6 +78,17 @@ pub trait Isa: Simd {
             raw.assume_init()
         }
     }
+
+    /// Writes the first `bytes` of `raw`.
+    ///
+    /// # Safety
+    ///
+    /// As [`read_first`](Self::read_first), for writing, on a processor with this instruction set.
+    #[inline(always)]
+    unsafe fn write_part<R: Copy>(to: *mut u8, raw: R, bytes: usize) {
+        // SAFETY: both ends have room for `bytes`.
+        unsafe { super::memory::copy_short((&raw const raw).cast(), to, bytes, false) }
+    }
 }
 
 /// Work that is compiled once for each instruction set.

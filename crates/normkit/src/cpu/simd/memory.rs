@@ -21,8 +21,10 @@ pub unsafe fn write_first<S: Isa, R: Copy>(to: *mut u8, raw: R, bytes: usize, st
     let from = (&raw const raw).cast::<u8>();
     // SAFETY: the caller's promise.
     unsafe {
-        if bytes != size_of::<R>() {
-            copy_short(from, to, bytes % size_of::<R>(), stream);
+        if bytes != size_of::<R>() && !stream {
+            S::write_part(to, raw, bytes % size_of::<R>());
+        } else if bytes != size_of::<R>() {
+            copy_short(from, to, bytes % size_of::<R>(), true);
         } else if stream {
             stream_whole::<S, R>(to, raw);
         } else {

@@ -161,4 +161,17 @@ impl Isa for Avx512 {
             }
         }
     }
+
+    #[inline(always)]
+    unsafe fn write_part<R: Copy>(to: *mut u8, raw: R, bytes: usize) {
+        let wanted = (1u64 << bytes) - 1;
+        // SAFETY: AVX-512; masked bytes are not written, and `R` is one of the two register sizes.
+        unsafe {
+            if size_of::<R>() == 64 {
+                _mm512_mask_storeu_epi8(to.cast(), wanted, transmute_copy(&raw));
+            } else {
+                _mm256_mask_storeu_epi8(to.cast(), wanted as u32, transmute_copy(&raw));
+            }
+        }
+    }
 }
