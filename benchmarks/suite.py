@@ -47,6 +47,9 @@ def compile_cases(cases: list[Case]) -> None:
 
 
 def run(cases: list[Case], engines: list[str], results: ResultFile, resume: bool) -> None:
+    if results.setup["allocator"] == "warm":
+        # The heap keeps these pages, so no engine is the first to touch the memory of its outputs.
+        torch.ones(min(40 * max(case.bytes for case in cases), 8 << 30), dtype=torch.uint8)
     progress = tqdm(cases, unit="case")
     for case in progress:
         progress.set_postfix_str(case.name)

@@ -12,9 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as nk
 import normkit.torch.functional as NF
+from comparing import converted_pair, image
 from normkit._native import HAS_CUDA
 from reference import DTYPES, Case, channels_last
 from test_accuracy import KINDS, draw_case
+from test_convert import stack
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no CUDA device"),
@@ -119,6 +121,17 @@ def test_second_derivatives_match_the_cpu(name, training):
     layer(x + 2)
     twin = copy.deepcopy(layer.train(training)).cuda()
     assert_like(penalty_gradient(twin, x.cuda()), penalty_gradient(layer, x))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_converted_model_matches_the_original(compiled, engine_only):
+    converted, original = (model.cuda() for model in converted_pair(stack()))
+    if compiled:
+        converted.compile(fullgraph=True, dynamic=True)
+    x = channels_last(image()).cuda()
+    dy = torch.randn_like(copy.deepcopy(original)(x))
+    found, expected = ((step(m, x, dy), m.state_dict()) for m in (converted, original))
+    torch.testing.assert_close(found, expected)
 
 
 def test_calls_run_on_the_current_stream(engine_only):

@@ -113,6 +113,11 @@ class ByName(Parts):
         return self.bn(self.conv(x)), getattr(self, name)(x)
 
 
+class ByConstantName(Parts):
+    def forward(self, x):
+        return self.bn(self.conv(x)), getattr(self, "conv", None)(x)
+
+
 class Tied(Paired):
     def __init__(self):
         super().__init__()
@@ -191,6 +196,7 @@ def test_pairs_in_methods_and_in_lists_fold():
         WeightRead(),
         StatisticsRead(),
         ByName(),
+        ByConstantName(),
         Tied(),
         Listed(),
         SecondEntry(),

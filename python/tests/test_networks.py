@@ -48,6 +48,15 @@ def test_fold(name):
         assert set(statuses(folded).values()) == {"folded"}
 
 
+def test_fold_reads_optional_layers_and_checkpointed_stages():
+    import timm
+
+    original, x = randomized(timm.create_model("regnety_002")).eval(), image(1, 3, 32, 32)
+    folded = nt.fold(copy.deepcopy(original))
+    assert_close(folded(x), original(x))
+    assert set(statuses(folded).values()) == {"folded"}
+
+
 def test_pretrained_resnet_predicts_the_same(pretrained_model):
     model = pretrained_model
     x = nn.functional.interpolate(torch.randn(8, 3, 7, 7), 224, mode="bicubic")

@@ -166,6 +166,10 @@ class _Reader:
                 self.use(parent, module)
             case ast.Call(ast.Name(name)) if name in _INCURIOUS:
                 pass
+            case ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name)), *_]) if (
+                owner is node
+            ):
+                self.use_attribute(parent, module, name)
             case ast.Call(ast.Name("isinstance" | "hasattr")):
                 self.uses.exposed.add(id(module))
             case ast.Compare(ops=[ast.Is() | ast.IsNot()]) | ast.If() | ast.UnaryOp(ast.Not()):
@@ -226,6 +230,10 @@ class _Reader:
                 pass
             case ast.Call(ast.Name("enumerate")):
                 return self.iterate(parent, module, (1, *path))
+            case ast.Call(ast.Name(name) | ast.Attribute(attr=name)) if (
+                name in _CALLERS and not path
+            ):
+                return self.uses.calls.update(map(id, module.children()))
             case ast.Call(ast.Name("reversed")):
                 return self.iterate(parent, module, path)
             case ast.Call(ast.Name("zip"), arguments) if node in arguments:
