@@ -1,4 +1,4 @@
-"""Times whole models before and after `convert`, beside torch.compile. See docs/convert.md."""
+"""Times whole models before and after `convert`, beside torch.compile."""
 
 import argparse
 import copy
