@@ -98,8 +98,8 @@ impl Nvrtc {
 
     fn load() -> Result<Self> {
         let (path, headers) = locate(&roots())?;
-        // SAFETY: NVIDIA's libraries are safe to load.
         let open = |path: PathBuf| {
+            // SAFETY: NVIDIA's libraries are safe to load.
             unsafe { Library::new(&path) }.map_err(|e| failed(format!("{path:?}: {e}")))
         };
         let builtins = path.parent().and_then(|directory| find(directory, BUILTINS));

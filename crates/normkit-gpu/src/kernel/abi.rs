@@ -76,7 +76,7 @@ listed! {
         Samples,
         Channels,
         Groups,
-        GroupSize,
+        GroupChannels,
         StridedGroups,
         /// Units side by side in a tile.
         Lines,

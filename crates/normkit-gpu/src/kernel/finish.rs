@@ -31,7 +31,7 @@ fn share_of(number: u32, #[comptime] v: Variant) -> Share {
         let (sample, group) = (number / small(Size::Groups), number % small(Size::Groups));
         let end = min(first_tile(sample + 1, v), small(Size::Tiles));
         let (first, windows) = (min(first_tile(sample, v), end), small(Size::Windows));
-        let count = (end - first) * windows * small(Size::GroupSize) * small(Size::Repeats);
+        let count = (end - first) * windows * small(Size::GroupChannels) * small(Size::Repeats);
         Share { group, first_table: first * windows, count }
     }
 }
@@ -45,7 +45,7 @@ fn entry(share: &Share, index: u32, #[comptime] v: Variant) -> Four {
             v,
         ))
     } else {
-        let (size_of_group, repeats) = (small(Size::GroupSize), small(Size::Repeats));
+        let (size_of_group, repeats) = (small(Size::GroupChannels), small(Size::Repeats));
         let (table, within) =
             (index / (size_of_group * repeats), index % (size_of_group * repeats));
         let member = within / repeats;

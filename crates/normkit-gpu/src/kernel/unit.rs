@@ -210,7 +210,7 @@ pub fn own_slot(#[comptime] v: Variant) -> Slot {
     let index = unit.line * comptime![v.lanes() as u32] + UNIT_POS_X / teams;
     let (channel, groups) = (index / small(Size::Repeats), small(Size::Groups));
     let group =
-        select(flag(Size::StridedGroups), channel % groups, channel / small(Size::GroupSize));
+        select(flag(Size::StridedGroups), channel % groups, channel / small(Size::GroupChannels));
     let table = unit.tile as usize * size(Size::Windows) + size(Size::Window);
     Slot {
         exists: unit.exists,

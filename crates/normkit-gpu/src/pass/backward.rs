@@ -69,7 +69,6 @@ pub(crate) fn backward(
     let alone = collective.is_none();
     let kept = record(gpu, checked, !alone)?;
     let (axes, [rows, row_len]) = (problem.axes, problem.matrix);
-    let scratch;
     let mut call = Call::new(gpu);
     let tensors = [Some(problem.x), Some(dy), problem.residual, dx, dresidual];
     let mut sweep = call.prepare(Job::Backward, problem, tensors, kept.sign_width.unwrap_or(8))?;
@@ -103,7 +102,7 @@ pub(crate) fn backward(
     let partials = table_bytes(partials.unwrap_or(0) * sweep.windows.count(), &v);
     let (real, table) = (Stored::Float(v.real()), table_bytes(kept.statistics, &v));
     let pulls = if splits { table } else { 0 };
-    scratch = gpu.workspace(pulls + partials)?;
+    let scratch = gpu.workspace(pulls + partials)?;
     call.bind_part(Role::Statistics, real, kept.block.as_ref(), [0, table]);
     call.bind_part(Role::Partials, real, scratch.as_ref(), [pulls, partials]);
     if pulled {

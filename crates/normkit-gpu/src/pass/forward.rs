@@ -199,7 +199,6 @@ pub(crate) fn forward(
 }
 
 pub(crate) fn statistics(gpu: &Gpu, problem: &Problem, moments: Region) -> Result<()> {
-    let scratch;
     let mut call = Call::new(gpu);
     let sweep =
         call.prepare(Job::Forward, problem, [Some(problem.x), None, None, None, None], 8)?;
@@ -209,7 +208,7 @@ pub(crate) fn statistics(gpu: &Gpu, problem: &Problem, moments: Region) -> Resul
         return Err(invalid("moments", "a start at a multiple of 4 values", "another"));
     }
     let partials = table_bytes(tiling.tiles * sweep.windows.count() * tiling.slots, &v);
-    scratch = gpu.workspace(partials)?;
+    let scratch = gpu.workspace(partials)?;
     call.bind_part(Role::Partials, Stored::Float(v.real()), scratch.as_ref(), [0, partials]);
 
     let roles = [Role::X, Role::Mask, Role::Offsets, Role::Statistics, Role::Partials];

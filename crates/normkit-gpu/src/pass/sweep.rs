@@ -181,7 +181,7 @@ impl<'a> Call<'a> {
 
     fn set_groups(&mut self, groups: usize, channels: usize) {
         self.launch.arguments.set(Size::Groups, groups);
-        self.launch.arguments.set(Size::GroupSize, channels / groups.max(1));
+        self.launch.arguments.set(Size::GroupChannels, channels / groups.max(1));
     }
 
     /// Launches a sweep, once for each window.
