@@ -165,6 +165,11 @@ impl List {
             )
             .gives(Y, &[-1.22474, 0.0, 1.22474, 0.0, 0.0, 0.0]);
         }
+        for activation in [Activation::HardSwish, Activation::HARD_SIGMOID] {
+            let bias = Some(Distribution::Cycle(vec![-3.0, 3.0]));
+            let at_kinks = Case { activation, bias, ..on(Layer, &[2], &[5.0, 5.0]) };
+            self.add(format!("kinks of {activation:?}"), at_kinks);
+        }
         let packed = on(Instance, &[3, 1], &[7.0, 1.0, 3.0]);
         self.add(
             "empty and one-row samples",
@@ -213,6 +218,8 @@ impl List {
         let of = |operation, shape: &[usize], x| Case { layout, x, ..plain(operation, shape) };
         let constant = of(Batch, &[1, 5, 10, 10], Distribution::Constant(1e10));
         self.add(format!("constant data, {name}"), training(constant)).gives(Y, &[0.0; 500]);
+        let images = of(Data, &[5, 3, 4, 6], Distribution::STANDARD);
+        self.add(format!("DataNorm on images, {name}"), Case { increment: true, ..images });
         let long = of(Group, &[1, 8, 128, 128, 160], Distribution::Uniform { low: 0.0, high: 1.0 });
         self.add(format!("long sums, {name}"), long);
         self.add(

@@ -30,9 +30,15 @@ fn clamped(z: Values, top: Values) -> Values {
     select_many(below_zero(z), splat(0.0), select_many(z.greater_equal(&top), top, z))
 }
 
+/// Rounding the product first puts PyTorch's kinks at exactly 0 and 1.
 #[cube]
-fn hard_line(z: Values) -> Values {
-    z * alpha() + Values::new(number(Number::Beta))
+fn line(z: Values, slope: Values, intercept: Values, #[comptime] v: Variant) -> Values {
+    rounded::<Real, Width>(z * slope, v) + intercept
+}
+
+#[cube]
+fn hard_line(z: Values, #[comptime] v: Variant) -> Values {
+    line(z, alpha(), Values::new(number(Number::Beta)), v)
 }
 
 /// The sigmoid and its slope.
@@ -72,9 +78,9 @@ pub fn activate(z: Values, slope: Values, #[comptime] v: Variant) -> Values {
         Curve::Prelu => select_many(below_zero(z), z * slope, z),
         Curve::Clamped => clamped(z, alpha()),
         Curve::Elu => select_many(below_zero(z), alpha() * (-z.abs()).exp_m1(), z),
-        Curve::HardSigmoid => clamped(hard_line(z), splat(1.0)),
+        Curve::HardSigmoid => clamped(hard_line(z, v), splat(1.0)),
         Curve::HardSwish => {
-            z * clamped(fma(z, splat(comptime![1.0 / 6.0]), splat(0.5)), splat(1.0))
+            z * clamped(line(z, splat(comptime![1.0 / 6.0]), splat(0.5), v), splat(1.0))
         }
         Curve::Tanh => {
             let less_one = (z.abs() * splat(comptime![-2.0])).exp_m1();
@@ -124,7 +130,7 @@ pub fn gradient(z: Values, slope: Values, dy: Values, #[comptime] v: Variant) ->
         Curve::Prelu => select_many(below_zero(z), dy * slope, dy),
         Curve::Elu => select_many(below_zero(z), dy * alpha() * (-z.abs()).exp(), dy),
         Curve::HardSigmoid => {
-            let line = hard_line(z);
+            let line = hard_line(z, v);
             let flat = below_zero(line).or(line.greater_equal(&splat(1.0)));
             select_many(flat, splat(0.0), dy * alpha())
         }

@@ -89,6 +89,8 @@ pub fn cuda_source(v: Variant) -> Result<(String, usize)> {
     // CubeCL has no setting for the second bound.
     let bounds = format!("__launch_bounds__({}", v.threads);
     let source = kernel.source.replacen(&bounds, &format!("{bounds}, {}", v.resident), 1);
+    // Nor one for buffers that alias, without which a load could move behind a store.
+    let source = if v.in_place { source.replace("__restrict__", "") } else { source };
     Ok((source, kernel.shared_memory_size))
 }
 

@@ -110,6 +110,8 @@ pub struct Variant {
     pub centred: bool,
     pub noise: bool,
     pub shared_slope: bool,
+    /// Whether the output is the input's own memory.
+    pub in_place: bool,
     pub mask_axes: usize,
     /// The type of each buffer that is there, by [`Role`].
     pub buffers: [Option<Stored>; Role::ALL.len()],
@@ -135,6 +137,7 @@ impl Variant {
             centred: true,
             noise: false,
             shared_slope: false,
+            in_place: false,
             mask_axes: 0,
             buffers: [None; Role::ALL.len()],
         }

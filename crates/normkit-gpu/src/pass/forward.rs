@@ -1,5 +1,6 @@
 //! The forward pass: one sweep if each team has whole statistics, else measure, merge and apply.
 
+use std::ptr::addr_eq;
 use std::sync::Arc;
 
 use normkit::backend::{
@@ -19,7 +20,8 @@ const SUMMARY: [Role; 3] = [Role::BatchSize, Role::BatchSum, Role::BatchSquareSu
 const RUNNING: [Role; 3] = [Role::Mean, Role::Variance, Role::Counter];
 
 impl<'a> Call<'a> {
-    fn bind_normalizer(&mut self, normalizer: Normalizer<'a>, rows: usize) -> Result<Source> {
+    /// `count` is that of the values in one channel.
+    fn bind_normalizer(&mut self, normalizer: Normalizer<'a>, count: usize) -> Result<Source> {
         Ok(match normalizer {
             Normalizer::Own => Source::Own,
             Normalizer::Nothing => Source::Nothing,
@@ -37,9 +39,9 @@ impl<'a> Call<'a> {
                 let arguments = &mut self.launch.arguments;
                 arguments.set(Size::CountsRows, matches!(counting, Counting::Rows));
                 arguments.set_number(Number::IncrementEps, eps);
-                let high = f64::from(rows as f32);
+                let high = f64::from(count as f32);
                 arguments.set_number(Number::BatchHigh, high);
-                arguments.set_number(Number::BatchLow, rows as f64 - high);
+                arguments.set_number(Number::BatchLow, count as f64 - high);
                 Source::Summary
             }
         })
@@ -79,14 +81,15 @@ pub(crate) fn forward(
     let (axes, [rows, row_len]) = (problem.axes, problem.matrix);
     let (saved, scratch, gathered);
     let mut call = Call::new(gpu);
+    let in_place = problem.x.address() == y.address() && addr_eq(problem.x.owner(), y.owner());
     // In place, each show count must be a vector of its own, so that it can be written last.
-    let overwrites_shows = problem.slot_dim.is_some() && problem.x.address() == y.address();
+    let overwrites_shows = problem.slot_dim.is_some() && in_place;
     let tensors = [Some(problem.x), None, problem.residual, Some(y), None];
     let sweep =
         call.prepare(Job::Forward, &problem, tensors, if overwrites_shows { 1 } else { 8 })?;
-    let source = call.bind_normalizer(normalizer, rows)?;
+    let source = call.bind_normalizer(normalizer, axes.total_outer * axes.inner)?;
     tracking.iter().try_for_each(|tracking| call.bind_tracking(tracking))?;
-    let (v, own) = (Variant { source, ..sweep.variant }, source == Source::Own);
+    let (v, own) = (Variant { source, in_place, ..sweep.variant }, source == Source::Own);
     let summarizes = matches!(normalizer, Normalizer::Summary(summary)
         if summary.decay.is_some() || summary.increment.is_some());
     let shared = collective.is_some();
