@@ -165,10 +165,13 @@ impl List {
             )
             .gives(Y, &[-1.22474, 0.0, 1.22474, 0.0, 0.0, 0.0]);
         }
-        for activation in [Activation::HardSwish, Activation::HARD_SIGMOID] {
+        for (activation, dtype) in [Activation::HardSwish, Activation::HARD_SIGMOID]
+            .into_iter()
+            .flat_map(|activation| [(activation, DType::F32), (activation, DType::F64)])
+        {
             let bias = Some(Distribution::Cycle(vec![-3.0, 3.0]));
-            let at_kinks = Case { activation, bias, ..on(Layer, &[2], &[5.0, 5.0]) };
-            self.add(format!("kinks of {activation:?}"), at_kinks);
+            let at_kinks = Case { activation, dtype, bias, ..on(Layer, &[2], &[5.0, 5.0]) };
+            self.add(format!("kinks of {activation:?} in {dtype}"), at_kinks);
         }
         let packed = on(Instance, &[3, 1], &[7.0, 1.0, 3.0]);
         self.add(

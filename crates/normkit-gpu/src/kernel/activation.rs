@@ -30,10 +30,11 @@ fn clamped(z: Values, top: Values) -> Values {
     select_many(below_zero(z), splat(0.0), select_many(z.greater_equal(&top), top, z))
 }
 
-/// Rounding the product first puts PyTorch's kinks at exactly 0 and 1.
+/// Rounding the product first puts PyTorch's kinks at exactly 0 and 1. CubeCL would fuse a
+/// plain product with the sum.
 #[cube]
 fn line(z: Values, slope: Values, intercept: Values, #[comptime] v: Variant) -> Values {
-    rounded::<Real, Width>(z * slope, v) + intercept
+    rounded::<Real, Width>(fma(z, slope, splat(0.0)), v) + intercept
 }
 
 #[cube]
