@@ -56,7 +56,8 @@ impl OnIsa for Stream<'_> {
             #[inline(always)]
             || {
                 let turn = TURN_BYTES / CACHE_LINE;
-                let share = lines.len().div_ceil(STREAMS).next_multiple_of(turn);
+                let streams = if S::PREFETCHES { 1 } else { STREAMS };
+                let share = lines.len().div_ceil(streams).next_multiple_of(turn);
                 for first in (0..share).step_by(turn) {
                     for start in (first..lines.len()).step_by(share) {
                         for (line, target) in

@@ -1,4 +1,4 @@
-//! How a large output goes to memory.
+//! How large tensors come from memory and go to it.
 
 use crate::cpu::kernel::{Grid, Job, STREAMS, TURN_BYTES};
 use crate::cpu::simd::{CACHE_LINE, SimdLevel};
@@ -9,6 +9,11 @@ pub const STREAM_BYTES: usize = 8 << 20;
 
 /// A shorter row spends too much on its ends, where it streams only part of a line.
 const STREAMED_ROW_BYTES: usize = 512;
+
+/// How many bytes ahead a pass over this many prefetches. A small one finds its inputs in cache.
+pub fn prefetch_distance(bytes_touched: usize) -> usize {
+    if bytes_touched >= 1 << 20 { 2048 } else { 0 }
+}
 
 /// Sets whether a job of `size`-byte elements streams and interleaves. `cached` says that its
 /// inputs were just read.
@@ -32,8 +37,10 @@ pub fn plan_large_output<F>(job: &mut Job<F>, level: SimdLevel, size: usize, cac
     // No store of two bytes streams, and a line that gets stores of both kinds is very slow.
     job.stream_ends = phase(&output, 4) == [0; 3] && (width * size).is_multiple_of(4);
 
-    // Two inputs make two streams already, and data in cache needs none.
-    let gains = layers >= STREAMS || !(cached || job.dy.is_present());
+    // Two inputs make two streams already, and data in cache needs none. Turns halved the rate of
+    // Zen 5, where prefetching does their work.
+    let gains =
+        level != SimdLevel::Avx512 && (layers >= STREAMS || !(cached || job.dy.is_present()));
     // A streamed line that two turns share would go to memory in two parts.
     let long_rows = width * size >= 8 * TURN_BYTES && !job.signs.is_present();
     let whole_lines = !job.stream || long_rows || phase(&output, CACHE_LINE) == [0; 3];

@@ -7,7 +7,7 @@ use super::bits::{self, TILE_ROWS};
 use super::operands::{Operand, Operands};
 use super::pattern::Pattern;
 use super::scratch::{Parameters, Tables};
-use super::stores::{STREAM_BYTES, plan_large_output};
+use super::stores::{STREAM_BYTES, plan_large_output, prefetch_distance};
 use super::tables::Table;
 use crate::cpu::kernel::{self, Coefficients, Grid, Job, Kernel, SUMS, Sums, Walk};
 use crate::cpu::schedule::{Piece, Schedule, Unit};
@@ -226,6 +226,7 @@ impl<F: Real> Tiler<'_, F> {
             stream: false,
             stream_ends: false,
             interleave: false,
+            near: prefetch_distance(self.bytes_touched()) / self.dtype.size(),
             ahead: if sweep.cached && self.schedule.chains_units {
                 channels * next_input.channel_stride
             } else {

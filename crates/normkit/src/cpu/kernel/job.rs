@@ -110,4 +110,6 @@ pub struct Job<F> {
     pub interleave: bool,
     /// If not 0, a kernel that writes prefetches `x` (forward) or `dy` (backward) this far ahead.
     pub ahead: usize,
+    /// If not 0, every input is prefetched this far ahead, on the instruction sets that gain by it.
+    pub near: usize,
 }

@@ -83,6 +83,21 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         }
     }
 
+    /// Asks for each vector of each input from [`Job::near`] further on.
+    #[inline(always)]
+    pub fn prefetch_inputs(&self, backward: bool) {
+        let job = self.job;
+        if const { N == 1 || !S::PREFETCHES } || job.near == 0 {
+            return;
+        }
+        for (grid, read) in [(&job.x, true), (&job.dy, backward), (&job.residual, true)] {
+            if read && grid.is_present() {
+                let _ =
+                    each!(part => prefetch(self.address(grid, part).wrapping_add(job.near).cast()));
+            }
+        }
+    }
+
     /// Stores to a grid that is present.
     #[inline(always)]
     pub fn store(&self, grid: &Grid, values: Values<S, T, N>) {

@@ -72,6 +72,7 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
         let at = unsafe {
             Place::new(self.isa, self.job, self.walk, point, spacing, Self::LANES, self.stream)
         };
+        at.prefetch_inputs(K::BACKWARD);
         K::step::<S, T, N, SMOOTH>(&at, sums);
     }
 

@@ -17,6 +17,10 @@ pub trait Isa: Simd {
     /// Whether it is common enough to be worth the compile time of specialised loops.
     const TUNED: bool = true;
 
+    /// Whether loops prefetch the inputs that they are reading. That took up to 30% off a step on
+    /// Zen 5, and slowed Zen 3.
+    const PREFETCHES: bool = false;
+
     fn widen(self, halves: Self::Halves) -> Self::u32s;
 
     /// Each lane must fit in 16 bits.

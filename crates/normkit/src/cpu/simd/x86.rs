@@ -124,6 +124,7 @@ impl Isa for Avx512 {
     type Halves = __m256i;
 
     const VEX: bool = true;
+    const PREFETCHES: bool = true;
 
     #[inline(always)]
     fn widen(self, halves: __m256i) -> Self::u32s {
