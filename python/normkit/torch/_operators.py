@@ -34,7 +34,7 @@ _FIVE = "(Tensor, Tensor, Tensor, Tensor, Tensor)"
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_exporting() -> bool:
     # Traced by PyTorch 2.11, the question itself is true in any compilation.
     return torch.compiler.is_exporting()
@@ -60,7 +60,7 @@ def _state(call: Call) -> tuple[Any, ...]:
 _SITES = itertools.count(1)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _new_site() -> int:
     return next(_SITES)
 
@@ -108,7 +108,7 @@ def _run(call: Call, save: bool) -> tuple[Tensor, Any]:
         result = torch_forward(call._replace(x=call.x.detach().requires_grad_()) if save else call)
     if result is None:
         raise RuntimeError(f"normkit::norm cannot read its tensors on {call.x.device}")
-    return result if save else (result, None)  # type: ignore[no-any-return]
+    return result if save else (result, None)
 
 
 def _like_x(call: Call, device: Any) -> Tensor:
@@ -188,7 +188,7 @@ def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     call, (_, dy, wanted) = _call(arguments), arguments[16:]
 
     def gradient(index: int) -> Tensor:
-        like: Tensor = call[index]
+        like: Any = call[index]
         return _like_x(call, dy.device) if index in (0, 3) else like.new_empty(like.shape)
 
     return tuple(gradient(i) if flag else dy.new_empty(0) for i, flag in enumerate(wanted))

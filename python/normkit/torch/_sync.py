@@ -1,7 +1,7 @@
 """BatchNorm over the batches of all the ranks in a process group."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, distributed
@@ -66,7 +66,7 @@ class SyncBatchNorm(_FusedBatchNorm):
         # A process group cannot be copied, so the copy shares it.
         memo[id(self.process_group)] = self.process_group
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(super().__getstate__(), memo))
+        twin.__setstate__(copy.deepcopy(super().__getstate__(), memo))  # type: ignore[no-untyped-call]
         return twin
 
 
@@ -82,10 +82,12 @@ def _has_peers(group: Any) -> bool:
 def _run_shared(call: Call, group: Any) -> Tensor:
     y: Tensor
     if isinstance(call.x, Proxy):
-        y = call.x.tracer.create_proxy("call_function", _run_recorded, (call, group), {})
+        y = cast(
+            Tensor, call.x.tracer.create_proxy("call_function", _run_recorded, (call, group), {})
+        )
     elif torch.compiler.is_dynamo_compiling():
         # A compiler would drop the sum on a rank that has no use for it.
-        y = torch._disable_dynamo(synchronize)(call, group)
+        y = torch._disable_dynamo(synchronize)(call, group)  # type: ignore[attr-defined]
     else:
         y = synchronize(call, group)
     return y

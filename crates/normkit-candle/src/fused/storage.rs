@@ -143,8 +143,8 @@ impl Buffer {
                 with_values!(storage, values => whole(values, self.shape.elem_count()))
             }
             #[cfg(feature = "cuda")]
-            // SAFETY: the storage is borrowed exclusively.
             Storage::Cuda(storage) => {
+                // SAFETY: the storage is borrowed exclusively.
                 unsafe { super::cuda::region(storage, 0, None).output() }.expect("floats")
             }
             _ => unreachable!("a call checks its devices first"),

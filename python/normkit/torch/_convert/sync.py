@@ -34,7 +34,7 @@ class SyncBatchNormAct(_sync.SyncBatchNorm):
 
 def synchronize(model: nn.Module, group: Any) -> None:
     """Changes every BatchNorm that is not synchronised yet, or none."""
-    changes = [
+    changes: list[tuple[nn.Module, type[nn.Module]]] = [
         (module, _synchronized_class(name, module))
         for name, module in model.named_modules()
         if isinstance(module, _BatchNorm)
