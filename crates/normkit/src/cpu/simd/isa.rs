@@ -12,6 +12,7 @@ pub trait Isa: Simd {
     type Halves: Copy;
 
     /// Whether instructions have the VEX encoding, which is slow to mix with the older one.
+    #[cfg(target_arch = "x86_64")]
     const VEX: bool = false;
 
     /// Whether it is common enough to be worth the compile time of specialised loops.
