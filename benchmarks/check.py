@@ -29,8 +29,9 @@ class Reference:
         size = case.shape[self._axis]
         if case.elements > _WHOLE_UP_TO and size > 2 * width:
             self._kept = torch.tensor([*range(width), *range(size - width, size)])
+        # On one channels-last sample, the gradient of PyTorch's instance norm is wrong.
         parts = {
-            name: self._part(tensor).double()
+            name: self._part(tensor).double().contiguous()
             for name in ["x", "dy", "residual", "weight", "bias", "mean", "variance"]
             if (tensor := getattr(data, name)) is not None
         }

@@ -39,6 +39,9 @@ def _wait_for_other_threads() -> None:
 def _take_turns(timers: dict[str, Callable[[int], float]]) -> dict[str, list[float]]:
     """Each timer's seconds for one call, from each of its turns."""
     samples: dict[str, list[float]] = {name: [] for name in timers}
+    # The heap may still have to grow, now that every engine holds its tensors.
+    for timer in timers.values():
+        timer(1)
     for _ in range(ROUNDS):
         for name, timer in timers.items():
             if sum(samples[name]) > ENGINE_SECONDS:
