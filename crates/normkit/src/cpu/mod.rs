@@ -16,4 +16,4 @@ pub use parallel::{Executor, Serial};
 pub use simd::SimdLevel;
 
 pub(crate) use driver::{BackwardTensors, Flow, ForwardTensors, Gradients, Normalizer, Signs};
-pub(crate) use simd::Real;
+pub(crate) use simd::{Real, vectorized};

@@ -96,6 +96,7 @@ impl Running<'_> {
     }
 
     /// `moments` is `[samples, channels]`; a channel takes the average over its samples.
+    #[inline(always)]
     pub fn update(&mut self, moments: &[Moments], remove_mean: bool) {
         let (weights, estimator) = (self.momentum.weights(), self.estimator);
         if remove_mean {
@@ -106,6 +107,7 @@ impl Running<'_> {
 }
 
 /// Blends in the average `statistic` of the samples that have at least the `fewest` values.
+#[inline(always)]
 fn blend(
     running: &mut Output,
     (old, new): (f64, f64),

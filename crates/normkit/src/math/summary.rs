@@ -65,6 +65,7 @@ impl Summary {
     }
 
     /// Becomes the increment of a batch with these moments to the summary `old`.
+    #[inline(always)]
     pub(crate) fn set_increment(
         &mut self,
         batch: &[Moments],
@@ -72,7 +73,7 @@ impl Summary {
         counting: Counting,
         eps: f64,
     ) {
-        for (column, (batch, old)) in batch.iter().zip(old).enumerate() {
+        for (column, (batch, old)) in self.columns_mut().zip(batch.iter().zip(old)) {
             let count = batch.count;
             let spread = batch.variance() + batch.mean_minus(old).powi(2);
             let increment = match counting {
@@ -81,7 +82,7 @@ impl Summary {
                 Counting::Steps => [1.0, batch.mean, spread + eps],
                 Counting::Slots => [1.0, batch.mean, spread + count * eps],
             };
-            self.set(column, increment);
+            set(column, increment);
         }
     }
 }
@@ -123,6 +124,7 @@ impl<S: AsRef<[f64]>> Summary<S> {
         Ok(())
     }
 
+    #[inline(always)]
     pub(crate) fn check(&self, columns: usize) -> Result<()> {
         self.check_lengths(columns)?;
         let Summary { batch_size, batch_sum, batch_square_sum } = self.borrowed();
@@ -145,6 +147,7 @@ impl<S: AsRef<[f64]>> Summary<S> {
     }
 
     /// Writes a checked summary as moments whose variance is `1 / scale^2`.
+    #[inline(always)]
     pub(crate) fn to_moments(&self, moments: &mut [Moments]) {
         for (moments, [count, sum, square_sum]) in moments.iter_mut().zip(self.columns()) {
             let mean = sum / count;
@@ -161,8 +164,9 @@ impl<S: AsRef<[f64]> + AsMut<[f64]>> Summary<S> {
         self.combine(increment, |old, new| {
             let next = [0, 1, 2].map(|part| decay * old[part] + new[part]);
             // Without history, an empty batch would leave a summary that no later call accepts.
-            let usable =
-                next.iter().all(|value| value.is_finite()) && next[0] > 0.0 && next[2] > 0.0;
+            let usable = next
+                .iter()
+                .fold((next[0] > 0.0) & (next[2] > 0.0), |all, value| all & value.is_finite());
             if usable { next } else { old }
         })
     }
@@ -180,16 +184,21 @@ impl<S: AsRef<[f64]> + AsMut<[f64]>> Summary<S> {
         let columns = self.batch_size.as_ref().len();
         self.check_lengths(columns)?;
         other.check_lengths(columns)?;
-        for (column, theirs) in other.columns().enumerate() {
-            let parts = [&self.batch_size, &self.batch_sum, &self.batch_square_sum];
-            self.set(column, rule(parts.map(|part| part.as_ref()[column]), theirs));
+        for (column, theirs) in self.columns_mut().zip(other.columns()) {
+            let ours = [*column[0], *column[1], *column[2]];
+            set(column, rule(ours, theirs));
         }
         Ok(())
     }
 
-    fn set(&mut self, column: usize, [size, sum, square_sum]: [f64; 3]) {
-        self.batch_size.as_mut()[column] = size;
-        self.batch_sum.as_mut()[column] = sum;
-        self.batch_square_sum.as_mut()[column] = square_sum;
+    fn columns_mut(&mut self) -> impl Iterator<Item = [&mut f64; 3]> {
+        let sizes = self.batch_size.as_mut().iter_mut();
+        let columns = sizes.zip(self.batch_sum.as_mut()).zip(self.batch_square_sum.as_mut());
+        columns.map(|((size, sum), square_sum)| [size, sum, square_sum])
     }
+}
+
+#[inline]
+fn set([size, sum, square_sum]: [&mut f64; 3], values: [f64; 3]) {
+    [*size, *sum, *square_sum] = values;
 }

@@ -4,7 +4,7 @@ use std::mem;
 
 use super::saved::{Identity, Origin, SavedCall};
 use super::{Family, Norm, Saved};
-use crate::cpu::{Engine, ForwardTensors, Normalizer};
+use crate::cpu::{Engine, ForwardTensors, Normalizer, vectorized};
 use crate::math::{Counting, Estimator, Moments, Momentum, Running, Summary};
 use crate::problem::{DType, Input, Output, Problem, Result, ensure, try_resize};
 
@@ -177,7 +177,7 @@ impl<'a> Norm<'a> {
         let kept = origin == Origin::Constants || (wanted && origin != Origin::Nowhere);
         let count = if kept { problem.view.statistics() } else { 0 };
         if let Source::Summary(summary) = call.source {
-            summary.check(count)?;
+            vectorized!(engine.level(), summary.check(count))?;
         }
         // From here on only memory can run out, which leaves the record empty.
         let (moments, signs, record) = match call.saved.as_deref_mut() {
@@ -195,7 +195,7 @@ impl<'a> Norm<'a> {
                 mean.zip_into(moments, |slot, mean| *slot = Moments::new(1.0, mean, 0.0));
                 variance.zip_into(moments, |slot, variance| slot.square_sum = variance);
             }
-            Source::Summary(summary) => summary.to_moments(moments),
+            Source::Summary(summary) => vectorized!(engine.level(), summary.to_moments(moments)),
             _ => {}
         }
         let mut batch_out = None;
@@ -219,10 +219,11 @@ impl<'a> Norm<'a> {
         engine.forward(&problem, tensors, normalizer, measured)?;
 
         if let Some(running) = &mut call.running {
-            running.update(moments, problem.remove_mean);
+            vectorized!(engine.level(), running.update(moments, problem.remove_mean));
         }
         if let Some(increment) = &mut call.increment {
-            increment.set_increment(batch, moments, self.counting(), self.problem.eps);
+            let (counting, eps) = (self.counting(), self.problem.eps);
+            vectorized!(engine.level(), increment.set_increment(batch, moments, counting, eps));
         }
         let identity = self.identity(y.dtype());
         *record = Some(SavedCall { identity, origin, residual: residual.is_some() });

@@ -253,6 +253,7 @@ impl Output<'_> {
     }
 
     /// Replaces each value of a checked, initialised vector with `change(index, value)`.
+    #[inline(always)]
     pub(crate) fn modify(&mut self, mut change: impl FnMut(usize, f64) -> f64) {
         with_element!(self.memory.dtype, T => {
             let start = self.memory.start.cast_mut().cast::<T>();

@@ -15,7 +15,7 @@ use crate::cpu::Engine;
 use crate::cpu::kernel::{GradientApply, GradientSums, SUMS, Walk};
 use crate::cpu::parallel::SharedSlice;
 use crate::cpu::schedule::{Needs, Piece, Schedule, Unit};
-use crate::cpu::simd::Real;
+use crate::cpu::simd::{Real, vectorized};
 use crate::math::Estimator;
 use crate::problem::{Activation, DType, Input, Output, Problem, Result};
 
@@ -261,16 +261,18 @@ impl<F: Real> BackwardPass<'_, F> {
         ]);
         let (centred, estimator) = (problem.remove_mean, problem.estimator());
         let groups = moments[unit.statistics.clone()].iter().zip(plain.iter().zip(&*weighted));
-        for ((tilt, lift), (moments, (plain, weighted))) in
-            tilts.iter_mut().zip(&mut *lifts).zip(groups)
-        {
-            *tilt = F::from_f64(-weighted / moments.divisor(estimator));
-            *lift = F::from_f64(if centred {
-                -plain / moments.divisor(Estimator::Biased)
-            } else {
-                0.0
-            });
-        }
+        vectorized!(self.tiler.level, {
+            for ((tilt, lift), (moments, (plain, weighted))) in
+                tilts.iter_mut().zip(&mut *lifts).zip(groups)
+            {
+                *tilt = F::from_f64(-weighted / moments.divisor(estimator));
+                *lift = F::from_f64(if centred {
+                    -plain / moments.divisor(Estimator::Biased)
+                } else {
+                    0.0
+                });
+            }
+        });
         pattern.groups_to_channels(tilts);
         pattern.groups_to_channels(lifts);
         // Outside the rows walk the kernel has `x - mean`, not `xh`.
@@ -322,8 +324,9 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
         });
         let sweep = Sweep { third_sum: self.kept == SUMS, column_sums, ..Sweep::PLAIN };
         let [plain, weighted, slopes] = self.tiler.sum::<GradientSums>(tables, unit, piece, sweep);
-        for (index, partial) in partials.iter_mut().enumerate() {
-            *partial = [plain[index], weighted[index], slopes[index], 0.0];
+        let sums = plain.iter().zip(&*weighted).zip(&*slopes);
+        for (partial, ((&plain, &weighted), &slope)) in partials.iter_mut().zip(sums) {
+            *partial = [plain, weighted, slope, 0.0];
         }
         if !self.sums_columns() {
             // The kernel summed `g * (x - mean)`; this makes it `g * xh`.

@@ -13,7 +13,7 @@ use crate::cpu::Engine;
 use crate::cpu::kernel::{Apply, Measure, Walk};
 use crate::cpu::parallel::SharedSlice;
 use crate::cpu::schedule::{Needs, Piece, Schedule, Unit};
-use crate::cpu::simd::Real;
+use crate::cpu::simd::{Real, vectorized};
 use crate::math::Moments;
 use crate::problem::{DType, Input, Output, Problem, Result};
 
@@ -231,11 +231,12 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
                 }
             }
             if settled {
-                for (partial, ((&sum, &square), &count)) in partials.iter_mut().zip(groups()) {
-                    let sum = if centred { sum } else { 0.0 };
-                    *partial = Moments::about(partial[0], count, sum, square).to_array();
-                }
-                return;
+                return vectorized!(self.tiler.level, {
+                    for (partial, ((&sum, &square), &count)) in partials.iter_mut().zip(groups()) {
+                        let sum = if centred { sum } else { 0.0 };
+                        *partial = Moments::about(partial[0], count, sum, square).to_array();
+                    }
+                });
             }
         }
     }

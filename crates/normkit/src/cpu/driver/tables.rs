@@ -5,7 +5,7 @@ use super::scratch::Tables;
 use super::tiles::Tiler;
 use crate::cpu::kernel::Walk;
 use crate::cpu::schedule::Unit;
-use crate::cpu::simd::Real;
+use crate::cpu::simd::{Real, vectorized};
 use crate::math::Moments;
 
 /// The index of each array in [`Tables::coefficients`]. Most are those of
@@ -61,22 +61,25 @@ impl<F: Real> Tiler<'_, F> {
         let [means, scales, shifts] =
             tables.coefficients.pick([Table::Mean, Table::ChannelScale, Table::Shift]);
         let [smallest, largest] = F::NORMAL_RANGE.map(F::to_f64);
-        let slots = means.iter_mut().zip(&mut *scales).zip(&mut *shifts);
-        for (((mean, scale), shift), moments) in slots.zip(moments) {
-            let (high, low) = if centred { (moments.mean, moments.mean_low) } else { (0.0, 0.0) };
-            *mean = F::from_f64(high);
-            *shift = F::from_f64((mean.to_f64() - high) - low);
-            // Outside the normal range the scale would be finite and wrong.
-            let variance = moments.estimate(estimator) + eps;
-            let usable =
-                (variance >= smallest) & ((variance <= largest) | (variance == f64::INFINITY));
-            *scale = F::from_f64(if usable { variance } else { f64::NAN });
-        }
-        // Apart from the loop above, so that it is vectorised.
-        for (scale, shift) in scales[..pattern.groups].iter_mut().zip(&mut *shifts) {
-            *scale = F::from(1u8) / scale.square_root();
-            *shift *= *scale;
-        }
+        vectorized!(self.level, {
+            let slots = means.iter_mut().zip(&mut *scales).zip(&mut *shifts);
+            for (((mean, scale), shift), moments) in slots.zip(moments) {
+                let (high, low) =
+                    if centred { (moments.mean, moments.mean_low) } else { (0.0, 0.0) };
+                *mean = F::from_f64(high);
+                *shift = F::from_f64((mean.to_f64() - high) - low);
+                // Outside the normal range the scale would be finite and wrong.
+                let variance = moments.estimate(estimator) + eps;
+                let usable =
+                    (variance >= smallest) & ((variance <= largest) | (variance == f64::INFINITY));
+                *scale = F::from_f64(if usable { variance } else { f64::NAN });
+            }
+            // Apart from the loop above, so that it is vectorised.
+            for (scale, shift) in scales[..pattern.groups].iter_mut().zip(&mut *shifts) {
+                *scale = F::from(1u8) / scale.square_root();
+                *shift *= *scale;
+            }
+        });
         [means, scales, shifts].into_iter().for_each(|table| pattern.groups_to_channels(table));
         self.load_parameters(tables, unit);
     }
@@ -98,14 +101,16 @@ impl<F: Real> Tiler<'_, F> {
         ]);
         let (gammas, betas) =
             (&self.parameters.weight[channels()], &self.parameters.bias[channels()]);
-        for ((weight, &gamma), &scale) in weights.iter_mut().zip(gammas).zip(&*scales) {
-            *weight = gamma * scale;
-        }
-        for (((bias, &beta), &gamma), &shift) in
-            biases.iter_mut().zip(betas).zip(gammas).zip(&*shifts)
-        {
-            *bias = gamma * shift + beta;
-        }
+        vectorized!(self.level, {
+            for ((weight, &gamma), &scale) in weights.iter_mut().zip(gammas).zip(&*scales) {
+                *weight = gamma * scale;
+            }
+            for (((bias, &beta), &gamma), &shift) in
+                biases.iter_mut().zip(betas).zip(gammas).zip(&*shifts)
+            {
+                *bias = gamma * shift + beta;
+            }
+        });
         [means, weights, biases].into_iter().for_each(|table| pattern.spread_channels(table));
         if self.problem.has_slopes() {
             slopes[..pattern.channels].copy_from_slice(&self.parameters.slope[channels()]);

@@ -97,13 +97,13 @@ pub trait Isa: Simd {
 }
 
 /// Work that is compiled once for each instruction set.
-pub trait OnIsa {
-    fn run<S: Isa>(self, isa: S);
+pub trait OnIsa<R = ()> {
+    fn run<S: Isa>(self, isa: S) -> R;
 }
 
 /// Runs `work` at `level`, which must be available.
 #[inline]
-pub fn dispatch(level: SimdLevel, work: impl OnIsa) {
+pub fn dispatch<R>(level: SimdLevel, work: impl OnIsa<R>) -> R {
     const CHECKED: &str = "an engine only holds an available level";
     let found = fearless_simd::Level::new();
     #[cfg(target_arch = "x86_64")]
@@ -113,11 +113,38 @@ pub fn dispatch(level: SimdLevel, work: impl OnIsa) {
         _ => work.run(found.as_sse2().expect(CHECKED)),
     }
     #[cfg(target_arch = "aarch64")]
-    work.run(found.as_neon().filter(|_| level == SimdLevel::Neon).expect(CHECKED));
+    {
+        work.run(found.as_neon().filter(|_| level == SimdLevel::Neon).expect(CHECKED))
+    }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     {
         assert_eq!(level, SimdLevel::Portable, "{CHECKED}, not {found:?}");
-        work.run(fearless_simd::Fallback::new());
+        work.run(fearless_simd::Fallback::new())
+    }
+}
+
+/// Evaluates scalar code with a level's instructions, so that the compiler can vectorise its loops.
+/// Only what is inlined gains, and no result changes.
+macro_rules! vectorized {
+    ($level:expr, $work:expr) => {
+        $level.vectorize(
+            #[inline(always)]
+            || $work,
+        )
+    };
+}
+pub(crate) use vectorized;
+
+impl SimdLevel {
+    #[inline]
+    pub(crate) fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        struct Scalar<W>(W);
+        impl<R, W: FnOnce() -> R> OnIsa<R> for Scalar<W> {
+            fn run<S: Isa>(self, isa: S) -> R {
+                isa.vectorize(self.0)
+            }
+        }
+        dispatch(self, Scalar(work))
     }
 }
 

@@ -16,6 +16,7 @@ mod x86;
 
 pub use level::SimdLevel;
 
+pub(crate) use isa::vectorized;
 pub(super) use isa::{Isa, OnIsa, dispatch};
 pub(super) use memory::{CACHE_LINE, finish_streaming, prefetch, stream_whole};
 pub(super) use pack::{Pack, PackMask, Vector, each};
