@@ -159,7 +159,7 @@ impl<F: Real> Scratch<F> {
             has_signs: tensors.signs.is_some(),
         };
         let schedule = Schedule::new(problem, needs);
-        self.team.assemble(machine, problem, &schedule)?;
+        self.team.assemble(machine, problem, &schedule, sweeps)?;
         let parameters = self.parameters.prepare(problem, schedule.parameters())?;
         if let Some(mask) = &problem.mask {
             bits::pack_mask(mask, view.axes.total_outer * view.axes.inner, &mut self.positions)?;

@@ -3,7 +3,7 @@
 use std::array;
 
 use super::Machine;
-use super::pass::Partial;
+use super::pass::{Partial, Sweeps};
 use super::pattern::repeat_all;
 use crate::cpu::kernel::{SUMS, Walk};
 use crate::cpu::parallel::Crew;
@@ -11,8 +11,8 @@ use crate::cpu::schedule::Schedule;
 use crate::cpu::simd::{CACHE_LINE, Real};
 use crate::problem::{Input, Problem, Result, try_resize};
 
-/// The fewest elements that repay waking another thread; smooth activations count four times.
-const ELEMENTS_A_WORKER: usize = 24 * 1024;
+/// The fewest elements whose cheapest sweep repays waking another thread.
+const ELEMENTS_A_WORKER: usize = 48 * 1024;
 
 /// Makes `values` at least `len` long.
 pub fn grow<T: Clone + Default>(values: &mut Vec<T>, len: usize) -> Result<()> {
@@ -65,9 +65,11 @@ impl<F: Real> Team<F> {
         machine: Machine,
         problem: &Problem,
         schedule: &Schedule,
+        sweeps: Sweeps,
     ) -> Result<()> {
         let (view, axes) = (schedule.view, schedule.view.axes);
-        let weight = if problem.activation.backward_needs_residual() { 4 } else { 1 };
+        let applying = if problem.activation.backward_needs_residual() { 5 } else { 1 };
+        let weight = applying + usize::from(sweeps != Sweeps::Apply);
         let useful =
             (view.elements() * weight / ELEMENTS_A_WORKER).min(schedule.tasks() * schedule.pieces);
         let workers = if useful > 1 { useful.min(machine.executor.threads()).max(1) } else { 1 };
