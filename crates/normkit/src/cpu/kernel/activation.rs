@@ -71,6 +71,7 @@ pub fn smooth_value<S: Isa, T: Storage, const N: usize>(
         Activation::HardSwish => {
             z * (z * z.like(1.0 / 6.0) + z.like(0.5)).at_least(zero).at_most(one)
         }
+        Activation::Silu => z / sigmoid_denominator(z),
         _ => {
             let decay = Decay::of(activation, z);
             match activation {
@@ -105,6 +106,10 @@ pub fn smooth_gradient<S: Isa, T: Storage, const N: usize>(
             let middle = dy * z.mul_add(z.like(1.0 / 3.0), z.like(0.5));
             z.le(z.like(-3.0)).select(zero, z.like(3.0).le(z).select(dy, middle))
         }
+        Activation::Silu => {
+            let sigmoid = one / sigmoid_denominator(z);
+            dy * (z * (one - sigmoid)).mul_add(sigmoid, sigmoid)
+        }
         _ => {
             let decay = Decay::of(activation, z).value();
             dy * match activation {
@@ -118,7 +123,6 @@ pub fn smooth_gradient<S: Isa, T: Storage, const N: usize>(
                     let lower = decay * upper;
                     let (sigmoid, slope) = (z.le(zero).select(lower, upper), lower * upper);
                     match activation {
-                        Activation::Silu => z.mul_add(slope, sigmoid),
                         Activation::Sigmoid => slope,
                         Activation::Tanh => slope * z.like(4.0),
                         _ => {
@@ -145,6 +149,29 @@ fn normal_probability<S: Isa, F: Real, const N: usize>(
     z.le(z.like(0.0)).select(tail, one - tail)
 }
 
+/// `1 + exp(-z)`, which may be infinite. SiLU needs no more care than this, and is the commonest.
+#[inline(always)]
+fn sigmoid_denominator<S: Isa, F: Real, const N: usize>(z: Pack<S, F, N>) -> Pack<S, F, N> {
+    let (one, ceiling) = (z.like(1.0), f64::from(F::EXPONENT_BIAS + 1) * LN_2);
+    let (power, reduced) = split_exponent((z.like(0.0) - z).at_most(z.like(ceiling)));
+    let rest = reduced.mul_add(reduced.polynomial(F::EXP), one);
+    power.mul_add(reduced.mul_add(rest, one), one)
+}
+
+/// `exp(exponent)` as `power * exp(reduced)`. The power may be infinity, but not past it.
+#[inline(always)]
+fn split_exponent<S: Isa, F: Real, const N: usize>(
+    exponent: Pack<S, F, N>,
+) -> (Pack<S, F, N>, Pack<S, F, N>) {
+    // At this floor the biased power of two is 0, which reads as the number 0.
+    let bias = f64::from(F::EXPONENT_BIAS);
+    let exponent = exponent.at_least(exponent.like(-bias * LN_2));
+    // Adding this rounds to an integer and leaves it, biased, in the lowest bits.
+    let rounder = exponent.like((3u64 << (F::MANTISSA_BITS - 1)) as f64 + bias);
+    let carrier = exponent.mul_add(exponent.like(LOG2_E), rounder);
+    (carrier.into_exponent(), (carrier - rounder).mul_add(exponent.like(-LN_2), exponent))
+}
+
 /// The one exponential that an activation needs, as `power * (1 + rest)`. Its argument is never
 /// above 0, so it cannot overflow.
 #[derive(Clone, Copy)]
@@ -157,22 +184,14 @@ impl<S: Isa, F: Real, const N: usize> Decay<S, F, N> {
     #[inline(always)]
     fn of(activation: Activation, z: Pack<S, F, N>) -> Self {
         let negative = z.like(-1.0);
-        let exponent = match activation {
-            Activation::Silu | Activation::Sigmoid => z.with_sign(negative),
+        let (power, reduced) = split_exponent(match activation {
+            Activation::Sigmoid => z.with_sign(negative),
             Activation::Elu(_) => z.at_most(z.like(0.0)),
             Activation::Tanh => (z + z).with_sign(negative),
             Activation::Gelu => z * z * z.like(-0.5),
             _ => (z * (z * z).mul_add(z.like(GELU_CUBIC), z.like(GELU_LINEAR))).with_sign(negative),
-        };
-        // At this floor the biased power of two is 0, which reads as the number 0.
-        let bias = f64::from(F::EXPONENT_BIAS);
-        let exponent = exponent.at_least(z.like(-bias * LN_2));
-        // Adding this rounds to an integer and leaves it, biased, in the lowest bits.
-        let rounder = z.like((3u64 << (F::MANTISSA_BITS - 1)) as f64 + bias);
-        let carrier = exponent.mul_add(z.like(LOG2_E), rounder);
-        let reduced = (carrier - rounder).mul_add(z.like(-LN_2), exponent);
-        let rest = (reduced * reduced).mul_add(reduced.polynomial(F::EXP), reduced);
-        Self { power: carrier.into_exponent(), rest }
+        });
+        Self { power, rest: (reduced * reduced).mul_add(reduced.polynomial(F::EXP), reduced) }
     }
 
     #[inline(always)]
