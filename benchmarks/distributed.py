@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from normkit.torch import SyncBatchNorm
 
 SHAPES = [(16, 64, 112, 112), (16, 256, 56, 56), (16, 512, 28, 28), (16, 256, 14, 14), (64, 128)]
-TURNS, TURN_ELEMENTS, EPS, MOMENTUM = 5, 200_000, 1e-5, 0.1
+TURNS, TURN_ELEMENTS, EPS, MOMENTUM = 15, 200_000, 1e-5, 0.1
 
 
 class Operators(torch.autograd.Function):

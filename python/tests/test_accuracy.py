@@ -64,6 +64,17 @@ class TestRandomCalls:
             draw_case(kind, dtype, rng).check()
 
 
+def test_instance_norm_of_one_channels_last_sample_has_the_right_gradient(engine_only):
+    x, dy = torch.randn(2, 1, 4, 8, 8, dtype=torch.float64).unbind()
+
+    def gradient(norm, arrange):
+        leaf = arrange(x).requires_grad_()
+        return torch.autograd.grad(norm(leaf), leaf, arrange(dy))
+
+    expected = gradient(nn.functional.instance_norm, torch.clone)
+    torch.testing.assert_close(gradient(NF.instance_norm, channels_last), expected)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("activation", [None, nn.LeakyReLU(0.3), "silu"], ids=str)
 def test_first_and_second_derivatives_match_finite_differences(kind, activation):

@@ -33,9 +33,25 @@ pub trait Isa: Simd {
         self.widen(halves) << 16
     }
 
+    /// Rounds to nearest, ties to even.
     #[inline(always)]
-    fn narrow_pair(self, [first, second]: [Self::u32s; 2]) -> [Self::Halves; 2] {
-        [self.narrow(first), self.narrow(second)]
+    fn bf16_bits(self, values: Self::f32s) -> Self::u32s {
+        let bits = values.to_bits();
+        let rounded = bits + 0x7fff + ((bits >> 16) & 1);
+        // Rounding could carry a NaN's payload into infinity or zero; all ones stays NaN.
+        let nan: Self::u32s = values.is_nan().to_vector().bitcast();
+        (rounded | nan) >> 16
+    }
+
+    #[inline(always)]
+    fn f32_to_bf16(self, values: Self::f32s) -> Self::Halves {
+        self.narrow(self.bf16_bits(values))
+    }
+
+    /// Any NaN must be quiet, as arithmetic makes it, or have come from a `bf16`.
+    #[inline(always)]
+    fn pair_to_bf16(self, [first, second]: [Self::f32s; 2]) -> [Self::Halves; 2] {
+        [self.f32_to_bf16(first), self.f32_to_bf16(second)]
     }
 
     #[inline(always)]

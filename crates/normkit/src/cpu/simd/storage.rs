@@ -121,26 +121,16 @@ impl Storage for bf16 {
 
     #[inline(always)]
     fn encode<S: Isa>(isa: S, values: S::f32s) -> S::Halves {
-        isa.narrow(bf16_bits::<S>(values))
+        isa.f32_to_bf16(values)
     }
 
     #[inline(always)]
-    fn encode_pair<S: Isa>(isa: S, [first, second]: [S::f32s; 2]) -> [S::Halves; 2] {
-        isa.narrow_pair([bf16_bits::<S>(first), bf16_bits::<S>(second)])
+    fn encode_pair<S: Isa>(isa: S, pair: [S::f32s; 2]) -> [S::Halves; 2] {
+        isa.pair_to_bf16(pair)
     }
 
     #[inline(always)]
     fn to_real(self) -> f32 {
         f32::from_bits(u32::from(self.to_bits()) << 16)
     }
-}
-
-/// Rounds to nearest, ties to even.
-#[inline(always)]
-fn bf16_bits<S: Isa>(values: S::f32s) -> S::u32s {
-    let bits = values.to_bits();
-    let rounded = bits + 0x7fff + ((bits >> 16) & 1);
-    // Rounding could carry a NaN's payload into infinity or zero; all ones stays NaN.
-    let nan: S::u32s = values.is_nan().to_vector().bitcast();
-    (rounded | nan) >> 16
 }

@@ -59,7 +59,8 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
-    fn narrow_pair(self, [first, second]: [Self::u32s; 2]) -> [__m128i; 2] {
+    fn pair_to_bf16(self, [first, second]: [Self::f32s; 2]) -> [__m128i; 2] {
+        let (first, second) = (self.bf16_bits(first), self.bf16_bits(second));
         // SAFETY: AVX2; a register is two of half its size.
         unsafe {
             let interleaved = _mm256_packus_epi32(first.into(), second.into());
@@ -136,6 +137,26 @@ impl Isa for Avx512 {
     fn narrow(self, lanes: Self::u32s) -> __m256i {
         // SAFETY: AVX-512.
         unsafe { _mm512_cvtepi32_epi16(lanes.into()) }
+    }
+
+    /// Splits the values into their upper and lower words, and so rounds both vectors at once. That
+    /// is as fast as AVX512_BF16's instruction, which flushes subnormals.
+    #[inline(always)]
+    fn pair_to_bf16(self, [first, second]: [Self::f32s; 2]) -> [__m256i; 2] {
+        // SAFETY: AVX-512; a register is 32 words, or two of half its size.
+        unsafe {
+            let (first, second) = (transmute_copy(&first), transmute_copy(&second));
+            let even = transmute_copy(&std::array::from_fn::<_, 32, _>(|word| 2 * word as u16));
+            let (one, top) = (_mm512_set1_epi16(1), _mm512_set1_epi16(i16::MIN));
+            let lower = _mm512_permutex2var_epi16(first, even, second);
+            let upper = _mm512_permutex2var_epi16(first, _mm512_or_si512(even, one), second);
+            // A NaN of all ones would carry into zero.
+            let has_room =
+                _mm512_cmpneq_epi16_mask(_mm512_or_si512(upper, top), _mm512_set1_epi16(-1));
+            let tie_broken = _mm512_or_si512(lower, _mm512_and_si512(upper, one));
+            let rounds_up = _mm512_mask_cmpgt_epu16_mask(has_room, tie_broken, top);
+            transmute_copy(&_mm512_mask_add_epi16(upper, rounds_up, upper, one))
+        }
     }
 
     #[inline(always)]
