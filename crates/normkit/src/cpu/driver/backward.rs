@@ -202,7 +202,7 @@ impl<F: Real> Scratch<F> {
                 sums.copy_within(which * copied..which * copied + count, which * count);
             }
             let weighted = sums.iter().zip(parameters.weight.iter().cycle());
-            for (slot, (sum, weight)) in reported.into_iter().flatten().zip(weighted) {
+            for (slot, (sum, weight)) in reported.unwrap_or_default().iter_mut().zip(weighted) {
                 *slot = weight.to_f64() * sum;
             }
             gradients.write_parameters(problem, sums);
