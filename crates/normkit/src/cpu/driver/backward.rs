@@ -3,7 +3,7 @@
 use std::array;
 use std::ops::Range;
 
-use super::bits::{self, Signs};
+use super::bits::Signs;
 use super::operands::{Operand, Operands};
 use super::pass::{Partial, Pass, Sweeps};
 use super::pattern::add_repeats;
@@ -14,7 +14,7 @@ use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{GradientApply, GradientSums, SUMS, Walk};
 use crate::cpu::parallel::SharedSlice;
-use crate::cpu::schedule::{Needs, Piece, Schedule, Unit};
+use crate::cpu::schedule::{Needs, Piece, Unit};
 use crate::cpu::simd::{Real, vectorized};
 use crate::math::Estimator;
 use crate::problem::{Activation, DType, Input, Output, Problem, Result};
@@ -158,12 +158,8 @@ impl<F: Real> Scratch<F> {
             dense: operands.are_dense(view),
             has_signs: tensors.signs.is_some(),
         };
-        let schedule = Schedule::new(problem, needs);
-        self.team.assemble(machine, problem, &schedule, sweeps)?;
+        let schedule = self.plan(machine, problem, needs)?;
         let parameters = self.parameters.prepare(problem, schedule.parameters())?;
-        if let Some(mask) = &problem.mask {
-            bits::pack_mask(mask, view.axes.total_outer * view.axes.inner, &mut self.positions)?;
-        }
         let chunk_len = kept * schedule.parameters();
         grow(&mut self.parameter_sums, schedule.chunks * chunk_len)?;
         let sums = &mut self.parameter_sums[..schedule.chunks * chunk_len];

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::bits::{self, Signs};
+use super::bits::Signs;
 use super::operands::{Operand, Operands};
 use super::pass::{Partial, Pass, Sweeps};
 use super::scratch::{Scratch, Tables};
@@ -87,12 +87,8 @@ impl<F: Real> Scratch<F> {
             dense: operands.are_dense(view),
             has_signs: tensors.signs.is_some(),
         };
-        let schedule = Schedule::new(problem, needs);
-        self.team.assemble(machine, problem, &schedule, sweeps)?;
+        let schedule = self.plan(machine, problem, needs)?;
         let parameters = self.parameters.prepare(problem, schedule.parameters())?;
-        if let Some(mask) = &problem.mask {
-            bits::pack_mask(mask, view.axes.total_outer * view.axes.inner, &mut self.positions)?;
-        }
         let fold = if needs.dense { schedule.fold } else { 1 };
         if let Some(signs) = tensors.signs {
             lay_out_signs(signs, &schedule, fold)?;

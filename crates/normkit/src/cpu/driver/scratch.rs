@@ -2,12 +2,12 @@
 
 use std::array;
 
-use super::Machine;
-use super::pass::{Partial, Sweeps};
+use super::pass::Partial;
 use super::pattern::repeat_all;
+use super::{Machine, bits};
 use crate::cpu::kernel::{SUMS, Walk};
 use crate::cpu::parallel::Crew;
-use crate::cpu::schedule::Schedule;
+use crate::cpu::schedule::{Needs, Schedule};
 use crate::cpu::simd::{CACHE_LINE, Real};
 use crate::problem::{Input, Problem, Result, try_resize};
 
@@ -35,6 +35,21 @@ pub struct Scratch<F> {
 }
 
 impl<F: Real> Scratch<F> {
+    /// Schedules a pass, and readies its workers and its mask.
+    pub(super) fn plan<'a>(
+        &mut self,
+        machine: Machine,
+        problem: &Problem<'a>,
+        needs: Needs,
+    ) -> Result<Schedule<'a>> {
+        let (schedule, axes) = (Schedule::new(problem, needs), problem.view.axes);
+        self.team.assemble(machine, problem, &schedule, needs.only_applies)?;
+        if let Some(mask) = &problem.mask {
+            bits::pack_mask(mask, axes.total_outer * axes.inner, &mut self.positions)?;
+        }
+        Ok(schedule)
+    }
+
     /// Workers for a task that needs no memory.
     pub fn crew(&mut self, workers: usize) -> &mut Crew<Desk<F>> {
         self.team.crew.enlist(workers).for_each(drop);
@@ -60,16 +75,16 @@ pub struct Team<F> {
 
 impl<F: Real> Team<F> {
     /// Chooses the workers and allocates all that they need, so that running cannot fail.
-    pub(super) fn assemble(
+    fn assemble(
         &mut self,
         machine: Machine,
         problem: &Problem,
         schedule: &Schedule,
-        sweeps: Sweeps,
+        only_applies: bool,
     ) -> Result<()> {
         let (view, axes) = (schedule.view, schedule.view.axes);
         let applying = if problem.activation.backward_needs_residual() { 5 } else { 1 };
-        let weight = applying + usize::from(sweeps != Sweeps::Apply);
+        let weight = applying + usize::from(!only_applies);
         let useful =
             (view.elements() * weight / ELEMENTS_A_WORKER).min(schedule.tasks() * schedule.pieces);
         let workers = if useful > 1 { useful.min(machine.executor.threads()).max(1) } else { 1 };
@@ -92,7 +107,7 @@ impl<F: Real> Team<F> {
             grow(&mut desk.total, channels)?;
             grow(&mut desk.part, channels)?;
             if problem.is_ragged() {
-                grow(&mut desk.tables.live, super::bits::tile_bytes(columns))?;
+                grow(&mut desk.tables.live, bits::tile_bytes(columns))?;
             }
             desk.loaded = None;
         }
