@@ -42,7 +42,7 @@ pub fn walk(problem: &Problem, plane_width: usize) -> Walk {
     let short = axes.inner * size < SHORT_PLANE || (plane_width * size < 8 && axes.inner < 1024);
     let stacked = !problem.per_sample && problem.mask.is_none() && axes.total_outer >= 32;
     match axes.inner {
-        _ if axes.inner_parameters => Walk::Rows,
+        _ if axes.parameter_strides.inner != 0 => Walk::Rows,
         1 => Walk::Columns,
         _ if short && stacked => Walk::Columns,
         _ => Walk::Planes,

@@ -12,7 +12,7 @@ pub use crate::math::Counting;
 pub use crate::ops::device::{
     Record, check_absorb, check_backward, check_forward, check_statistics,
 };
-pub use crate::problem::Axes;
+pub use crate::problem::{Axes, Strides};
 use crate::problem::{Result, Shape, ensure};
 use crate::{Activation, DType, Estimator, Input, Output, Saved};
 

@@ -82,7 +82,7 @@ pub(crate) fn backward(
         _ if pulled => Source::Own,
         _ => Source::Given,
     };
-    let (v, row_wise) = (sweep.variant, axes.inner_parameters);
+    let (v, row_wise) = (sweep.variant, axes.parameter_strides.inner != 0);
     let (shared, wanted) =
         (v.shared_slope && dslopes.is_some(), dweight.or(dbias).or(dslopes).is_some());
     // Rows leave their parameters to a sweep of its own, down the columns.

@@ -93,7 +93,7 @@ pub(crate) fn forward(
     let summarizes = matches!(normalizer, Normalizer::Summary(summary)
         if summary.decay.is_some() || summary.increment.is_some());
     let shared = collective.is_some();
-    if shared && (!own || problem.per_sample || axes.inner_parameters) {
+    if shared && (!own || problem.per_sample || axes.parameter_strides.inner != 0) {
         return Err(invalid("collective", "BatchNorm with statistics to measure", "another call"));
     }
     let tiling = call.tile(&problem, &sweep, own && !shared)?;

@@ -228,7 +228,7 @@ impl<'a> Call<'a> {
         let (samples, groups, channels) = match merged {
             Merged::Statistic => (axes.samples, axes.groups, axes.channels),
             Merged::Parameter { shared } => {
-                let channels = if axes.inner_parameters { axes.inner } else { axes.channels };
+                let channels = axes.parameters;
                 self.launch.arguments.set(Size::SampleTiles, tiling.tiles);
                 (1, if shared { 1 } else { channels }, channels)
             }
@@ -251,7 +251,7 @@ fn require_supported(problem: &Problem, v: &Variant, tensors: &Tensors) -> Resul
     let longest = tensors.iter().flatten().map(Region::span).max().unwrap_or(0);
     let refused = if v.mask_axes > MASK_AXES {
         format!("on a GPU, a mask that changes between broadcasting and not {MASK_AXES} times")
-    } else if v.noise && problem.axes.inner_parameters {
+    } else if v.noise && problem.axes.parameter_strides.inner != 0 {
         "on a GPU, noise in layer or RMS norm".into()
     } else if v.portable && longest >= MOST_COUNTED {
         "through wgpu, a tensor of 2^31 values".into()

@@ -1,12 +1,17 @@
 //! The yardstick: copying memory as fast as this engine's threads can.
 
+use std::sync::{Mutex, PoisonError};
+
+use smallvec::SmallVec;
+
 use super::Engine;
 use super::driver::STREAM_BYTES;
 use super::kernel::{STREAMS, TURN_BYTES};
-use super::parallel::{Order, SharedSlice};
-use super::simd::{CACHE_LINE, Isa, OnIsa, dispatch, stream_whole};
+use super::parallel::Order;
+use super::simd::{CACHE_LINE, Isa, OnIsa, dispatch, stream_lines};
 use crate::problem::{Result, ensure};
 
+const TASKS: usize = 64;
 const TASK_BYTES: usize = 128 * 1024;
 
 impl Engine {
@@ -22,14 +27,13 @@ impl Engine {
     pub fn copy(&mut self, from: &[u8], to: &mut [u8]) -> Result<()> {
         let (len, found) = (from.len(), to.len());
         ensure!(found == len, "to", "{len} bytes", "{found}");
-        let step = (len / 64).next_multiple_of(CACHE_LINE).max(TASK_BYTES);
-        let (tasks, to, level) = (len.div_ceil(step), SharedSlice::new(to), self.level);
+        let step = len.div_ceil(TASKS).next_multiple_of(CACHE_LINE).max(TASK_BYTES);
+        let (tasks, level) = (len.div_ceil(step), self.level);
+        let targets: SmallVec<[_; TASKS]> = to.chunks_mut(step).map(Mutex::new).collect();
         let workers = if tasks > 1 { self.threads() } else { 1 };
-        let crew = self.single.crew(workers);
-        crew.share(&*self.executor, tasks, Order::Forward, &|_, task| {
-            let range = task * step..len.min((task + 1) * step);
-            // SAFETY: each task has its own range.
-            let (from, to) = (&from[range.clone()], unsafe { to.part(range) });
+        self.single.workers(workers).share(&*self.executor, tasks, Order::Forward, &|_, task| {
+            let to = &mut **targets[task].lock().unwrap_or_else(PoisonError::into_inner);
+            let from = &from[task * step..][..to.len()];
             if len < STREAM_BYTES {
                 to.copy_from_slice(from)
             } else {
@@ -60,12 +64,8 @@ impl OnIsa for Stream<'_> {
                 let share = lines.len().div_ceil(streams).next_multiple_of(turn);
                 for first in (0..share).step_by(turn) {
                     for start in (first..lines.len()).step_by(share) {
-                        for (line, target) in
-                            lines[start..].iter().zip(&mut targets[start..]).take(turn)
-                        {
-                            // SAFETY: the target is an aligned line, and the crew finishes the streaming.
-                            unsafe { stream_whole::<S, _>(target.as_mut_ptr(), *line) };
-                        }
+                        let end = lines.len().min(start + turn);
+                        stream_lines(isa, &lines[start..end], &mut targets[start..end]);
                     }
                 }
             },

@@ -1,6 +1,8 @@
 //! The CPU back end, from the top down: [`schedule`] cuts a problem into pieces, [`driver`] runs
 //! them on [`parallel`]'s threads, and [`kernel`] loops over each in [`simd`]'s vectors.
 
+#![deny(unsafe_code)]
+
 mod copy;
 mod driver;
 mod engine;

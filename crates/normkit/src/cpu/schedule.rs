@@ -96,7 +96,7 @@ impl<'a> Schedule<'a> {
         let (view, axes) = (problem.view, problem.view.axes);
         let outer = axes.total_outer.div_ceil(axes.samples);
         let short = axes.inner < SHORT_PLANE && outer >= SHORT_PLANE_ROWS;
-        let walk = match axes.inner_parameters {
+        let walk = match axes.parameter_strides.inner != 0 {
             true => Walk::Rows,
             false if axes.inner == 1 || short => Walk::Columns,
             false => Walk::Planes,

@@ -11,7 +11,7 @@ pub use activation::Activation;
 pub use buffer::{Input, Output};
 pub use element::{DType, Element};
 pub use error::{Error, Result};
-pub use view::{Axes, Layout};
+pub use view::{Axes, Layout, Strides};
 
 pub(crate) use element::with_element;
 pub(crate) use error::{ensure, try_resize};

@@ -59,8 +59,21 @@ pub struct Axes {
     pub groups: usize,
     /// Channel `c` is in group `c % groups`, instead of in a run of neighbours.
     pub strided_groups: bool,
-    /// Layer and RMS norm: each "channel" is a row, and the parameters run along `inner`.
-    pub inner_parameters: bool,
+    /// The length of the weight and of the bias.
+    pub parameters: usize,
+    /// Which axis they run along. In layer and RMS norm each "channel" is a position, whose values
+    /// lie along `inner` or `outer` with the parameters.
+    pub parameter_strides: Strides,
+}
+
+/// How far apart an operand's values are along each axis of the view, and 0 where they are shared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the fields are the axes")]
+pub struct Strides {
+    pub sample: usize,
+    pub outer: usize,
+    pub channel: usize,
+    pub inner: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -81,7 +94,9 @@ impl<'a> View<'a> {
             channels: shape[axis],
             inner: shape[axis + 1..].iter().product(),
             groups: shape[axis],
-            ..Axes::default()
+            strided_groups: false,
+            parameters: shape[axis],
+            parameter_strides: Strides { channel: 1, ..Strides::default() },
         };
         Ok(Self { axes, offsets: None })
     }
@@ -115,15 +130,16 @@ impl<'a> View<'a> {
         );
         checked_product(shape)?;
         let (leading, normalized) = shape.split_at(rank - normalized_axes);
-        let rows = leading.iter().product();
+        let (rows, width) = (leading.iter().product(), normalized.iter().product());
         let axes = Axes {
             samples: 1,
             total_outer: 1,
             channels: rows,
-            inner: normalized.iter().product(),
+            inner: width,
             groups: rows,
             strided_groups: false,
-            inner_parameters: true,
+            parameters: width,
+            parameter_strides: Strides { inner: 1, ..Strides::default() },
         };
         Ok(Self { axes, offsets: None })
     }
@@ -158,15 +174,20 @@ impl<'a> View<'a> {
 
     /// The number of rows that a row stride separates.
     pub fn rows(&self) -> usize {
-        if self.axes.inner_parameters { self.axes.channels } else { self.axes.total_outer }
+        if self.axes.parameter_strides.inner != 0 {
+            self.axes.channels
+        } else {
+            self.axes.total_outer
+        }
     }
 
     pub fn row_len(&self) -> usize {
-        self.axes.inner * if self.axes.inner_parameters { 1 } else { self.axes.channels }
+        self.axes.inner
+            * if self.axes.parameter_strides.inner != 0 { 1 } else { self.axes.channels }
     }
 
     pub fn parameters(&self) -> usize {
-        if self.axes.inner_parameters { self.axes.inner } else { self.axes.channels }
+        self.axes.parameters
     }
 
     pub fn statistics(&self) -> usize {

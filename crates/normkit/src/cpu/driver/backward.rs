@@ -5,15 +5,14 @@ use std::ops::Range;
 
 use super::bits::Signs;
 use super::operands::{Operand, Operands};
-use super::pass::{Partial, Pass, Sweeps};
+use super::pass::{Partial, Pass, SharedSlice, Sweeps};
 use super::pattern::add_repeats;
 use super::scratch::{Scratch, Tables, grow};
 use super::tables::Table;
 use super::tiles::{Sweep, Tiler};
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
-use crate::cpu::kernel::{GradientApply, GradientSums, SUMS, Walk};
-use crate::cpu::parallel::SharedSlice;
+use crate::cpu::kernel::{GradientApply, GradientSums, Memory, SUMS};
 use crate::cpu::schedule::{Needs, Piece, Unit};
 use crate::cpu::simd::{Real, vectorized};
 use crate::math::Estimator;
@@ -188,7 +187,7 @@ impl<F: Real> Scratch<F> {
             applies_to_x,
             sums: SharedSlice::new(sums),
         };
-        self.team.run(machine, schedule, sweeps, &pass);
+        self.runner.run(machine, schedule, sweeps, &pass);
 
         if kept > 0 {
             add_repeats(sums, chunk_len);
@@ -219,25 +218,14 @@ struct BackwardPass<'a, F> {
 }
 
 impl<F: Real> BackwardPass<'_, F> {
-    /// One of the sums of a unit's chunk, for some of the parameters.
-    ///
-    /// # Safety
-    ///
-    /// The caller is the task that has those parameters of the chunk.
-    #[expect(clippy::mut_from_ref, reason = "tasks have their own parts")]
-    unsafe fn chunk_sums(
-        &self,
-        unit: &Unit,
-        which: usize,
-        parameters: &Range<usize>,
-    ) -> &mut [f64] {
+    /// Where one of the sums of a unit's chunk lies, for some of the parameters.
+    fn chunk_sums(&self, unit: &Unit, which: usize, parameters: &Range<usize>) -> Range<usize> {
         let start = (unit.chunk * self.kept + which) * self.tiler.schedule.parameters();
-        // SAFETY: the caller's promise.
-        unsafe { self.sums.part(start + parameters.start..start + parameters.end) }
+        start + parameters.start..start + parameters.end
     }
 
-    fn sums_columns(&self) -> bool {
-        self.tiler.schedule.walk == Walk::Rows
+    fn crosses(&self) -> bool {
+        self.tiler.schedule.walk.crosses()
     }
 
     /// Turns each channel's weighted sums, in `tables.totals`, into the coefficients of `dx`.
@@ -248,44 +236,49 @@ impl<F: Real> BackwardPass<'_, F> {
         pattern.gather_groups(plain);
         pattern.gather_groups(weighted);
 
-        let [channel_scales, shifts, scales, tilts, lifts] = tables.coefficients.pick([
-            Table::ChannelScale,
-            Table::Shift,
-            Table::Scale,
-            Table::Tilt,
-            Table::Lift,
+        let [factors, corrections, scales, via_variances, via_means] = tables.coefficients.pick([
+            Table::InverseDeviation,
+            Table::Correction,
+            Table::EntryInverseDeviation,
+            Table::ViaVariance,
+            Table::ViaMean,
         ]);
         let (centred, estimator) = (problem.remove_mean, problem.estimator());
         let groups = moments[unit.statistics.clone()].iter().zip(plain.iter().zip(&*weighted));
         vectorized!(self.tiler.level, {
-            for ((tilt, lift), (moments, (plain, weighted))) in
-                tilts.iter_mut().zip(&mut *lifts).zip(groups)
+            for ((via_variance, via_mean), (moments, (plain, weighted))) in
+                via_variances.iter_mut().zip(&mut *via_means).zip(groups)
             {
-                *tilt = F::from_f64(-weighted / moments.divisor(estimator));
-                *lift = F::from_f64(if centred {
+                *via_variance = F::from_f64(-weighted / moments.divisor(estimator));
+                *via_mean = F::from_f64(if centred {
                     -plain / moments.divisor(Estimator::Biased)
                 } else {
                     0.0
                 });
             }
         });
-        pattern.groups_to_channels(tilts);
-        pattern.groups_to_channels(lifts);
+        pattern.groups_to_channels(via_variances);
+        pattern.groups_to_channels(via_means);
         // Outside the rows walk the kernel has `x - mean`, not `xh`.
-        if !self.sums_columns() {
-            let statistics = channel_scales[..pattern.channels].iter().zip(&*shifts);
-            for ((tilt, lift), (&scale, &shift)) in
-                tilts.iter_mut().zip(&mut *lifts).zip(statistics)
+        if !self.crosses() {
+            let statistics = factors[..pattern.channels].iter().zip(&*corrections);
+            for ((via_variance, via_mean), (&scale, &shift)) in
+                via_variances.iter_mut().zip(&mut *via_means).zip(statistics)
             {
-                (*tilt, *lift) = (*tilt * scale, *tilt * shift + *lift);
+                (*via_variance, *via_mean) =
+                    (*via_variance * scale, *via_variance * shift + *via_mean);
             }
-            scales[..pattern.channels].copy_from_slice(&channel_scales[..pattern.channels]);
-            [scales, tilts, lifts].into_iter().for_each(|table| pattern.spread_channels(table));
+            scales[..pattern.channels].copy_from_slice(&factors[..pattern.channels]);
+            [scales, via_variances, via_means]
+                .into_iter()
+                .for_each(|table| pattern.spread_channels(table));
         }
     }
 }
 
 impl<F: Real> Pass<F> for BackwardPass<'_, F> {
+    type Record = f64;
+
     fn slots(&self, unit: &Unit) -> Range<usize> {
         let first = unit.sample * self.tiler.problem.view.axes.channels;
         first + unit.channels.start..first + unit.channels.end
@@ -308,13 +301,13 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
     }
 
     fn reduce(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, partials: &mut [Partial]) {
-        let column_sums = (self.sums_columns() && self.kept > 0).then(|| {
+        let column_sums = (self.crosses() && self.kept > 0).then(|| {
             array::from_fn(|which| {
                 if which < self.kept {
-                    // SAFETY: a task has a chunk's units, and either all their columns or one piece's.
-                    unsafe { self.chunk_sums(unit, which, &piece.inner) }.as_mut_ptr()
+                    // A task has a chunk's units, and either all their columns or one piece's.
+                    self.sums.memory(self.chunk_sums(unit, which, &piece.inner))
                 } else {
-                    std::ptr::null_mut()
+                    Memory::ABSENT
                 }
             })
         });
@@ -324,21 +317,23 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
         for (partial, ((&plain, &weighted), &slope)) in partials.iter_mut().zip(sums) {
             *partial = [plain, weighted, slope, 0.0];
         }
-        if !self.sums_columns() {
+        if !self.crosses() {
             // The kernel summed `g * (x - mean)`; this makes it `g * xh`.
-            let [scales, shifts] = tables.coefficients.pick([Table::ChannelScale, Table::Shift]);
-            for ((partial, scale), shift) in partials.iter_mut().zip(scales).zip(shifts) {
+            let [scales, corrections] =
+                tables.coefficients.pick([Table::InverseDeviation, Table::Correction]);
+            for ((partial, scale), shift) in partials.iter_mut().zip(scales).zip(corrections) {
                 partial[1] = partial[1] * scale.to_f64() + partial[0] * shift.to_f64();
             }
         }
     }
 
-    fn record(&self, unit: &Unit, totals: &[Partial]) {
-        for which in 0..if self.sums_columns() { 0 } else { self.kept } {
-            // SAFETY: one task, or the calling thread, records all units of a chunk and block.
-            let sums = unsafe { self.chunk_sums(unit, which, &unit.channels) };
-            sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum += total[which]);
-        }
+    fn records(&self, unit: &Unit) -> (&SharedSlice<'_, f64>, impl Iterator<Item = Range<usize>>) {
+        let kept = if self.crosses() { 0 } else { self.kept };
+        (&self.sums, (0..kept).map(|which| self.chunk_sums(unit, which, &unit.channels)))
+    }
+
+    fn record(which: usize, totals: &[Partial], sums: &mut [f64]) {
+        sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum += total[which]);
     }
 
     fn complete(&self, tables: &mut Tables<F>, unit: &Unit, totals: &[Partial]) {
@@ -347,7 +342,7 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
             (*plain, *weighted) = (total[0], total[1]);
         }
         // The rows walk has applied its weights already.
-        if !self.sums_columns() {
+        if !self.crosses() {
             let weights = &self.tiler.parameters.weight[unit.channels.clone()];
             for ((plain, weighted), weight) in plain.iter_mut().zip(&mut *weighted).zip(weights) {
                 (*plain, *weighted) = (*plain * weight.to_f64(), *weighted * weight.to_f64());

@@ -4,14 +4,13 @@ use std::ops::Range;
 
 use super::bits::Signs;
 use super::operands::{Operand, Operands};
-use super::pass::{Partial, Pass, Sweeps};
+use super::pass::{Partial, Pass, SharedSlice, Sweeps};
 use super::scratch::{Scratch, Tables};
 use super::tables::Table;
 use super::tiles::{Sweep, Tiler};
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{Apply, Measure, Walk};
-use crate::cpu::parallel::SharedSlice;
 use crate::cpu::schedule::{Needs, Piece, Schedule, Unit};
 use crate::cpu::simd::{Real, vectorized};
 use crate::math::Moments;
@@ -106,8 +105,10 @@ impl<F: Real> Scratch<F> {
             fold,
             frozen: false,
         };
-        let pass = ForwardPass { tiler, normalizer, measured: measured.map(SharedSlice::new) };
-        self.team.run(machine, schedule, sweeps, &pass);
+        let (keeps_moments, measured) = (measured.is_some(), measured.unwrap_or_default());
+        let pass =
+            ForwardPass { tiler, normalizer, keeps_moments, measured: SharedSlice::new(measured) };
+        self.runner.run(machine, schedule, sweeps, &pass);
         Ok(())
     }
 }
@@ -132,7 +133,8 @@ fn lay_out_signs(signs: &mut Signs, schedule: &Schedule, fold: usize) -> Result<
 struct ForwardPass<'a, F> {
     tiler: Tiler<'a, F>,
     normalizer: Normalizer<'a>,
-    measured: Option<SharedSlice<'a, Moments>>,
+    keeps_moments: bool,
+    measured: SharedSlice<'a, Moments>,
 }
 
 impl<F: Real> ForwardPass<'_, F> {
@@ -186,6 +188,8 @@ impl<F: Real> ForwardPass<'_, F> {
 }
 
 impl<F: Real> Pass<F> for ForwardPass<'_, F> {
+    type Record = Moments;
+
     fn slots(&self, unit: &Unit) -> Range<usize> {
         unit.statistics.clone()
     }
@@ -237,15 +241,18 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
         }
     }
 
-    fn record(&self, unit: &Unit, totals: &[Partial]) {
-        if let Some(measured) = &self.measured {
-            // SAFETY: each statistic belongs to one unit, which is recorded once.
-            let measured = unsafe { measured.part(unit.statistics.clone()) };
-            measured
-                .iter_mut()
-                .zip(totals)
-                .for_each(|(slot, &total)| *slot = Moments::from_array(total));
-        }
+    fn records(
+        &self,
+        unit: &Unit,
+    ) -> (&SharedSlice<'_, Moments>, impl Iterator<Item = Range<usize>>) {
+        (&self.measured, self.keeps_moments.then(|| unit.statistics.clone()).into_iter())
+    }
+
+    fn record(_: usize, totals: &[Partial], measured: &mut [Moments]) {
+        measured
+            .iter_mut()
+            .zip(totals)
+            .for_each(|(slot, &total)| *slot = Moments::from_array(total));
     }
 
     fn complete(&self, tables: &mut Tables<F>, unit: &Unit, totals: &[Partial]) {

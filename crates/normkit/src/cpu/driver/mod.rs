@@ -5,11 +5,13 @@ mod backward;
 mod bits;
 mod forward;
 mod operands;
+#[expect(unsafe_code, reason = "tasks write their own parts of shared results")]
 mod pass;
 mod pattern;
 mod scratch;
 mod stores;
 mod tables;
+#[expect(unsafe_code, reason = "it vouches for each job")]
 mod tiles;
 
 pub(crate) use backward::{BackwardTensors, Flow, Gradients};

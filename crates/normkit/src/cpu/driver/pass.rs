@@ -1,10 +1,12 @@
 //! The order of work in a pass, which is the same forward and backward.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::Machine;
-use super::scratch::{Desk, Tables, Team};
-use crate::cpu::parallel::{Order, SharedSlice};
+use super::scratch::{Runner, Tables, WorkerMemory};
+use crate::cpu::kernel::Memory;
+use crate::cpu::parallel::Order;
 use crate::cpu::schedule::{Piece, Schedule, Unit};
 use crate::cpu::simd::Real;
 
@@ -22,7 +24,42 @@ pub enum Sweeps {
     ReduceThenApply,
 }
 
+/// A slice that several threads write, each in its own part.
+pub struct SharedSlice<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: it hands out `&mut T` only, and never the same one to two threads.
+unsafe impl<T: Send> Sync for SharedSlice<'_, T> {}
+
+impl<'a, T> SharedSlice<'a, T> {
+    pub fn new(values: &'a mut [T]) -> Self {
+        Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
+    }
+
+    /// A part for a kernel to write.
+    pub fn memory(&self, range: Range<usize>) -> Memory<T> {
+        assert!(range.start <= range.end && range.end <= self.len);
+        Memory::new(self.start.wrapping_add(range.start), range.len())
+    }
+
+    /// # Safety
+    ///
+    /// No other part that overlaps `range` is in use.
+    #[expect(clippy::mut_from_ref, reason = "the caller keeps the parts apart")]
+    unsafe fn part(&self, range: Range<usize>) -> &mut [T] {
+        let len = range.len();
+        // SAFETY: `memory` checks the bounds, and the caller has the range to itself.
+        unsafe { std::slice::from_raw_parts_mut(self.memory(range).at(0, len), len) }
+    }
+}
+
 pub trait Pass<F>: Sync {
+    /// What the caller keeps of the totals.
+    type Record;
+
     /// Where a unit's partials lie among those of all units.
     fn slots(&self, unit: &Unit) -> Range<usize>;
 
@@ -33,8 +70,14 @@ pub trait Pass<F>: Sync {
 
     fn reduce(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, partials: &mut [Partial]);
 
-    /// Keeps whatever the caller wants of a unit's totals. A chunk's units come in order.
-    fn record(&self, unit: &Unit, totals: &[Partial]);
+    /// The caller's records, and the parts that a unit writes. No unit of another task has them.
+    fn records(
+        &self,
+        unit: &Unit,
+    ) -> (&SharedSlice<'_, Self::Record>, impl Iterator<Item = Range<usize>>);
+
+    /// Writes one of those parts from the unit's totals. A chunk's units come in order.
+    fn record(part: usize, totals: &[Partial], records: &mut [Self::Record]);
 
     /// Loads the coefficients that follow from the totals.
     fn complete(&self, tables: &mut Tables<F>, unit: &Unit, totals: &[Partial]);
@@ -43,7 +86,7 @@ pub trait Pass<F>: Sync {
     fn apply(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, cached: bool);
 }
 
-impl<F: Real> Team<F> {
+impl<F: Real> Runner<F> {
     pub(super) fn run(
         &mut self,
         machine: Machine,
@@ -54,8 +97,10 @@ impl<F: Real> Team<F> {
         if self.shares_pieces {
             return self.run_by_pieces(machine, schedule, sweeps, pass);
         }
-        self.crew.share(machine.executor, schedule.tasks(), Order::Forward, &|desk, task| {
-            schedule.units(task).for_each(|unit| finish_unit(desk, schedule, &unit, sweeps, pass));
+        self.workers.share(machine.executor, schedule.tasks(), Order::Forward, &|worker, task| {
+            schedule
+                .units(task)
+                .for_each(|unit| finish_unit(worker, schedule, &unit, sweeps, pass));
         });
     }
 
@@ -69,11 +114,11 @@ impl<F: Real> Team<F> {
         let (pieces, tasks) = (schedule.pieces, schedule.tasks() * schedule.pieces);
         let stride = schedule.view.axes.samples * schedule.view.axes.channels;
         let partials = SharedSlice::new(&mut self.partials);
-        self.crew.share(machine.executor, tasks, Order::Forward, &|desk, task| {
+        self.workers.share(machine.executor, tasks, Order::Forward, &|worker, task| {
             let index = task % pieces;
             for unit in schedule.units(task / pieces) {
-                if desk.loaded.replace(unit.statistics.start) != Some(unit.statistics.start) {
-                    pass.begin(&mut desk.tables, &unit);
+                if worker.loaded.replace(unit.statistics.start) != Some(unit.statistics.start) {
+                    pass.begin(&mut worker.tables, &unit);
                 }
                 let slots = pass.slots(&unit);
                 // SAFETY: each unit and piece has its own slots, and is in one task.
@@ -81,7 +126,7 @@ impl<F: Real> Team<F> {
                     partials.part(index * stride + slots.start..index * stride + slots.end)
                 };
                 first_sweep(
-                    &mut desk.tables,
+                    &mut worker.tables,
                     &unit,
                     &schedule.piece(&unit, index),
                     partials,
@@ -100,7 +145,7 @@ impl<F: Real> Team<F> {
             for parts in later.chunks(stride) {
                 merge_all::<F, P>(&mut totals[slots.clone()], &parts[slots.clone()]);
             }
-            pass.record(&unit, &totals[slots]);
+            record(pass, &unit, &totals[slots]);
         }
         if sweeps != Sweeps::ReduceThenApply {
             return;
@@ -108,13 +153,13 @@ impl<F: Real> Team<F> {
 
         // The second sweep loads more, so its marks are distinct from the first's.
         let mark = |unit: &Unit| Some(!unit.statistics.start);
-        self.crew.share(machine.executor, tasks, Order::Reverse, &|desk, task| {
+        self.workers.share(machine.executor, tasks, Order::Reverse, &|worker, task| {
             for unit in schedule.units(task / pieces).rev() {
-                if std::mem::replace(&mut desk.loaded, mark(&unit)) != mark(&unit) {
-                    pass.begin(&mut desk.tables, &unit);
-                    pass.complete(&mut desk.tables, &unit, &totals[pass.slots(&unit)]);
+                if std::mem::replace(&mut worker.loaded, mark(&unit)) != mark(&unit) {
+                    pass.begin(&mut worker.tables, &unit);
+                    pass.complete(&mut worker.tables, &unit, &totals[pass.slots(&unit)]);
                 }
-                pass.apply(&mut desk.tables, &unit, &schedule.piece(&unit, task % pieces), false);
+                pass.apply(&mut worker.tables, &unit, &schedule.piece(&unit, task % pieces), false);
             }
         });
     }
@@ -122,14 +167,14 @@ impl<F: Real> Team<F> {
 
 /// Makes both sweeps over a unit while it is in cache.
 fn finish_unit<F, P: Pass<F>>(
-    desk: &mut Desk<F>,
+    worker: &mut WorkerMemory<F>,
     schedule: &Schedule,
     unit: &Unit,
     sweeps: Sweeps,
     pass: &P,
 ) {
-    let (tables, slots) = (&mut desk.tables, pass.slots(unit).len());
-    let (total, part) = (&mut desk.total[..slots], &mut desk.part[..slots]);
+    let (tables, slots) = (&mut worker.tables, pass.slots(unit).len());
+    let (total, part) = (&mut worker.total[..slots], &mut worker.part[..slots]);
     pass.begin(tables, unit);
     first_sweep(tables, unit, &schedule.piece(unit, 0), total, sweeps, pass);
     for index in 1..schedule.pieces {
@@ -139,7 +184,7 @@ fn finish_unit<F, P: Pass<F>>(
         }
     }
     if sweeps != Sweeps::Apply {
-        pass.record(unit, total);
+        record(pass, unit, total);
     }
     if sweeps == Sweeps::ReduceThenApply {
         pass.complete(tables, unit, total);
@@ -162,6 +207,14 @@ fn first_sweep<F>(
     }
     if matches!(sweeps, Sweeps::Apply | Sweeps::SideBySide) {
         pass.apply(tables, unit, piece, sweeps == Sweeps::SideBySide);
+    }
+}
+
+fn record<F, P: Pass<F>>(pass: &P, unit: &Unit, totals: &[Partial]) {
+    let (records, parts) = pass.records(unit);
+    for (part, range) in parts.enumerate() {
+        // SAFETY: one thread records all the units of a task, and no other task has this part.
+        P::record(part, totals, unsafe { records.part(range) });
     }
 }
 

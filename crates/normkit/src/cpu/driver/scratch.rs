@@ -5,8 +5,8 @@ use std::array;
 use super::pass::Partial;
 use super::pattern::repeat_all;
 use super::{Machine, bits};
-use crate::cpu::kernel::{SUMS, Walk};
-use crate::cpu::parallel::Crew;
+use crate::cpu::kernel::{Memory, SUMS, Walk};
+use crate::cpu::parallel::Workers;
 use crate::cpu::schedule::{Needs, Schedule};
 use crate::cpu::simd::{CACHE_LINE, Real};
 use crate::problem::{Input, Problem, Result, try_resize};
@@ -26,7 +26,7 @@ fn bytes<T>(values: &Vec<T>) -> usize {
 /// Everything for arithmetic in `F`.
 #[derive(Default)]
 pub struct Scratch<F> {
-    pub(super) team: Team<F>,
+    pub(super) runner: Runner<F>,
     pub(super) parameters: ParameterStore<F>,
     /// The mask, a bit for each position.
     pub(super) positions: Vec<u8>,
@@ -43,7 +43,7 @@ impl<F: Real> Scratch<F> {
         needs: Needs,
     ) -> Result<Schedule<'a>> {
         let (schedule, axes) = (Schedule::new(problem, needs), problem.view.axes);
-        self.team.assemble(machine, problem, &schedule, needs.only_applies)?;
+        self.runner.prepare(machine, problem, &schedule, needs.only_applies)?;
         if let Some(mask) = &problem.mask {
             bits::pack_mask(mask, axes.total_outer * axes.inner, &mut self.positions)?;
         }
@@ -51,31 +51,31 @@ impl<F: Real> Scratch<F> {
     }
 
     /// Workers for a task that needs no memory.
-    pub fn crew(&mut self, workers: usize) -> &mut Crew<Desk<F>> {
-        self.team.crew.enlist(workers).for_each(drop);
-        &mut self.team.crew
+    pub fn workers(&mut self, workers: usize) -> &mut Workers<WorkerMemory<F>> {
+        self.runner.workers.activate(workers).for_each(drop);
+        &mut self.runner.workers
     }
 
     pub fn bytes(&self) -> usize {
         let ParameterStore { converted, ones, zeros } = &self.parameters;
         let parameters: usize = converted.iter().chain([ones, zeros]).map(bytes).sum();
-        let team = self.team.crew.total(Desk::bytes) + bytes(&self.team.partials);
-        parameters + team + bytes(&self.positions) + bytes(&self.parameter_sums)
+        let runner = self.runner.workers.total(WorkerMemory::bytes) + bytes(&self.runner.partials);
+        parameters + runner + bytes(&self.positions) + bytes(&self.parameter_sums)
     }
 }
 
-/// The workers of one call.
+/// The workers of one call, and what they share.
 #[derive(Default)]
-pub struct Team<F> {
-    pub crew: Crew<Desk<F>>,
+pub struct Runner<F> {
+    pub workers: Workers<WorkerMemory<F>>,
     /// Each piece's results, when workers share the pieces of a unit.
     pub partials: Vec<Partial>,
     pub shares_pieces: bool,
 }
 
-impl<F: Real> Team<F> {
+impl<F: Real> Runner<F> {
     /// Chooses the workers and allocates all that they need, so that running cannot fail.
-    fn assemble(
+    fn prepare(
         &mut self,
         machine: Machine,
         problem: &Problem,
@@ -100,16 +100,16 @@ impl<F: Real> Team<F> {
                 (channels * axes.inner * schedule.fold, channels * axes.inner * schedule.fold)
             }
         };
-        for desk in self.crew.enlist(workers) {
-            desk.tables.coefficients.reserve(entries)?;
-            desk.tables.totals.reserve(entries)?;
-            desk.tables.recent.reserve(columns)?;
-            grow(&mut desk.total, channels)?;
-            grow(&mut desk.part, channels)?;
+        for worker in self.workers.activate(workers) {
+            worker.tables.coefficients.reserve(entries)?;
+            worker.tables.totals.reserve(entries)?;
+            worker.tables.recent.reserve(columns)?;
+            grow(&mut worker.total, channels)?;
+            grow(&mut worker.part, channels)?;
             if problem.is_ragged() {
-                grow(&mut desk.tables.live, bits::tile_bytes(columns))?;
+                grow(&mut worker.tables.live, bits::tile_bytes(columns))?;
             }
-            desk.loaded = None;
+            worker.loaded = None;
         }
         Ok(())
     }
@@ -117,7 +117,7 @@ impl<F: Real> Team<F> {
 
 /// One worker's memory.
 #[derive(Default)]
-pub struct Desk<F> {
+pub struct WorkerMemory<F> {
     pub tables: Tables<F>,
     /// A unit's results so far, and those of its latest piece.
     pub total: Vec<Partial>,
@@ -126,7 +126,7 @@ pub struct Desk<F> {
     pub loaded: Option<usize>,
 }
 
-impl<F> Desk<F> {
+impl<F> WorkerMemory<F> {
     fn bytes(&self) -> usize {
         let Tables { coefficients, totals, recent, live } = &self.tables;
         let tables = bytes(&coefficients.values) + bytes(&totals.values) + bytes(&recent.values);
@@ -179,9 +179,9 @@ impl<T: Clone + Default, const COUNT: usize> Arrays<T, COUNT> {
     }
 
     #[inline]
-    pub fn pointers(&mut self) -> [*mut T; COUNT] {
-        let (first, start) = (self.first(), self.values.as_mut_ptr());
-        array::from_fn(|index| start.wrapping_add(first + index * self.stride))
+    pub fn memory(&mut self) -> [Memory<T>; COUNT] {
+        let (first, all) = (self.first(), Memory::to_write(&mut self.values));
+        array::from_fn(|index| all.part(first + index * self.stride, self.stride))
     }
 
     #[inline]

@@ -23,7 +23,7 @@ pub fn plan_large_output<F>(job: &mut Job<F>, level: SimdLevel, size: usize, cac
     let phase = |grid: &Grid, alignment: usize| {
         let layer_stride = if layers > 1 { grid.layer_stride } else { 0 };
         let row_stride = if rows > 1 { grid.row_stride } else { 0 };
-        [grid.base.addr() + grid.origin * size, layer_stride * size, row_stride * size]
+        [grid.memory.start().addr() + grid.origin * size, layer_stride * size, row_stride * size]
             .map(|bytes| bytes & (alignment - 1))
     };
     // A vector of `f32` is stored in half the bytes as a half type.
@@ -32,7 +32,7 @@ pub fn plan_large_output<F>(job: &mut Job<F>, level: SimdLevel, size: usize, cac
     let alike =
         !job.dresidual.is_present() || phase(&job.dresidual, vector) == phase(&output, vector);
     // In place, the lines are in the cache already.
-    let fresh = output.is_present() && output.base != job.x.base;
+    let fresh = output.is_present() && output.memory.start() != job.x.memory.start();
     job.stream = fresh && alike && (seamless || width * size >= STREAMED_ROW_BYTES);
     // No store of two bytes streams, and a line that gets stores of both kinds is very slow.
     job.stream_ends = phase(&output, 4) == [0; 3] && (width * size).is_multiple_of(4);

@@ -13,15 +13,15 @@ use crate::math::Moments;
 #[derive(Clone, Copy)]
 pub enum Table {
     Mean,
-    /// This and `Shift` have a value for each channel.
-    ChannelScale,
-    Shift,
+    /// This and `Correction` have a value for each channel.
+    InverseDeviation,
+    Correction,
     Weight,
     Bias,
     Slope,
-    Scale,
-    Tilt,
-    Lift,
+    EntryInverseDeviation,
+    ViaVariance,
+    ViaMean,
     Pivot,
 }
 
@@ -41,7 +41,7 @@ impl<F: Real> Tiler<'_, F> {
             }
             Normalizer::Nothing => {
                 for (table, value) in
-                    [(Table::Mean, 0u8), (Table::ChannelScale, 1), (Table::Shift, 0)]
+                    [(Table::Mean, 0u8), (Table::InverseDeviation, 1), (Table::Correction, 0)]
                 {
                     tables.coefficients.get(table)[..unit.channels.len()].fill(F::from(value));
                 }
@@ -58,29 +58,32 @@ impl<F: Real> Tiler<'_, F> {
     ) {
         let (pattern, problem) = (self.pattern(unit), self.problem);
         let (estimator, centred, eps) = (problem.estimator(), problem.remove_mean, problem.eps);
-        let [means, scales, shifts] =
-            tables.coefficients.pick([Table::Mean, Table::ChannelScale, Table::Shift]);
+        let [means, factors, corrections] =
+            tables.coefficients.pick([Table::Mean, Table::InverseDeviation, Table::Correction]);
         let [smallest, largest] = F::NORMAL_RANGE.map(F::to_f64);
         vectorized!(self.level, {
-            let slots = means.iter_mut().zip(&mut *scales).zip(&mut *shifts);
-            for (((mean, scale), shift), moments) in slots.zip(moments) {
+            let slots = means.iter_mut().zip(&mut *factors).zip(&mut *corrections);
+            for (((mean, factor), correction), moments) in slots.zip(moments) {
                 let (high, low) =
                     if centred { (moments.mean, moments.mean_low) } else { (0.0, 0.0) };
                 *mean = F::from_f64(high);
-                *shift = F::from_f64((mean.to_f64() - high) - low);
-                // Outside the normal range the scale would be finite and wrong.
+                *correction = F::from_f64((mean.to_f64() - high) - low);
+                // Outside the normal range the factor would be finite and wrong.
                 let variance = moments.estimate(estimator) + eps;
                 let usable =
                     (variance >= smallest) & ((variance <= largest) | (variance == f64::INFINITY));
-                *scale = F::from_f64(if usable { variance } else { f64::NAN });
+                *factor = F::from_f64(if usable { variance } else { f64::NAN });
             }
             // Apart from the loop above, so that it is vectorised.
-            for (scale, shift) in scales[..pattern.groups].iter_mut().zip(&mut *shifts) {
-                *scale = F::from(1u8) / scale.square_root();
-                *shift *= *scale;
+            for (factor, correction) in factors[..pattern.groups].iter_mut().zip(&mut *corrections)
+            {
+                *factor = F::from(1u8) / factor.square_root();
+                *correction *= *factor;
             }
         });
-        [means, scales, shifts].into_iter().for_each(|table| pattern.groups_to_channels(table));
+        [means, factors, corrections]
+            .into_iter()
+            .for_each(|table| pattern.groups_to_channels(table));
         self.load_parameters(tables, unit);
     }
 
@@ -91,10 +94,10 @@ impl<F: Real> Tiler<'_, F> {
             return;
         }
         let (pattern, channels) = (self.pattern(unit), || unit.channels.clone());
-        let [means, scales, shifts, weights, biases, slopes] = tables.coefficients.pick([
+        let [means, factors, corrections, weights, biases, slopes] = tables.coefficients.pick([
             Table::Mean,
-            Table::ChannelScale,
-            Table::Shift,
+            Table::InverseDeviation,
+            Table::Correction,
             Table::Weight,
             Table::Bias,
             Table::Slope,
@@ -102,13 +105,13 @@ impl<F: Real> Tiler<'_, F> {
         let (gammas, betas) =
             (&self.parameters.weight[channels()], &self.parameters.bias[channels()]);
         vectorized!(self.level, {
-            for ((weight, &gamma), &scale) in weights.iter_mut().zip(gammas).zip(&*scales) {
-                *weight = gamma * scale;
+            for ((weight, &gamma), &factor) in weights.iter_mut().zip(gammas).zip(&*factors) {
+                *weight = gamma * factor;
             }
-            for (((bias, &beta), &gamma), &shift) in
-                biases.iter_mut().zip(betas).zip(gammas).zip(&*shifts)
+            for (((bias, &beta), &gamma), &correction) in
+                biases.iter_mut().zip(betas).zip(gammas).zip(&*corrections)
             {
-                *bias = gamma * shift + beta;
+                *bias = gamma * correction + beta;
             }
         });
         [means, weights, biases].into_iter().for_each(|table| pattern.spread_channels(table));

@@ -1,7 +1,7 @@
 //! From a piece of a unit to the jobs that cover it.
 
 use std::ops::Range;
-use std::{mem, ptr, slice};
+use std::{mem, slice};
 
 use super::bits::{self, TILE_ROWS};
 use super::operands::{Operand, Operands};
@@ -9,7 +9,9 @@ use super::pattern::Pattern;
 use super::scratch::{Parameters, Tables};
 use super::stores::{STREAM_BYTES, plan_large_output, prefetch_distance};
 use super::tables::Table;
-use crate::cpu::kernel::{self, Coefficients, Grid, Job, Kernel, SUMS, Sums, Walk};
+use crate::cpu::kernel::{
+    self, Coefficients, Grid, Job, Kernel, Memory, SUMS, SoundJob, Sums, Walk,
+};
 use crate::cpu::schedule::{Piece, Schedule, Unit};
 use crate::cpu::simd::{Real, SimdLevel};
 use crate::problem::{Activation, DType, Problem, with_element};
@@ -51,7 +53,7 @@ pub struct Sweep {
     pub joined: usize,
     pub third_sum: bool,
     /// The parameter sums of the rows walk, for the piece's columns.
-    pub column_sums: Option<[*mut f64; SUMS]>,
+    pub column_sums: Option<[Memory<f64>; SUMS]>,
     /// Whether the piece was just read, so that memory is free to fetch some of the next unit.
     pub cached: bool,
 }
@@ -109,7 +111,7 @@ impl<F: Real> Tiler<'_, F> {
                 !K::ACTIVATES && liveness == Liveness::All && mem::take(&mut job.sums.third);
             // SAFETY: the operands were checked against the view, the tile lies inside it, the
             // tables were reserved for this schedule, and no other thread has this piece.
-            unsafe { kernel::run::<K, F>(self.level, self.dtype, &job) };
+            kernel::run::<K, F>(self.level, self.dtype, unsafe { SoundJob::new(&job) });
             if counted {
                 tables.totals.get(SUMS - 1)[..job.width]
                     .iter_mut()
@@ -170,7 +172,7 @@ impl<F: Real> Tiler<'_, F> {
             _ => [tile.outer.len(), channels, tile.inner.len()],
         };
         let grid = |operand: Operand| {
-            let Operand { base, outer_stride, channel_stride } = operand;
+            let Operand { memory, outer_stride, channel_stride } = operand;
             let origin = tile.outer.start * outer_stride
                 + unit.channels.start * channel_stride
                 + tile.inner.start;
@@ -179,26 +181,26 @@ impl<F: Real> Tiler<'_, F> {
             } else {
                 channel_stride * sweep.joined
             };
-            Grid { base, origin, layer_stride: outer_stride, row_stride }
+            Grid { memory, origin, layer_stride: outer_stride, row_stride }
         };
         let live = match (liveness != Liveness::All, walk) {
             (false, _) => Grid::ABSENT,
             (true, Walk::Columns) => {
                 self.find_live(&mut tables.live, unit, tile.outer.clone());
-                Grid { base: tables.live.as_mut_ptr(), row_stride: width, ..Grid::ABSENT }
+                Grid { memory: Memory::to_read(&tables.live), row_stride: width, ..Grid::ABSENT }
             }
             (true, _) => grid(Operand {
-                base: self.positions.as_ptr().cast_mut(),
+                memory: Memory::to_read(self.positions),
                 outer_stride: self.schedule.view.axes.inner,
                 channel_stride: 0,
             }),
         };
-        let totals = tables.totals.pointers();
+        let totals = tables.totals.memory();
         let columns = match walk {
             Walk::Columns => totals,
-            _ => sweep.column_sums.unwrap_or([ptr::null_mut(); SUMS]),
+            _ => sweep.column_sums.unwrap_or([Memory::ABSENT; SUMS]),
         };
-        let recent = tables.recent.pointers();
+        let recent = tables.recent.memory();
         let operands = &self.operands;
         let mut signs = grid(operands.signs);
         if signs.is_present() {
@@ -236,22 +238,22 @@ impl<F: Real> Tiler<'_, F> {
     }
 
     fn coefficients(&self, tables: &mut Tables<F>, tile: &Piece, centre: Table) -> Coefficients<F> {
-        let tables = tables.coefficients.pointers();
-        let table = |table: Table| tables[table as usize].cast_const();
+        let tables = tables.coefficients.memory();
+        let table = |table: Table| tables[table as usize];
         let parameter = |folded: Table, values: &[F]| match self.schedule.walk {
-            Walk::Rows => values[tile.inner.clone()].as_ptr(),
+            Walk::Rows => Memory::to_read(&values[tile.inner.clone()]),
             _ => table(folded),
         };
         Coefficients {
             mean: table(centre),
-            scale: table(if self.schedule.walk == Walk::Columns {
-                Table::Scale
+            inverse_deviation: table(if self.schedule.walk == Walk::Columns {
+                Table::EntryInverseDeviation
             } else {
-                Table::ChannelScale
+                Table::InverseDeviation
             }),
-            shift: table(Table::Shift),
-            tilt: table(Table::Tilt),
-            lift: table(Table::Lift),
+            correction: table(Table::Correction),
+            via_variance: table(Table::ViaVariance),
+            via_mean: table(Table::ViaMean),
             weight: parameter(Table::Weight, self.parameters.weight),
             bias: parameter(Table::Bias, self.parameters.bias),
             slope: parameter(Table::Slope, self.parameters.slope),
@@ -273,7 +275,7 @@ impl<F: Real> Tiler<'_, F> {
         with_element!(self.dtype, T => {
             // SAFETY: these values of `x` lie in the piece, so no other thread is replacing them.
             let rows = rows.map(|row| unsafe {
-                let start = x.base.cast::<T>().add(row * x.outer_stride + unit.channels.start);
+                let start = x.memory.at::<T>(row * x.outer_stride + unit.channels.start, width);
                 slice::from_raw_parts(start.cast_const(), width)
             });
             bits::find_live_slots(rows, slot_dim, live);

@@ -4,6 +4,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use super::place::{Place, Values};
+use super::variant::{SILU, Variant, option};
 use crate::cpu::simd::{Isa, Pack, PackMask, Real, Storage};
 use crate::problem::Activation;
 
@@ -19,59 +20,68 @@ pub fn is_smooth(activation: Activation) -> bool {
 }
 
 #[inline(always)]
-pub fn linear_value<S: Isa, T: Storage, const N: usize>(
+pub fn linear_value<V: Variant, S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
     z: Values<S, T, N>,
 ) -> Values<S, T, N> {
     let (zero, setting) = (z.like(0.0), at.splat(at.job.settings[0]));
-    match at.job.activation {
-        Activation::Relu => z.at_least(zero),
-        Activation::ClampedRelu(_) => z.at_least(zero).at_most(setting),
-        Activation::LeakyRelu(_) => z.le(zero).select(z * setting, z),
-        _ => z,
+    if option!(matches!(at.job.activation, Activation::Relu), or V::RELU) {
+        z.at_least(zero)
+    } else if option!(matches!(at.job.activation, Activation::Identity)) {
+        z
+    } else if matches!(at.job.activation, Activation::LeakyRelu(_)) {
+        z.le(zero).select(z * setting, z)
+    } else {
+        z.at_least(zero).at_most(setting)
     }
 }
 
 /// Where a ReLU's slope is not 1.
 #[inline(always)]
-pub fn on_second_slope<S: Isa, T: Storage, const N: usize>(
+pub fn on_second_slope<V: Variant, S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
     z: Values<S, T, N>,
 ) -> PackMask<S, T::Real, N> {
     let below = z.le(z.like(0.0));
-    match at.job.activation {
-        Activation::ClampedRelu(_) => below | at.splat(at.job.settings[0]).le(z),
-        _ => below,
+    if const { !V::RELU } && matches!(at.job.activation, Activation::ClampedRelu(_)) {
+        below | at.splat(at.job.settings[0]).le(z)
+    } else {
+        below
     }
 }
 
 #[inline(always)]
-pub fn linear_gradient<S: Isa, T: Storage, const N: usize>(
+pub fn linear_gradient<V: Variant, S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
     second_slope: PackMask<S, T::Real, N>,
     dy: Values<S, T, N>,
 ) -> Values<S, T, N> {
-    match at.job.activation {
-        Activation::LeakyRelu(_) => second_slope.select(dy * at.splat(at.job.settings[0]), dy),
+    if const { !V::RELU } && matches!(at.job.activation, Activation::LeakyRelu(_)) {
+        second_slope.select(dy * at.splat(at.job.settings[0]), dy)
+    } else {
         // Not a product: an infinite `dy` must not pass as NaN.
-        _ => second_slope.clear(dy),
+        second_slope.clear(dy)
     }
 }
 
 #[inline(always)]
-pub fn smooth_value<S: Isa, T: Storage, const N: usize>(
+pub fn smooth_value<V: Variant, S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
     z: Values<S, T, N>,
 ) -> Values<S, T, N> {
     let (activation, zero, one) = (at.job.activation, z.like(0.0), z.like(1.0));
+    if option!(matches!(activation, Activation::Silu), or V::KIND == SILU) {
+        return z / sigmoid_denominator(z);
+    }
     let [alpha, beta] = [at.splat(at.job.settings[0]), at.splat(at.job.settings[1])];
     match activation {
-        Activation::Prelu => z.le(zero).select(z * at.parameter(at.job.coefficients.slope), z),
+        Activation::Prelu => {
+            z.le(zero).select(z * at.parameter::<V>(&at.job.coefficients.slope), z)
+        }
         Activation::HardSigmoid { .. } => (z * alpha + beta).at_least(zero).at_most(one),
         Activation::HardSwish => {
             z * (z * z.like(1.0 / 6.0) + z.like(0.5)).at_least(zero).at_most(one)
         }
-        Activation::Silu => z / sigmoid_denominator(z),
         _ => {
             let decay = Decay::of(activation, z);
             match activation {
@@ -88,15 +98,21 @@ pub fn smooth_value<S: Isa, T: Storage, const N: usize>(
 }
 
 #[inline(always)]
-pub fn smooth_gradient<S: Isa, T: Storage, const N: usize>(
+pub fn smooth_gradient<V: Variant, S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
     z: Values<S, T, N>,
     dy: Values<S, T, N>,
 ) -> Values<S, T, N> {
     let (activation, zero, one) = (at.job.activation, z.like(0.0), z.like(1.0));
+    if option!(matches!(activation, Activation::Silu), or V::KIND == SILU) {
+        let sigmoid = one / sigmoid_denominator(z);
+        return dy * (z * (one - sigmoid)).mul_add(sigmoid, sigmoid);
+    }
     let [alpha, beta] = [at.splat(at.job.settings[0]), at.splat(at.job.settings[1])];
     match activation {
-        Activation::Prelu => z.le(zero).select(dy * at.parameter(at.job.coefficients.slope), dy),
+        Activation::Prelu => {
+            z.le(zero).select(dy * at.parameter::<V>(&at.job.coefficients.slope), dy)
+        }
         Activation::HardSigmoid { .. } => {
             // Rounding the product first puts PyTorch's kinks at exactly 0 and 1.
             let line = z * alpha + beta;
@@ -105,10 +121,6 @@ pub fn smooth_gradient<S: Isa, T: Storage, const N: usize>(
         Activation::HardSwish => {
             let middle = dy * z.mul_add(z.like(1.0 / 3.0), z.like(0.5));
             z.le(z.like(-3.0)).select(zero, z.like(3.0).le(z).select(dy, middle))
-        }
-        Activation::Silu => {
-            let sigmoid = one / sigmoid_denominator(z);
-            dy * (z * (one - sigmoid)).mul_add(sigmoid, sigmoid)
         }
         _ => {
             let decay = Decay::of(activation, z).value();

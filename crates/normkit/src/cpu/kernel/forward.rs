@@ -1,7 +1,8 @@
 //! The two kernels of the forward pass.
 
 use super::place::{Place, Values};
-use super::{Kernel, RowSums, Walk, activation};
+use super::variant::{IDENTITY, Variant, option};
+use super::{Kernel, RowSums, activation};
 use crate::cpu::simd::{Isa, Storage};
 
 /// Sums `x - pivot`, its square and, if wanted, the count.
@@ -13,16 +14,17 @@ impl Kernel for Measure {
     const BACKWARD: bool = false;
 
     #[cfg_attr(not(unoptimized), inline(always))]
-    fn step<S: Isa, T: Storage, const N: usize, const SMOOTH: bool>(
+    fn step<V: Variant, S: Isa, T: Storage, const N: usize>(
         at: &Place<'_, S, T, N>,
         sums: &mut RowSums<S, T::Real>,
     ) {
-        let (job, live) = (at.job, at.live(true));
-        let centred = live.keep(at.load(&job.x) - at.statistic(job.coefficients.mean));
-        at.add_to_statistic(sums, 0, centred.fold());
-        at.add_to_statistic(sums, 1, centred.fold_products(centred));
-        if job.sums.third {
-            at.add_to_statistic(sums, 2, live.keep(centred.like(1.0)).fold());
+        let job = at.job;
+        let pivot = at.statistic::<V>(&job.coefficients.mean);
+        let centred = at.summed::<V>(at.load(&job.x) - pivot);
+        at.add_to_statistic::<V>(sums, 0, centred);
+        at.add_products_to_statistic::<V>(sums, 1, centred, centred);
+        if option!(job.sums.third) {
+            at.add_to_statistic::<V>(sums, 2, at.summed::<V>(centred.like(1.0)));
         }
     }
 }
@@ -35,43 +37,50 @@ impl Kernel for Apply {
     const BACKWARD: bool = false;
 
     #[cfg_attr(not(unoptimized), inline(always))]
-    fn step<S: Isa, T: Storage, const N: usize, const SMOOTH: bool>(
+    fn step<V: Variant, S: Isa, T: Storage, const N: usize>(
         at: &Place<'_, S, T, N>,
         _: &mut RowSums<S, T::Real>,
     ) {
         let job = at.job;
         at.prefetch(&job.x);
-        let z = activation_input(at, centred(at));
-        let y = if SMOOTH {
-            activation::smooth_value(at, z)
+        let z = activation_input::<V, S, T, N>(at, centred::<V, S, T, N>(at));
+        let y = if const { V::KIND == IDENTITY } {
+            z
+        } else if const { V::SMOOTH } {
+            activation::smooth_value::<V, S, T, N>(at, z)
         } else {
-            if job.signs.is_present() {
-                at.write_bits(&job.signs, activation::on_second_slope(at, z).to_bits());
+            if const { V::GENERAL || V::RESIDUAL } && job.signs.is_present() {
+                let signs = activation::on_second_slope::<V, S, T, N>(at, z);
+                at.write_bits(&job.signs, signs.to_bits());
             }
-            activation::linear_value(at, z)
+            activation::linear_value::<V, S, T, N>(at, z)
         };
-        at.store(&job.output, at.live(false).keep(y));
+        at.store(&job.output, at.masked::<V>(y));
     }
 }
 
 /// The `c` of [`Coefficients`](super::Coefficients). The backward pass shares this and
 /// [`activation_input`], so both passes see the same side of a kink.
 #[cfg_attr(not(unoptimized), inline(always))]
-pub fn centred<S: Isa, T: Storage, const N: usize>(at: &Place<'_, S, T, N>) -> Values<S, T, N> {
+pub fn centred<V: Variant, S: Isa, T: Storage, const N: usize>(
+    at: &Place<'_, S, T, N>,
+) -> Values<S, T, N> {
     let table = &at.job.coefficients;
-    let centred = at.load(&at.job.x) - at.statistic(table.mean);
-    match at.walk {
-        Walk::Rows => centred.mul_add(at.statistic(table.scale), at.statistic(table.shift)),
-        _ => centred,
+    let centred = at.load(&at.job.x) - at.statistic::<V>(&table.mean);
+    if const { V::WALK.crosses() } {
+        let correction = at.statistic::<V>(&table.correction);
+        centred.mul_add(at.statistic::<V>(&table.inverse_deviation), correction)
+    } else {
+        centred
     }
 }
 
 #[cfg_attr(not(unoptimized), inline(always))]
-pub fn activation_input<S: Isa, T: Storage, const N: usize>(
+pub fn activation_input<V: Variant, S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
     c: Values<S, T, N>,
 ) -> Values<S, T, N> {
-    let job = at.job;
-    let z = c.mul_add(at.parameter(job.coefficients.weight), at.parameter(job.coefficients.bias));
-    if job.residual.is_present() { z + at.load(&job.residual) } else { z }
+    let (job, table) = (at.job, &at.job.coefficients);
+    let z = c.mul_add(at.parameter::<V>(&table.weight), at.parameter::<V>(&table.bias));
+    if option!(job.residual.is_present(), or V::RESIDUAL) { z + at.load(&job.residual) } else { z }
 }

@@ -13,11 +13,92 @@ pub enum Walk {
     Rows,
 }
 
+impl Walk {
+    pub const ALL: [Self; 3] = [Self::Planes, Self::Columns, Self::Rows];
+
+    pub const fn statistics_by_column(self) -> bool {
+        matches!(self, Self::Columns)
+    }
+
+    pub const fn parameters_by_column(self) -> bool {
+        matches!(self, Self::Columns | Self::Rows)
+    }
+
+    /// Whether parameters run across the statistics, so that the two cannot be folded together.
+    pub const fn crosses(self) -> bool {
+        self.statistics_by_column() != self.parameters_by_column()
+    }
+}
+
+/// Where a buffer starts, or null if there is none. Debug builds also know where it ends, and
+/// check every access.
+#[derive(Debug)]
+pub struct Memory<T> {
+    start: *mut T,
+    #[cfg(debug_assertions)]
+    bytes: usize,
+}
+
+impl<T> Clone for Memory<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Memory<T> {}
+
+#[cfg_attr(not(debug_assertions), expect(unused_variables))]
+impl<T> Memory<T> {
+    pub const ABSENT: Self = Self::new(std::ptr::null_mut(), 0);
+
+    #[inline(always)]
+    pub const fn new(start: *mut T, len: usize) -> Self {
+        Self {
+            start,
+            #[cfg(debug_assertions)]
+            bytes: len * size_of::<T>(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn to_read(values: &[T]) -> Self {
+        Self::new(values.as_ptr().cast_mut(), values.len())
+    }
+
+    #[inline(always)]
+    pub fn to_write(values: &mut [T]) -> Self {
+        Self::new(values.as_mut_ptr(), values.len())
+    }
+
+    #[inline(always)]
+    pub fn is_present(&self) -> bool {
+        !self.start.is_null()
+    }
+
+    /// Its first value's address, for arithmetic and prefetches.
+    #[inline(always)]
+    pub fn start(&self) -> *const T {
+        self.start
+    }
+
+    /// The address of `count` values of type `U`, from the one at `index` on.
+    #[inline(always)]
+    pub fn at<U>(&self, index: usize, count: usize) -> *mut U {
+        #[cfg(debug_assertions)]
+        assert!((index + count) * size_of::<U>() <= self.bytes, "an access is out of bounds");
+        self.start.cast::<U>().wrapping_add(index)
+    }
+
+    #[inline(always)]
+    pub fn part(&self, index: usize, count: usize) -> Self {
+        Self::new(self.at(index, count), count)
+    }
+}
+
 /// Where one operand's part of a tile lies, counted in elements or, for bit maps, in bits.
 #[derive(Clone, Copy, Debug)]
 pub struct Grid {
-    /// Null if the call has no such operand.
-    pub base: *mut u8,
+    pub memory: Memory<u8>,
     pub origin: usize,
     pub layer_stride: usize,
     pub row_stride: usize,
@@ -25,11 +106,11 @@ pub struct Grid {
 
 impl Grid {
     pub const ABSENT: Self =
-        Self { base: std::ptr::null_mut(), origin: 0, layer_stride: 0, row_stride: 0 };
+        Self { memory: Memory::ABSENT, origin: 0, layer_stride: 0, row_stride: 0 };
 
     #[inline(always)]
     pub fn is_present(&self) -> bool {
-        !self.base.is_null()
+        self.memory.is_present()
     }
 
     #[inline(always)]
@@ -40,39 +121,39 @@ impl Grid {
 
 /// Tables with an entry for each row or column of the tile, as its [`Walk`] has it.
 ///
-/// The activation's input is `c * weight + bias`. In the rows walk `c` is `xh`. In the others it is
-/// just `x - mean`, since there the statistics can be folded into `weight` and `bias` beforehand.
+/// The activation's input is `c * weight + bias`. In a walk that [crosses](Walk::crosses), `c` is
+/// `xh`. In the others it is just `x - mean`, and the rest is folded into `weight` and `bias`.
 #[derive(Clone, Copy, Debug)]
 pub struct Coefficients<F> {
     /// When measuring, this is the pivot that the sums are taken about.
-    pub mean: *const F,
-    /// `xh = (x - mean) * scale + shift`, where `shift` makes up for the rounding of the mean.
-    pub scale: *const F,
-    pub shift: *const F,
-    /// The gradient that flows through the statistics is `scale * (c * tilt + lift)`.
-    pub tilt: *const F,
-    pub lift: *const F,
+    pub mean: Memory<F>,
+    /// `xh = (x - mean) * inverse_deviation + correction`, which makes up for the mean's rounding.
+    pub inverse_deviation: Memory<F>,
+    pub correction: Memory<F>,
+    /// The gradient through the statistics is `inverse_deviation * (c * via_variance + via_mean)`.
+    pub via_variance: Memory<F>,
+    pub via_mean: Memory<F>,
     /// The parameters; the others are statistics.
-    pub weight: *const F,
-    pub bias: *const F,
-    pub slope: *const F,
+    pub weight: Memory<F>,
+    pub bias: Memory<F>,
+    pub slope: Memory<F>,
 }
 
-/// How many sums a reducing kernel can keep.
+/// How many sums a kernel can keep.
 pub const SUMS: usize = 3;
 
-/// Where a reducing kernel adds its sums.
+/// Where a kernel adds its sums.
 #[derive(Clone, Copy, Debug)]
 pub struct Sums<F> {
     /// Whether the last sum is wanted: the count of live values, or the gradient of PReLU's slope.
     pub third: bool,
-    /// For each row, in the planes and rows walks.
-    pub rows: [*mut f64; SUMS],
-    /// For each column, in the columns walk and, unless null, in the rows walk.
-    pub columns: [*mut f64; SUMS],
+    /// Each sum for each row, and for each column. In a walk that crosses, the parameters' are
+    /// absent unless they are wanted.
+    pub rows: [Memory<f64>; SUMS],
+    pub columns: [Memory<f64>; SUMS],
     /// Zeros, one for each column and up to the end of a cache line. A few rows are summed here
     /// before they go into `columns`.
-    pub recent: [*mut F; SUMS],
+    pub recent: [Memory<F>; SUMS],
 }
 
 /// A tile of `layers` by `rows` by `width` elements. Only the planes walk has several layers.
@@ -98,10 +179,10 @@ pub struct Job<F> {
     pub activation: Activation,
     /// The activation's settings, converted once.
     pub settings: [F; 2],
-    /// Whether the statistics are constants to the gradient, as they never are in the rows walk.
+    /// Whether the statistics are constants to the gradient. They never are in a walk that crosses.
     pub frozen: bool,
-    /// Whether to bypass the cache. There must then be an output, and any `dresidual` must be
-    /// aligned like it.
+    /// Whether to bypass the cache. There must then be an output, and any other must be aligned
+    /// like it.
     pub stream: bool,
     /// Whether that also goes for the parts of lines at the ends of a row.
     pub stream_ends: bool,

@@ -1,8 +1,12 @@
 //! One pack's position in a tile, and all access to memory from there.
 
 use super::RowSums;
-use super::job::{Grid, Job, Walk};
-use crate::cpu::simd::{CACHE_LINE, Isa, Pack, PackMask, Storage, each, prefetch, stream_whole};
+use super::job::{Grid, Job, Memory};
+use super::variant::Variant;
+use crate::cpu::simd::{
+    CACHE_LINE, Isa, Pack, PackMask, Storage, each, load, load_first, prefetch, store, store_first,
+    stream_whole,
+};
 
 /// The pack that `T` is computed in.
 pub type Values<S, T, const N: usize> = Pack<S, <T as Storage>::Real, N>;
@@ -13,12 +17,10 @@ pub type Point = [usize; 3];
 /// `N` evenly spaced vectors of a tile. They share a row's coefficients, or else a column's.
 ///
 /// A value of this type proves that the place lies inside a sound [`Job`]. Its methods take the
-/// grids and tables of that job.
+/// grids and tables of that job, and the variant that the job is walked in.
 pub struct Place<'a, S, T: Storage, const N: usize> {
     pub isa: S,
     pub job: &'a Job<T::Real>,
-    /// The job's, but known at compile time once the walk is inlined.
-    pub walk: Walk,
     layer: usize,
     row: usize,
     column: usize,
@@ -39,25 +41,22 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     pub unsafe fn new(
         isa: S,
         job: &'a Job<T::Real>,
-        walk: Walk,
         [layer, row, column]: Point,
         spacing: Point,
         count: usize,
         stream: bool,
     ) -> Self {
-        Self { isa, job, walk, layer, row, column, spacing, count, stream }
+        debug_assert!(layer + (N - 1) * spacing[0] < job.layers);
+        debug_assert!(row + (N - 1) * spacing[1] < job.rows);
+        debug_assert!(column + (N - 1) * spacing[2] + count <= job.width);
+        Self { isa, job, layer, row, column, spacing, count, stream }
     }
 
+    /// The index of the first vector in a grid, and the distance to each next one.
     #[inline(always)]
-    fn index(&self, grid: &Grid, part: usize) -> usize {
-        grid.origin
-            + grid.distance([self.layer, self.row, self.column])
-            + part * grid.distance(self.spacing)
-    }
-
-    #[inline(always)]
-    fn address(&self, grid: &Grid, part: usize) -> *mut T {
-        grid.base.cast::<T>().wrapping_add(self.index(grid, part))
+    fn locate(&self, grid: &Grid) -> (usize, usize) {
+        let first = grid.origin + grid.distance([self.layer, self.row, self.column]);
+        (first, grid.distance(self.spacing))
     }
 
     #[inline(always)]
@@ -68,176 +67,217 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     /// Loads from a grid that is present.
     #[inline(always)]
     pub fn load(&self, grid: &Grid) -> Values<S, T, N> {
-        // SAFETY: the pack lies inside the grid.
-        Pack(each!(part => unsafe { T::load(self.isa, self.address(grid, part), self.count) }))
+        self.load_from::<T, u8>(&grid.memory, self.locate(grid))
+    }
+
+    #[cfg_attr(not(unoptimized), inline(always))]
+    fn load_from<U: Storage<Real = T::Real>, M>(
+        &self,
+        memory: &Memory<M>,
+        (first, step): (usize, usize),
+    ) -> Values<S, T, N> {
+        // SAFETY: the pack lies inside each of the job's grids and tables.
+        unsafe {
+            if const { N == 1 } {
+                return Pack(
+                    [load_first::<S, U>(self.isa, memory.at(first, self.count), self.count); N],
+                );
+            }
+            Pack(each!(part => load::<S, U>(self.isa, memory.at(first + part * step, Self::LANES))))
+        }
     }
 
     /// Asks for as much of `grid` as the pack covers, from [`Job::ahead`] further on.
     #[inline(always)]
     pub fn prefetch(&self, grid: &Grid) {
         if const { N > 1 } && self.job.ahead != 0 {
-            let start = self.address(grid, 0).wrapping_add(self.job.ahead).cast::<u8>();
-            for line in 0..(N * Self::LANES * size_of::<T>()).div_ceil(CACHE_LINE) {
+            let index = self.locate(grid).0 + self.job.ahead;
+            let start = grid.memory.start().wrapping_add(index * size_of::<T>());
+            let _ = each!(line => if line * CACHE_LINE < N * Self::LANES * size_of::<T>() {
                 prefetch(start.wrapping_add(line * CACHE_LINE));
-            }
+            });
         }
     }
 
-    /// Asks for each vector of each input from [`Job::near`] further on.
+    /// Asks for each vector of the pack from [`Job::near`] further on in `grid`.
     #[inline(always)]
-    pub fn prefetch_inputs(&self, backward: bool) {
-        let job = self.job;
-        if const { N == 1 || !S::PREFETCHES } || job.near == 0 {
-            return;
-        }
-        for (grid, read) in [(&job.x, true), (&job.dy, backward), (&job.residual, true)] {
-            if read && grid.is_present() {
-                let _ =
-                    each!(part => prefetch(self.address(grid, part).wrapping_add(job.near).cast()));
-            }
-        }
+    pub fn prefetch_near(&self, grid: &Grid) {
+        let (first, step) = self.locate(grid);
+        let start = grid.memory.start().cast::<T>().wrapping_add(first + self.job.near);
+        let _ = each!(part => prefetch(start.wrapping_add(part * step).cast()));
     }
 
     /// Stores to a grid that is present.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimized), inline(always))]
     pub fn store(&self, grid: &Grid, values: Values<S, T, N>) {
-        let (vectors, stream) = (values.0, self.stream);
+        let (vectors, (first, step), count) = (values.0, self.locate(grid), self.count);
         // SAFETY: the pack lies inside the grid, which this thread owns; the walk has aligned it.
         unsafe {
             if const { N == 1 } {
-                return T::store(self.address(grid, 0), vectors[0], self.count, stream);
+                let to = grid.memory.at(first, count);
+                return store_first::<S, T>(to, vectors[0], count, self.stream);
             }
-            let first = T::encode_pair(self.isa, [vectors[0], vectors[1 % N]]);
-            let second = if const { N > 2 } {
+            let low = T::encode_pair(self.isa, [vectors[0], vectors[1 % N]]);
+            let high = if const { N > 2 } {
                 T::encode_pair(self.isa, [vectors[2 % N], vectors[3 % N]])
             } else {
-                first
+                low
             };
-            let raw = [first[0], first[1], second[0], second[1]];
-            if stream {
-                let _ =
-                    each!(part => stream_whole::<S, _>(self.address(grid, part).cast(), raw[part]));
+            let raw = [low[0], low[1], high[0], high[1]];
+            let to = each!(part => grid.memory.at::<T>(first + part * step, count));
+            if self.stream {
+                let _ = each!(part => stream_whole::<S, _>(to[part].cast(), raw[part]));
             } else {
-                let _ = each!(part => self.address(grid, part).cast::<T::Raw<S>>().write_unaligned(raw[part]));
+                let _ = each!(part => to[part].cast::<T::Raw<S>>().write_unaligned(raw[part]));
             }
         }
     }
 
     /// Loads a table that belongs to the statistics.
     #[inline(always)]
-    pub fn statistic(&self, table: *const T::Real) -> Values<S, T, N> {
-        if self.walk == Walk::Columns { self.by_column(table) } else { self.by_row(table) }
+    pub fn statistic<V: Variant>(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
+        if const { V::WALK.statistics_by_column() } {
+            self.by_column(table)
+        } else {
+            self.by_row(table)
+        }
     }
 
     /// Loads a table that belongs to the parameters.
     #[inline(always)]
-    pub fn parameter(&self, table: *const T::Real) -> Values<S, T, N> {
-        if self.walk == Walk::Planes { self.by_row(table) } else { self.by_column(table) }
+    pub fn parameter<V: Variant>(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
+        if const { V::WALK.parameters_by_column() } {
+            self.by_column(table)
+        } else {
+            self.by_row(table)
+        }
     }
 
     #[inline(always)]
-    fn by_row(&self, table: *const T::Real) -> Values<S, T, N> {
+    fn by_row(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
         // SAFETY: the table has an entry for each row.
-        self.splat(unsafe { *table.add(self.row) })
+        self.splat(unsafe { *table.at(self.row, 1) })
     }
 
     #[inline(always)]
-    fn by_column(&self, table: *const T::Real) -> Values<S, T, N> {
-        // SAFETY: the table has an entry for each column.
-        Pack(each!(part => unsafe {
-            <T::Real>::load(self.isa, table.add(self.column + part * self.spacing[2]), self.count)
-        }))
+    fn by_column(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
+        self.load_from::<T::Real, _>(table, (self.column, self.spacing[2]))
     }
 
-    /// Adds the folded terms of a pack to the sum that its statistic belongs to.
+    /// Adds each term to one of its statistic's sums.
     #[inline(always)]
-    pub fn add_to_statistic(
+    pub fn add_to_statistic<V: Variant>(
+        &self,
+        sums: &mut RowSums<S, T::Real>,
+        which: usize,
+        terms: Values<S, T, N>,
+    ) {
+        self.add_folded::<V>(sums, which, terms.fold());
+    }
+
+    #[inline(always)]
+    pub fn add_products_to_statistic<V: Variant>(
+        &self,
+        sums: &mut RowSums<S, T::Real>,
+        which: usize,
+        first: Values<S, T, N>,
+        second: Values<S, T, N>,
+    ) {
+        self.add_folded::<V>(sums, which, first.fold_products(second));
+    }
+
+    /// Adds each term to one of its parameter's sums.
+    #[inline(always)]
+    pub fn add_to_parameter<V: Variant>(
+        &self,
+        sums: &mut RowSums<S, T::Real>,
+        which: usize,
+        terms: Values<S, T, N>,
+    ) {
+        if const { V::WALK.crosses() } {
+            let _ = each!(part => self.add_to_recent(which, part, Pack([terms.0[part]])));
+        } else {
+            self.add_folded::<V>(sums, which, terms.fold());
+        }
+    }
+
+    /// For terms that all belong to one row, or in the columns walk to one vector of columns.
+    #[inline(always)]
+    fn add_folded<V: Variant>(
         &self,
         sums: &mut RowSums<S, T::Real>,
         which: usize,
         terms: Values<S, T, 1>,
     ) {
-        if self.walk == Walk::Columns {
+        if const { V::WALK.statistics_by_column() } {
             self.add_to_recent(which, 0, terms);
         } else {
             sums[which] = sums[which] + terms;
         }
     }
 
-    /// Adds each term to its column's sum, in the rows walk.
-    #[inline(always)]
-    pub fn add_to_columns(&self, which: usize, terms: Values<S, T, N>) {
-        let _ = each!(part => self.add_to_recent(which, part, Pack([terms.0[part]])));
-    }
-
     #[inline(always)]
     fn add_to_recent(&self, which: usize, part: usize, terms: Values<S, T, 1>) {
         // Terms past the end of a row are 0, and the next row's load would stall on part of a vector.
+        let column = self.column + part * self.spacing[2];
+        let sums = self.job.sums.recent[which].at(column, Self::LANES);
         // SAFETY: sums start on whole vectors, the table ends on one, and this thread owns it.
-        unsafe {
-            let sums = self.job.sums.recent[which].add(self.column + part * self.spacing[2]);
-            let sum = Pack([<T::Real>::load(self.isa, sums, Self::LANES)]) + terms;
-            <T::Real>::store::<S>(sums, sum.0[0], Self::LANES, false);
+        unsafe { store::<S, T::Real>(sums, load::<S, T::Real>(self.isa, sums) + terms.0[0]) }
+    }
+
+    /// `values` with 0 in the lanes that do not count, whatever they held.
+    #[inline(always)]
+    pub fn masked<V: Variant>(&self, values: Values<S, T, N>) -> Values<S, T, N> {
+        // A walk that crosses has no mask.
+        if const { V::GENERAL && !V::WALK.crosses() } && self.job.live.is_present() {
+            PackMask::from_bits(self.isa, self.read_bits(&self.job.live)).keep(values)
+        } else {
+            values
         }
     }
 
-    /// The lanes that count, unless all do. Lanes past the end of a row matter only to sums.
+    /// Likewise, and with 0 past the end of the row, which matters only to sums.
     #[inline(always)]
-    pub fn live(&self, summing: bool) -> Live<S, T, N> {
-        let in_row = (1 << self.count) - 1;
-        let bits = if self.job.live.is_present() {
-            let bits = self.read_bits(&self.job.live);
-            each!(part => bits[part] & in_row)
-        } else if summing && self.count < Self::LANES {
-            [in_row; N]
+    pub fn summed<V: Variant>(&self, values: Values<S, T, N>) -> Values<S, T, N> {
+        let values = self.masked::<V>(values);
+        if const { N == 1 } && self.count < Self::LANES {
+            PackMask::from_bits(self.isa, [(1 << self.count) - 1; N]).keep(values)
         } else {
-            return Live(None);
-        };
-        Live(Some(PackMask::from_bits(self.isa, bits)))
+            values
+        }
     }
 
     /// Each vector's bits from a bit map that is present, lowest first; others may follow them.
     #[inline(always)]
     pub fn read_bits(&self, grid: &Grid) -> [u32; N] {
+        let (first, step) = self.locate(grid);
         each!(part => {
-            let bit = self.index(grid, part);
+            let bit = first + part * step;
             // SAFETY: the bit lies inside the map, which is padded for this read.
-            u32::from_le(unsafe { grid.base.add(bit / 8).cast::<u32>().read_unaligned() }) >> (bit % 8)
+            let word = unsafe { grid.memory.at::<u8>(bit / 8, 4).cast::<u32>().read_unaligned() };
+            u32::from_le(word) >> (bit % 8)
         })
     }
 
     /// Writes each vector's bits to a bit map that is present. A row is written from left to right.
     #[inline(always)]
     pub fn write_bits(&self, grid: &Grid, bits: [u32; N]) {
+        let (first, step) = self.locate(grid);
         let _ = each!(part => {
-            let (bit, bits) = (self.index(grid, part), bits[part]);
+            let (bit, bits) = (first + part * step, bits[part]);
+            let shift = bit % 8;
+            let to = grid.memory.at::<u8>(bit / 8, (shift + self.count).div_ceil(8));
             // SAFETY: these bytes belong to the row, which this thread owns.
             unsafe {
-                let (first, shift) = (grid.base.add(bit / 8), bit % 8);
-                let word = if shift == 0 { bits } else { bits << shift | u32::from(*first) & ((1 << shift) - 1) };
-                *first = word as u8;
+                let word = if shift == 0 { bits } else { bits << shift | u32::from(*to) & ((1 << shift) - 1) };
+                *to = word as u8;
                 if shift + self.count > 8 {
-                    *first.add(1) = (word >> 8) as u8;
+                    *to.add(1) = (word >> 8) as u8;
                 }
-                if Self::LANES > 8 && shift + self.count > 16 {
-                    *first.add(2) = (word >> 16) as u8;
+                if const { Self::LANES > 8 } && shift + self.count > 16 {
+                    *to.add(2) = (word >> 16) as u8;
                 }
             }
         });
-    }
-}
-
-/// Which lanes of a pack count.
-#[derive(Clone, Copy)]
-pub struct Live<S: Isa, T: Storage, const N: usize>(Option<PackMask<S, T::Real, N>>);
-
-impl<S: Isa, T: Storage, const N: usize> Live<S, T, N> {
-    /// `values` with 0 in the other lanes, whatever they held.
-    #[inline(always)]
-    pub fn keep(&self, values: Values<S, T, N>) -> Values<S, T, N> {
-        match self.0 {
-            Some(mask) => mask.keep(values),
-            None => values,
-        }
     }
 }

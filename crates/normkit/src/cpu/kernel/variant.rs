@@ -1,13 +1,12 @@
 //! The loops that are compiled for each kernel.
 //!
 //! Two general loops test every option at run time, which costs about a third of their speed in
-//! cache. The commonest jobs get loops in which the options are constants.
-
-use std::hint::assert_unchecked;
+//! cache. The commonest jobs get loops in which the options are constants. Kernels test those with
+//! `if const`, which drops the other branch before the optimiser spends time on it.
 
 use super::Kernel;
 use super::activation::is_smooth;
-use super::job::{Grid, Job};
+use super::job::{Grid, Job, Walk};
 use crate::problem::Activation;
 
 /// Any job with a linear activation.
@@ -23,6 +22,36 @@ pub const RESIDUAL_RELU: u8 = 4;
 pub const OTHER_RELU: u8 = 5;
 pub const SILU: u8 = 6;
 
+/// What one compiled loop knows about its jobs.
+pub trait Variant {
+    const WALK: Walk;
+    /// One of the constants above.
+    const KIND: u8;
+    const GENERAL: bool = matches!(Self::KIND, LINEAR | SMOOTH);
+    const SMOOTH: bool = matches!(Self::KIND, SMOOTH | SILU);
+    const RELU: bool = matches!(Self::KIND, RELU | RESIDUAL_RELU);
+    const RESIDUAL: bool = Self::KIND == RESIDUAL_RELU;
+}
+
+pub struct Loop<const WALK: u8, const KIND: u8>;
+
+impl<const WALK: u8, const KIND: u8> Variant for Loop<WALK, KIND> {
+    const WALK: Walk = Walk::ALL[WALK as usize];
+    const KIND: u8 = KIND;
+}
+
+/// Whether the job has an option: `$test` in a general loop, and in the others `$fixed` or false.
+/// It needs a [`Variant`] named `V`.
+macro_rules! option {
+    ($test:expr) => {
+        (const { V::GENERAL } && $test)
+    };
+    ($test:expr, or $fixed:expr) => {
+        (const { !V::GENERAL && $fixed } || option!($test))
+    };
+}
+pub(super) use option;
+
 pub fn general<F>(job: &Job<F>) -> u8 {
     if is_smooth(job.activation) { SMOOTH } else { LINEAR }
 }
@@ -37,52 +66,17 @@ pub fn fastest<K: Kernel, F>(job: &Job<F>) -> u8 {
         return IDENTITY;
     }
     let residual = [&job.residual, &job.signs, &job.dresidual].into_iter().any(Grid::is_present);
+    let whole_residual = if K::BACKWARD {
+        job.signs.is_present() && (K::REDUCES || job.dresidual.is_present())
+    } else {
+        job.residual.is_present()
+    };
     match (job.activation, residual) {
-        (Activation::Relu, true) if has_whole_residual::<K, F>(job) => RESIDUAL_RELU,
+        (Activation::Relu, true) if whole_residual => RESIDUAL_RELU,
         (Activation::Identity, false) => IDENTITY,
         (Activation::Relu, false) => RELU,
         (Activation::LeakyRelu(_) | Activation::ClampedRelu(_), false) => OTHER_RELU,
         (Activation::Silu, false) => SILU,
         _ => general(job),
     }
-}
-
-#[inline(always)]
-fn has_whole_residual<K: Kernel, F>(job: &Job<F>) -> bool {
-    if K::BACKWARD {
-        job.signs.is_present() & (K::REDUCES | job.dresidual.is_present())
-    } else {
-        job.residual.is_present()
-    }
-}
-
-/// The same job, with what `VARIANT` knows about it written in for the optimiser to see.
-///
-/// # Safety
-///
-/// `VARIANT` is a general one, or the job's [`fastest`].
-#[inline(always)]
-pub unsafe fn specialized<K: Kernel, F: Copy, const VARIANT: u8>(mut job: Job<F>) -> Job<F> {
-    if VARIANT == LINEAR || VARIANT == SMOOTH {
-        return job;
-    }
-    (job.live, job.sums.third, job.frozen) = (Grid::ABSENT, false, false);
-    job.activation = match (VARIANT, job.activation) {
-        (IDENTITY, _) => Activation::Identity,
-        (RELU | RESIDUAL_RELU, _) => Activation::Relu,
-        (SILU, _) => Activation::Silu,
-        (_, Activation::LeakyRelu(slope)) => Activation::LeakyRelu(slope),
-        // The kernels take the maximum from the settings.
-        _ => Activation::RELU6,
-    };
-    if VARIANT != RESIDUAL_RELU {
-        (job.residual, job.signs, job.dresidual) = (Grid::ABSENT, Grid::ABSENT, Grid::ABSENT);
-    }
-    // SAFETY: `fastest` has tested each of these.
-    unsafe {
-        assert_unchecked(job.x.is_present());
-        assert_unchecked(K::REDUCES || job.output.is_present());
-        assert_unchecked(VARIANT != RESIDUAL_RELU || has_whole_residual::<K, F>(&job));
-    }
-    job
 }

@@ -5,11 +5,13 @@
 //! ahead in each stream, and four streams came in 1.7 times as fast as one (Zen 3).
 
 use std::marker::PhantomData;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::slice;
 
 use super::job::{Job, SUMS, Walk};
 use super::place::{Place, Point, Values};
+use super::turns::Turns;
+use super::variant::{self, Variant, option};
 use super::{Kernel, RowSums};
 use crate::cpu::simd::{CACHE_LINE, Isa, Pack, Real, Storage};
 use crate::problem::Element;
@@ -17,46 +19,63 @@ use crate::problem::Element;
 /// The additions that a sum takes in its own type before it moves to `f64`.
 const CHAIN: usize = 32;
 
-pub const STREAMS: usize = 4;
-
-/// How much of one stream is written before the next. Much less breaks up the streaming stores.
-pub const TURN_BYTES: usize = 1024;
-
 /// A row shorter than this is not worth dividing into streams.
 const LONG_ROW_BYTES: usize = 8192;
 
-/// Moves kernel `K` over a job in packs of `N` vectors.
-pub struct Walker<'a, K, S, T: Storage, const N: usize, const SMOOTH: bool> {
-    isa: S,
-    job: &'a Job<T::Real>,
-    walk: Walk,
-    /// Whether the stores of the part in hand bypass the cache.
-    stream: bool,
-    kernel: PhantomData<K>,
-}
+/// A job that its kernel may run.
+#[derive(Clone, Copy)]
+pub struct SoundJob<'a, F>(&'a Job<F>);
 
-impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
-    Walker<'a, K, S, T, N, SMOOTH>
-{
-    const LANES: usize = Values::<S, T, N>::LANES;
-
+impl<'a, F: Real> SoundJob<'a, F> {
     /// # Safety
     ///
-    /// The job is sound for `K`, and `WALK` is its walk.
+    /// It goes to one kernel, with its tensors' type. Every buffer in `job` that the kernel uses
+    /// covers the tile as [`Job`] describes, and no other thread touches what the kernel writes.
+    pub unsafe fn new(job: &'a Job<F>) -> Self {
+        Self(job)
+    }
+
+    /// Moves kernel `K` over the tile in packs of `N` vectors.
     #[inline(always)]
-    pub unsafe fn run<const WALK: u8>(isa: S, job: &'a Job<T::Real>) {
-        let walk = const { [Walk::Planes, Walk::Columns, Walk::Rows][WALK as usize] };
-        let walker = Self { isa, job, walk, stream: false, kernel: PhantomData };
+    pub(super) fn walk<K: Kernel, V: Variant, S: Isa, T: Storage<Real = F>, const N: usize>(
+        self,
+        isa: S,
+    ) {
+        debug_assert!(V::WALK == self.walk && (N > 1 || !self.stream));
+        debug_assert!(V::GENERAL || V::KIND == variant::fastest::<K, F>(self.0));
+        // The optimiser can see that no store changes a copy.
+        let job = &{ *self.0 };
+        let walker = Walker::<K, V, S, T, N> { isa, job, stream: false, kernel: PhantomData };
         if const { N == 1 } {
             walker.short_rows();
         } else if const { !K::REDUCES } {
             walker.write_rows();
-        } else if const { WALK == Walk::Columns as u8 } {
+        } else if const { matches!(V::WALK, Walk::Columns) } {
             walker.sum_columns();
         } else {
             walker.sum_rows();
         }
     }
+}
+
+impl<F> Deref for SoundJob<'_, F> {
+    type Target = Job<F>;
+
+    fn deref(&self) -> &Job<F> {
+        self.0
+    }
+}
+
+struct Walker<'a, K, V, S, T: Storage, const N: usize> {
+    isa: S,
+    job: &'a Job<T::Real>,
+    /// Whether the stores of the part in hand bypass the cache.
+    stream: bool,
+    kernel: PhantomData<(K, V)>,
+}
+
+impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V, S, T, N> {
+    const LANES: usize = Values::<S, T, N>::LANES;
 
     #[inline(always)]
     fn zeros(&self) -> RowSums<S, T::Real> {
@@ -69,11 +88,21 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
     #[inline(always)]
     unsafe fn pack(&self, point: Point, spacing: Point, sums: &mut RowSums<S, T::Real>) {
         // SAFETY: the caller's promise.
-        let at = unsafe {
-            Place::new(self.isa, self.job, self.walk, point, spacing, Self::LANES, self.stream)
-        };
-        at.prefetch_inputs(K::BACKWARD);
-        K::step::<S, T, N, SMOOTH>(&at, sums);
+        let at =
+            unsafe { Place::new(self.isa, self.job, point, spacing, Self::LANES, self.stream) };
+        let job = self.job;
+        if const { N > 1 && S::PREFETCHES } && job.near != 0 {
+            if option!(job.x.is_present(), or true) {
+                at.prefetch_near(&job.x);
+            }
+            if const { K::BACKWARD } {
+                at.prefetch_near(&job.dy);
+            }
+            if option!(job.residual.is_present(), or V::RESIDUAL && !K::BACKWARD) {
+                at.prefetch_near(&job.residual);
+            }
+        }
+        K::step::<V, S, T, N>(&at, sums);
     }
 
     /// Does some columns of a row, a vector at a time.
@@ -92,17 +121,15 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
             let (point, count) =
                 ([layer, row, columns.start], Self::LANES.min(columns.end - columns.start));
             // SAFETY: the caller's promise.
-            let at = unsafe {
-                Place::new(self.isa, self.job, self.walk, point, [0; 3], count, self.stream)
-            };
-            K::step::<S, T, 1, SMOOTH>(&at, sums);
+            let at = unsafe { Place::new(self.isa, self.job, point, [0; 3], count, self.stream) };
+            K::step::<V, S, T, 1>(&at, sums);
             columns.start += count;
         }
     }
 
     #[inline(always)]
     fn layers(&self) -> usize {
-        if self.walk == Walk::Planes { self.job.layers } else { 1 }
+        if const { matches!(V::WALK, Walk::Planes) } { self.job.layers } else { 1 }
     }
 
     /// For rows of a few vectors, where the other loops would spend most of their time starting.
@@ -125,7 +152,7 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
                         self.edge([layer, row], whole..whole + rest, &mut sums);
                     }
                 }
-                if K::REDUCES {
+                if const { K::REDUCES } {
                     self.add_to_row(row, sums);
                     self.finish_row(row);
                 }
@@ -135,13 +162,13 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
 
     #[inline(always)]
     fn add_to_row(&self, row: usize, sums: RowSums<S, T::Real>) {
-        let totals = self.job.sums.rows;
+        let totals = &self.job.sums.rows;
         // SAFETY: a job that sums rows has an entry for each, which this thread owns.
         unsafe {
-            *totals[0].add(row) += sums[0].total().to_f64();
-            *totals[1].add(row) += sums[1].total().to_f64();
-            if self.job.sums.third {
-                *totals[2].add(row) += sums[2].total().to_f64();
+            *totals[0].at::<f64>(row, 1) += sums[0].total().to_f64();
+            *totals[1].at::<f64>(row, 1) += sums[1].total().to_f64();
+            if option!(self.job.sums.third) {
+                *totals[2].at::<f64>(row, 1) += sums[2].total().to_f64();
             }
         }
     }
@@ -149,41 +176,22 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
     #[inline(always)]
     fn finish_row(&self, row: usize) {
         let job = self.job;
-        let sums_columns = K::BACKWARD && self.walk == Walk::Rows && !job.sums.columns[0].is_null();
-        if sums_columns && ((row + 1).is_multiple_of(CHAIN) || row + 1 == job.rows) {
+        if const { K::BACKWARD && V::WALK.crosses() }
+            && job.sums.columns[0].is_present()
+            && ((row + 1).is_multiple_of(CHAIN) || row + 1 == job.rows)
+        {
             // SAFETY: the job has column sums.
-            unsafe { flush_columns(job) };
+            unsafe { flush_columns(self.isa, job) };
         }
     }
 
-    /// Goes along rows, since memory takes long runs of stores far faster than short ones.
     #[inline(always)]
     fn write_rows(&self) {
-        let (layers, Job { rows, width, interleave, .. }) = (self.layers(), *self.job);
-        let turn = if interleave { TURN_BYTES / size_of::<T>() } else { width };
-        // One stream's part of the tile, and the way to the next stream.
-        let (part, next) = match (layers.div_ceil(STREAMS), rows.div_ceil(STREAMS)) {
-            // Without streams, the innermost loop goes down the rows.
-            _ if !interleave => ([layers, 1, width], [0, 1, 0]),
-            (share, _) if layers >= STREAMS => ([share, rows, width], [share, 0, 0]),
-            (_, share) if rows >= STREAMS => ([layers, share, width], [0, share, 0]),
-            _ => {
-                let share = width.div_ceil(STREAMS).next_multiple_of(turn);
-                ([layers, rows, share], [0, 0, share])
-            }
-        };
-        for layer in 0..part[0] {
-            for row in 0..part[1] {
-                let mut column = 0;
-                while column < part[2] {
-                    let mut point = [layer, row, column];
-                    while point[0] < layers && point[1] < rows && point[2] < width {
-                        self.write_turn(point, turn);
-                        point = [point[0] + next[0], point[1] + next[1], point[2] + next[2]];
-                    }
-                    column += turn;
-                }
-            }
+        let Job { rows, width, interleave, .. } = *self.job;
+        let turns = Turns::new([self.layers(), rows, width], size_of::<T>(), interleave);
+        let len = turns.len;
+        for point in turns {
+            self.write_turn(point, len);
         }
     }
 
@@ -191,7 +199,7 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
     #[inline(always)]
     fn write_turn(&self, [layer, row, column]: Point, len: usize) {
         let (job, mut unused) = (self.job, self.zeros());
-        let start = job.output.base.addr()
+        let start = job.output.memory.start().addr()
             + (job.output.origin + job.output.distance([layer, row, 0])) * size_of::<T>();
         let gap = if job.stream { start.wrapping_neg() % CACHE_LINE / size_of::<T>() } else { 0 };
         let last = job.width.min(column + len + gap);
@@ -245,7 +253,9 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
         let packs = job.width / if layer_step > 0 { lanes } else { N * lanes };
         let (spacing, advance, packed, layers) = if layer_step > 0 {
             ([layer_step, 0, 0], lanes, packs * lanes, N)
-        } else if self.walk == Walk::Planes && job.width * size_of::<T>() >= LONG_ROW_BYTES {
+        } else if const { matches!(V::WALK, Walk::Planes) }
+            && job.width * size_of::<T>() >= LONG_ROW_BYTES
+        {
             ([0, 0, packs * lanes], lanes, packs * lanes * N, 1)
         } else {
             ([0, 0, lanes], N * lanes, packs * lanes * N, 1)
@@ -290,28 +300,43 @@ impl<'a, K: Kernel, S: Isa, T: Storage, const N: usize, const SMOOTH: bool>
                     self.edge([0, row + part * share], packed..job.width, &mut unused);
                 }
                 if (row + 1) & (chain - 1) == 0 && row + 1 < share {
-                    flush_columns(job);
+                    flush_columns(self.isa, job);
                 }
             }
         }
         // SAFETY: the job has column sums.
-        unsafe { flush_columns(job) };
+        unsafe { flush_columns(self.isa, job) };
     }
 }
 
 /// Moves the recent column sums into the `f64` ones.
+///
+/// # Safety
+///
+/// The job is sound, and has column sums.
 #[inline(always)]
-unsafe fn flush_columns<F: Real>(job: &Job<F>) {
+unsafe fn flush_columns<S: Isa, F: Real>(isa: S, job: &Job<F>) {
     for which in 0..SUMS - usize::from(!job.sums.third) {
         // SAFETY: both tables have an entry for each column, and this thread owns them.
         let (recent, totals) = unsafe {
             (
-                slice::from_raw_parts_mut(job.sums.recent[which], job.width),
-                slice::from_raw_parts_mut(job.sums.columns[which], job.width),
+                slice::from_raw_parts_mut(job.sums.recent[which].at(0, job.width), job.width),
+                slice::from_raw_parts_mut(job.sums.columns[which].at(0, job.width), job.width),
             )
         };
-        for (total, recent) in totals.iter_mut().zip(recent) {
-            *total += std::mem::take(recent).to_f64();
-        }
+        move_sums::<S, F>(isa, recent, totals);
     }
+}
+
+/// Compiled once, instead of in every loop.
+#[inline(never)]
+fn move_sums<S: Isa, F: Real>(isa: S, recent: &mut [F], totals: &mut [f64]) {
+    isa.vectorize(
+        #[inline(always)]
+        || {
+            for (total, recent) in totals.iter_mut().zip(recent) {
+                *total += std::mem::take(recent).to_f64();
+            }
+        },
+    );
 }

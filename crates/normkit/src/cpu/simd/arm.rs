@@ -7,6 +7,9 @@ use fearless_simd::SimdInto;
 use fearless_simd::aarch64::Neon;
 
 use super::Isa;
+use super::memory::PartialVectors;
+
+impl PartialVectors for Neon {}
 
 // Every such processor converts f16, but the intrinsics for it demand the optional f16 arithmetic.
 impl Isa for Neon {

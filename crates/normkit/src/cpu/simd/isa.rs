@@ -1,13 +1,12 @@
-//! What each instruction set adds to `fearless_simd`: half types and partial vectors.
-
-use std::mem::MaybeUninit;
+//! What each instruction set adds to `fearless_simd`, and the choice among them.
 
 use fearless_simd::prelude::*;
 
 use super::SimdLevel;
+use super::memory::PartialVectors;
 
 /// A value of this type proves that the processor has the instruction set.
-pub trait Isa: Simd {
+pub trait Isa: Simd + PartialVectors {
     /// As many 16-bit values as a vector has `f32` lanes.
     type Halves: Copy;
 
@@ -84,32 +83,6 @@ pub trait Isa: Simd {
         let half = magnitude.is_nan().select(Self::u32s::splat(self, 0x7e00), half);
         self.narrow(half | ((values.to_bits() >> 16) & 0x8000))
     }
-
-    /// Reads the first `bytes` of an `R`, which is a vector or [`Self::Halves`]; the rest is zeros.
-    ///
-    /// # Safety
-    ///
-    /// `bytes` is even, above 0 and below the size of `R`, and that many can be read at `from`.
-    #[inline(always)]
-    unsafe fn read_first<R: Copy>(self, from: *const u8, bytes: usize) -> R {
-        let mut raw = MaybeUninit::<R>::zeroed();
-        // SAFETY: both ends have room for `bytes`, and any bits are a valid `R`.
-        unsafe {
-            super::memory::copy_short(from, raw.as_mut_ptr().cast(), bytes, false);
-            raw.assume_init()
-        }
-    }
-
-    /// Writes the first `bytes` of `raw`.
-    ///
-    /// # Safety
-    ///
-    /// As [`read_first`](Self::read_first), for writing, on a processor with this instruction set.
-    #[inline(always)]
-    unsafe fn write_part<R: Copy>(to: *mut u8, raw: R, bytes: usize) {
-        // SAFETY: both ends have room for `bytes`.
-        unsafe { super::memory::copy_short((&raw const raw).cast(), to, bytes, false) }
-    }
 }
 
 /// Work that is compiled once for each instruction set.
@@ -163,6 +136,9 @@ impl SimdLevel {
         dispatch(self, Scalar(work))
     }
 }
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+impl PartialVectors for fearless_simd::Fallback {}
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 impl Isa for fearless_simd::Fallback {

@@ -1,4 +1,4 @@
-//! Stores of any length, streaming stores and prefetches.
+//! Loads and stores of any length, streaming stores and prefetches.
 //!
 //! A streaming store skips the cache, and with it the read of the line that it overwrites. Arm
 //! cores notice whole-line writes by themselves, so there it is a plain store.
@@ -6,30 +6,123 @@
 #[cfg(target_arch = "x86_64")]
 use std::arch::{asm, x86_64::*};
 
-use super::Isa;
+use std::mem::MaybeUninit;
+
+use fearless_simd::prelude::*;
+
+use super::{Isa, Storage, Vector};
 
 pub const CACHE_LINE: usize = 64;
 
-/// Writes the first `bytes` of `raw`.
+/// Access to the start of a vector, which some instruction sets have masks for.
+pub trait PartialVectors: Copy {
+    /// Reads the first `bytes` of an `R`, which is a vector or [`Isa::Halves`]; the rest is zeros.
+    ///
+    /// # Safety
+    ///
+    /// `bytes` is even, above 0 and below the size of `R`, and that many can be read at `from`.
+    #[inline(always)]
+    unsafe fn read_first<R: Copy>(self, from: *const u8, bytes: usize) -> R {
+        let mut raw = MaybeUninit::<R>::zeroed();
+        // SAFETY: both ends have room for `bytes`, and any bits are a valid `R`.
+        unsafe {
+            copy_short(from, raw.as_mut_ptr().cast(), bytes, false);
+            raw.assume_init()
+        }
+    }
+
+    /// Writes the first `bytes` of `raw`.
+    ///
+    /// # Safety
+    ///
+    /// As [`read_first`](Self::read_first), for writing, on a processor with this instruction set.
+    #[inline(always)]
+    unsafe fn write_part<R: Copy>(to: *mut u8, raw: R, bytes: usize) {
+        // SAFETY: both ends have room for `bytes`.
+        unsafe { copy_short((&raw const raw).cast(), to, bytes, false) }
+    }
+}
+
+/// Loads a whole vector.
 ///
 /// # Safety
 ///
-/// `bytes` is even and at most the size of `R`, and that many can be written at `to`. With `stream`,
-/// a whole `R` must be aligned to its size, and [`finish_streaming`] must follow.
-#[inline(always)]
-pub unsafe fn write_first<S: Isa, R: Copy>(to: *mut u8, raw: R, bytes: usize, stream: bool) {
-    let from = (&raw const raw).cast::<u8>();
+/// It can be read at `from`.
+#[cfg_attr(not(unoptimized), inline(always))]
+pub unsafe fn load<S: Isa, T: Storage>(isa: S, from: *const T) -> Vector<S, T::Real> {
+    // SAFETY: the caller's promise; any bits are a valid `Raw`.
+    T::decode(isa, unsafe { from.cast::<T::Raw<S>>().read_unaligned() })
+}
+
+/// Loads `count` elements, from 1 to a whole vector; the other lanes are 0.
+///
+/// # Safety
+///
+/// That many can be read at `from`.
+#[cfg_attr(not(unoptimized), inline(always))]
+pub unsafe fn load_first<S: Isa, T: Storage>(
+    isa: S,
+    from: *const T,
+    count: usize,
+) -> Vector<S, T::Real> {
+    // SAFETY: the caller's promise; any bits are a valid `Raw`.
+    let raw = unsafe {
+        if count == Vector::<S, T::Real>::LEN {
+            from.cast::<T::Raw<S>>().read_unaligned()
+        } else {
+            isa.read_first(from.cast(), count * size_of::<T>())
+        }
+    };
+    T::decode(isa, raw)
+}
+
+/// Stores a whole vector.
+///
+/// # Safety
+///
+/// It can be written at `to`.
+#[cfg_attr(not(unoptimized), inline(always))]
+pub unsafe fn store<S: Isa, T: Storage>(to: *mut T, values: Vector<S, T::Real>) {
+    // SAFETY: the caller's promise.
+    unsafe { to.cast::<T::Raw<S>>().write_unaligned(T::encode(values.token(), values)) }
+}
+
+/// Stores the first `count` lanes.
+///
+/// # Safety
+///
+/// That many elements can be written at `to`. With `stream`, a whole vector must be aligned to its
+/// size, and [`finish_streaming`] must follow.
+#[cfg_attr(not(unoptimized), inline(always))]
+pub unsafe fn store_first<S: Isa, T: Storage>(
+    to: *mut T,
+    values: Vector<S, T::Real>,
+    count: usize,
+    stream: bool,
+) {
+    let (raw, to) = (T::encode(values.token(), values), to.cast::<u8>());
+    let (bytes, whole) = (count * size_of::<T>(), size_of::<T::Raw<S>>());
     // SAFETY: the caller's promise.
     unsafe {
-        if bytes != size_of::<R>() && !stream {
-            S::write_part(to, raw, bytes % size_of::<R>());
-        } else if bytes != size_of::<R>() {
-            copy_short(from, to, bytes % size_of::<R>(), true);
+        if bytes != whole && !stream {
+            S::write_part(to, raw, bytes % whole);
+        } else if bytes != whole {
+            copy_short((&raw const raw).cast(), to, bytes % whole, true);
         } else if stream {
-            stream_whole::<S, R>(to, raw);
+            stream_whole::<S, _>(to, raw);
         } else {
-            to.cast::<R>().write_unaligned(raw);
+            to.cast::<T::Raw<S>>().write_unaligned(raw);
         }
+    }
+}
+
+/// Streams lines to as many aligned ones. [`finish_streaming`] must follow.
+#[inline(always)]
+pub fn stream_lines<S: Isa>(_: S, from: &[[u8; CACHE_LINE]], to: &mut [[u8; CACHE_LINE]]) {
+    assert!(to.is_empty() || to.as_ptr().addr().is_multiple_of(CACHE_LINE));
+    for (line, target) in from.iter().zip(to) {
+        // SAFETY: the target is an aligned line.
+        unsafe { stream_whole::<S, _>(target.as_mut_ptr(), *line) };
     }
 }
 
@@ -37,24 +130,27 @@ pub unsafe fn write_first<S: Isa, R: Copy>(to: *mut u8, raw: R, bytes: usize, st
 ///
 /// # Safety
 ///
-/// As [`write_first`].
+/// As [`store_first`].
 #[inline(always)]
 pub unsafe fn stream_whole<S: Isa, R: Copy>(to: *mut u8, raw: R) {
     // SAFETY: the caller's promise; SSE2 is always there, and `VEX` implies AVX.
     #[cfg(target_arch = "x86_64")]
     unsafe {
         let from = (&raw const raw).cast::<u8>();
-        for at in (0..size_of::<R>()).step_by(if S::VEX { 32 } else { 16 }) {
-            let (from, to) = (from.add(at), to.add(at));
-            match (size_of::<R>(), S::VEX) {
-                (8, _) => copy_piece::<8>(from, to, true),
-                (_, false) => _mm_stream_si128(to.cast(), _mm_loadu_si128(from.cast())),
-                // That intrinsic always has the old encoding.
-                (16, true) => {
-                    let value = _mm_loadu_si128(from.cast());
-                    asm!("vmovntdq [{}], {}", in(reg) to, in(xmm_reg) value, options(nostack, preserves_flags));
-                }
-                (_, true) => _mm256_stream_si256(to.cast(), _mm256_loadu_si256(from.cast())),
+        if const { size_of::<R>() == 8 } {
+            copy_piece::<8>(from, to, true);
+        } else if const { !S::VEX } {
+            for at in (0..size_of::<R>()).step_by(16) {
+                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+            }
+        } else if const { size_of::<R>() == 16 } {
+            // That intrinsic always has the old encoding.
+            let value = _mm_loadu_si128(from.cast());
+            asm!("vmovntdq [{}], {}", in(reg) to, in(xmm_reg) value, options(nostack, preserves_flags));
+        } else {
+            _mm256_stream_si256(to.cast(), _mm256_loadu_si256(from.cast()));
+            if const { size_of::<R>() == 64 } {
+                _mm256_stream_si256(to.add(32).cast(), _mm256_loadu_si256(from.add(32).cast()));
             }
         }
     }
@@ -69,9 +165,9 @@ pub unsafe fn stream_whole<S: Isa, R: Copy>(to: *mut u8, raw: R) {
 ///
 /// # Safety
 ///
-/// As [`write_first`], and `bytes` can be read at `from`.
+/// That many can be read at `from` and written at `to`.
 #[inline(always)]
-pub(super) unsafe fn copy_short(from: *const u8, to: *mut u8, bytes: usize, stream: bool) {
+unsafe fn copy_short(from: *const u8, to: *mut u8, bytes: usize, stream: bool) {
     macro_rules! copy {
         ($wanted:expr, $at:expr, $size:literal) => {
             if $wanted {
@@ -95,11 +191,14 @@ unsafe fn copy_piece<const SIZE: usize>(from: *const u8, to: *mut u8, stream: bo
     unsafe {
         match (SIZE, stream) {
             #[cfg(target_arch = "x86_64")]
-            (8 | 16, true) => {
-                for word in 0..SIZE / 8 {
-                    let value = from.cast::<i64>().add(word).read_unaligned();
-                    asm!("movnti [{}], {}", in(reg) to.add(8 * word), in(reg) value, options(nostack, preserves_flags));
-                }
+            (8, true) => {
+                let value = from.cast::<i64>().read_unaligned();
+                asm!("movnti [{}], {}", in(reg) to, in(reg) value, options(nostack, preserves_flags));
+            }
+            #[cfg(target_arch = "x86_64")]
+            (16, true) => {
+                let [low, high] = from.cast::<[i64; 2]>().read_unaligned();
+                asm!("movnti [{0}], {1}", "movnti [{0} + 8], {2}", in(reg) to, in(reg) low, in(reg) high, options(nostack, preserves_flags));
             }
             #[cfg(target_arch = "x86_64")]
             (4, true) => {

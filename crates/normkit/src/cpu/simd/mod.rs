@@ -4,21 +4,27 @@
 //! function that it lands in. Unoptimised builds make some calls instead, as `build.rs` explains.
 
 #[cfg(target_arch = "aarch64")]
+#[expect(unsafe_code, reason = "intrinsics")]
 mod arm;
 mod isa;
 mod level;
+#[expect(unsafe_code, reason = "loads and stores")]
 mod memory;
 mod pack;
 mod real;
 mod storage;
 #[cfg(target_arch = "x86_64")]
+#[expect(unsafe_code, reason = "intrinsics")]
 mod x86;
 
 pub use level::SimdLevel;
 
 pub(crate) use isa::vectorized;
 pub(super) use isa::{Isa, OnIsa, dispatch};
-pub(super) use memory::{CACHE_LINE, finish_streaming, prefetch, stream_whole};
+pub(super) use memory::{
+    CACHE_LINE, finish_streaming, load, load_first, prefetch, store, store_first, stream_lines,
+    stream_whole,
+};
 pub(super) use pack::{Pack, PackMask, Vector, each};
 pub(super) use real::OnStorage;
 pub(crate) use real::Real;

@@ -147,9 +147,14 @@ impl<S: Isa, F: Real, const N: usize> Pack<S, F, N> {
     /// `(self * other).fold()`, in fewer instructions.
     #[inline(always)]
     pub fn fold_products(self, other: Self) -> Pack<S, F, 1> {
-        let mut sum = self.0[0] * other.0[0];
-        for part in 1..N {
-            sum = self.0[part].mul_add(other.0[part], sum);
+        let (first, second) = (self.0, other.0);
+        let mut sum = first[0] * second[0];
+        if const { N > 1 } {
+            sum = first[1 % N].mul_add(second[1 % N], sum);
+        }
+        if const { N > 2 } {
+            sum = first[2 % N].mul_add(second[2 % N], sum);
+            sum = first[3 % N].mul_add(second[3 % N], sum);
         }
         Pack([sum])
     }

@@ -1,9 +1,8 @@
-//! Moving each element type between memory and vectors.
+//! Each element type as it lies in memory, and as a vector to compute with.
 
 use fearless_simd::prelude::*;
 use half::{bf16, f16};
 
-use super::memory::write_first;
 use super::{Isa, Real, Vector};
 use crate::problem::Element;
 
@@ -27,41 +26,6 @@ pub trait Storage: Element {
 
     /// This value, without the processor detection that `half` does on each conversion.
     fn to_real(self) -> Self::Real;
-
-    /// Loads `count` elements, from 1 to a whole vector; the other lanes are 0.
-    ///
-    /// # Safety
-    ///
-    /// That many elements can be read at `from`.
-    #[cfg_attr(not(unoptimized), inline(always))]
-    unsafe fn load<S: Isa>(isa: S, from: *const Self, count: usize) -> Vector<S, Self::Real> {
-        // SAFETY: the caller's promise; any bits are a valid `Raw`.
-        let raw = unsafe {
-            if count == Vector::<S, Self::Real>::LEN {
-                from.cast::<Self::Raw<S>>().read_unaligned()
-            } else {
-                isa.read_first(from.cast(), count * size_of::<Self>())
-            }
-        };
-        Self::decode(isa, raw)
-    }
-
-    /// Stores the first `count` lanes.
-    ///
-    /// # Safety
-    ///
-    /// As [`write_first`], for that many elements.
-    #[cfg_attr(not(unoptimized), inline(always))]
-    unsafe fn store<S: Isa>(
-        to: *mut Self,
-        values: Vector<S, Self::Real>,
-        count: usize,
-        stream: bool,
-    ) {
-        let raw = Self::encode(values.token(), values);
-        // SAFETY: the caller's promise.
-        unsafe { write_first::<S, _>(to.cast(), raw, count * size_of::<Self>(), stream) }
-    }
 }
 
 macro_rules! stored_as_computed {

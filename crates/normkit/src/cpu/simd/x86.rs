@@ -8,6 +8,9 @@ use fearless_simd::SimdInto;
 use fearless_simd::x86::{Avx2, Avx512, Sse2};
 
 use super::Isa;
+use super::memory::PartialVectors;
+
+impl PartialVectors for Sse2 {}
 
 impl Isa for Sse2 {
     type Halves = i64;
@@ -79,14 +82,16 @@ impl Isa for Avx2 {
         // SAFETY: the AVX2 level includes F16C.
         unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values.into()) }
     }
+}
 
+impl PartialVectors for Avx2 {
     #[inline(always)]
     unsafe fn read_first<R: Copy>(self, from: *const u8, bytes: usize) -> R {
         // SAFETY: AVX2; masked lanes are not read, and `R` is one of the two register sizes.
         unsafe {
             let words = _mm256_set1_epi32((bytes / 4) as i32);
             let wanted = _mm256_cmpgt_epi32(words, _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
-            if size_of::<R>() == 32 {
+            if const { size_of::<R>() == 32 } {
                 return transmute_copy(&_mm256_maskload_epi32(from.cast(), wanted));
             }
             // Masks work on 32 bits, so an odd last half is merged in on its own.
@@ -121,6 +126,15 @@ fn to_upper_halves(halves: __m128i) -> __m256i {
     lanes
 }
 
+const EVEN_WORDS: [u16; 32] = {
+    let (mut words, mut word) = ([0; 32], 0);
+    while word < 32 {
+        words[word] = 2 * word as u16;
+        word += 1;
+    }
+    words
+};
+
 impl Isa for Avx512 {
     type Halves = __m256i;
 
@@ -146,7 +160,7 @@ impl Isa for Avx512 {
         // SAFETY: AVX-512; a register is 32 words, or two of half its size.
         unsafe {
             let (first, second) = (transmute_copy(&first), transmute_copy(&second));
-            let even = transmute_copy(&std::array::from_fn::<_, 32, _>(|word| 2 * word as u16));
+            let even = transmute_copy(&EVEN_WORDS);
             let (one, top) = (_mm512_set1_epi16(1), _mm512_set1_epi16(i16::MIN));
             let lower = _mm512_permutex2var_epi16(first, even, second);
             let upper = _mm512_permutex2var_epi16(first, _mm512_or_si512(even, one), second);
@@ -170,13 +184,15 @@ impl Isa for Avx512 {
         // SAFETY: AVX-512.
         unsafe { _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values.into()) }
     }
+}
 
+impl PartialVectors for Avx512 {
     #[inline(always)]
     unsafe fn read_first<R: Copy>(self, from: *const u8, bytes: usize) -> R {
         let wanted = (1u64 << bytes) - 1;
         // SAFETY: AVX-512; masked bytes are not read, and `R` is one of the two register sizes.
         unsafe {
-            if size_of::<R>() == 64 {
+            if const { size_of::<R>() == 64 } {
                 transmute_copy(&_mm512_maskz_loadu_epi8(wanted, from.cast()))
             } else {
                 transmute_copy(&_mm256_maskz_loadu_epi8(wanted as u32, from.cast()))
@@ -189,7 +205,7 @@ impl Isa for Avx512 {
         let wanted = (1u64 << bytes) - 1;
         // SAFETY: AVX-512; masked bytes are not written, and `R` is one of the two register sizes.
         unsafe {
-            if size_of::<R>() == 64 {
+            if const { size_of::<R>() == 64 } {
                 _mm512_mask_storeu_epi8(to.cast(), wanted, transmute_copy(&raw));
             } else {
                 _mm256_mask_storeu_epi8(to.cast(), wanted as u32, transmute_copy(&raw));

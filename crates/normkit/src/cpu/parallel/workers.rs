@@ -25,8 +25,8 @@ pub enum Order {
 
 /// Workers, each with memory of its own.
 #[derive(Default)]
-pub struct Crew<W> {
-    workers: Vec<Worker<W>>,
+pub struct Workers<W> {
+    all: Vec<Worker<W>>,
     active: usize,
 }
 
@@ -38,19 +38,19 @@ struct Worker<W> {
     memory: Mutex<W>,
 }
 
-impl<W: Default + Send> Crew<W> {
+impl<W: Default + Send> Workers<W> {
     /// Sets the number of workers, and returns their memory.
-    pub fn enlist(&mut self, workers: usize) -> impl Iterator<Item = &mut W> {
+    pub fn activate(&mut self, workers: usize) -> impl Iterator<Item = &mut W> {
         self.active = workers;
-        if self.workers.len() < workers {
-            self.workers.resize_with(workers, Worker::default);
+        if self.all.len() < workers {
+            self.all.resize_with(workers, Worker::default);
         }
-        self.workers[..workers].iter_mut().map(Worker::memory)
+        self.all[..workers].iter_mut().map(Worker::memory)
     }
 
     /// The sum of `measure` over every worker's memory.
     pub fn total(&self, measure: impl Fn(&W) -> usize) -> usize {
-        self.workers.iter().filter_map(|worker| Some(measure(&*worker.memory.lock().ok()?))).sum()
+        self.all.iter().filter_map(|worker| Some(measure(&*worker.memory.lock().ok()?))).sum()
     }
 
     /// Runs each task once. A worker does its own run of neighbouring tasks, which keeps data in
@@ -63,7 +63,7 @@ impl<W: Default + Send> Crew<W> {
         run: &(dyn Fn(&mut W, usize) + Sync),
     ) {
         let count = self.active.min(tasks).max(1);
-        let workers = &mut self.workers[..count];
+        let workers = &mut self.all[..count];
         let nth = |share: &Range<usize>, taken: usize| match order {
             Order::Forward => share.start + taken,
             Order::Reverse => share.end - 1 - taken,

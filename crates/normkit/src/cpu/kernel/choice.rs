@@ -1,0 +1,77 @@
+//! Which loops are compiled, and which of them runs a job.
+
+use std::marker::PhantomData;
+
+use super::variant::{self, IDENTITY, LINEAR, Loop, OTHER_RELU, RELU, RESIDUAL_RELU, SILU, SMOOTH};
+use super::{Kernel, SoundJob, Walk};
+use crate::cpu::simd::{Isa, OnIsa, OnStorage, Real, SimdLevel, Storage, dispatch};
+use crate::problem::DType;
+
+/// The longest row that is faster a vector at a time than in packs.
+const SHORT_ROW: usize = 64;
+
+/// Runs kernel `K` over a tile of `dtype`.
+pub(in crate::cpu) fn run<K: Kernel, F: Real>(level: SimdLevel, dtype: DType, job: SoundJob<F>) {
+    F::with_storage(dtype, ChooseIsa::<K, F> { level, job, kernel: PhantomData });
+}
+
+struct ChooseIsa<'a, K, F> {
+    level: SimdLevel,
+    job: SoundJob<'a, F>,
+    kernel: PhantomData<K>,
+}
+
+impl<K: Kernel, F: Real> OnStorage<F> for ChooseIsa<'_, K, F> {
+    fn run<T: Storage<Real = F>>(self) {
+        dispatch(self.level, ChooseLoop::<K, T> { job: self.job, kernel: PhantomData });
+    }
+}
+
+struct ChooseLoop<'a, K, T: Storage> {
+    job: SoundJob<'a, T::Real>,
+    kernel: PhantomData<K>,
+}
+
+impl<K: Kernel, T: Storage> OnIsa for ChooseLoop<'_, K, T> {
+    fn run<S: Isa>(self, isa: S) {
+        match self.job.walk {
+            Walk::Planes => self.run_variant::<S, { Walk::Planes as u8 }>(isa),
+            Walk::Columns => self.run_variant::<S, { Walk::Columns as u8 }>(isa),
+            Walk::Rows => self.run_variant::<S, { Walk::Rows as u8 }>(isa),
+        }
+    }
+}
+
+impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
+    fn run_variant<S: Isa, const WALK: u8>(self, isa: S) {
+        let job = self.job;
+        let fastest = variant::fastest::<K, _>(&job);
+        let short = job.width <= SHORT_ROW && !job.stream;
+        macro_rules! run_if {
+            ($compiled:expr, $applies:expr, $variant:ident, $pack:literal) => {
+                if const { $compiled } && $applies {
+                    return K::compiled::<Loop<WALK, $variant>, S, T, $pack>(isa, job);
+                }
+            };
+        }
+        macro_rules! specialize {
+            ($compiled:expr, pack: $pack:literal => $($variant:ident),*) => {$(
+                run_if!(
+                    !cfg!(unoptimized) && S::TUNED && (size_of::<T>() < 8 || $variant == IDENTITY) && $compiled,
+                    fastest == $variant && (short || $pack > 1),
+                    $variant,
+                    $pack
+                );
+            )*};
+        }
+        specialize!(WALK != Walk::Columns as u8, pack: 1 => IDENTITY);
+        specialize!(true, pack: 4 => IDENTITY);
+        specialize!(K::ACTIVATES && WALK == Walk::Planes as u8, pack: 1 => RELU, OTHER_RELU, SILU);
+        // Layer norm is seldom followed by an activation.
+        specialize!(K::ACTIVATES && WALK != Walk::Rows as u8, pack: 4 => RELU, RESIDUAL_RELU, OTHER_RELU, SILU);
+        // Narrower packs leave registers for the longer formulas.
+        run_if!(K::ACTIVATES, variant::general(&job) == SMOOTH, SMOOTH, 2);
+        run_if!(S::TUNED, true, LINEAR, 4);
+        run_if!(!S::TUNED, true, LINEAR, 2);
+    }
+}
