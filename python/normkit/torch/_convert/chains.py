@@ -16,8 +16,9 @@ import torch
 from torch import nn
 
 from normkit.torch._convert import pending
-from normkit.torch._convert.scope import OPAQUE, VARIABLE, Scope
-from normkit.torch._convert.source import RUNTIME, parse
+from normkit.torch._convert.source import RUNTIME
+from normkit.torch._scope import OPAQUE, VARIABLE, Scope
+from normkit.torch._source import parse
 
 
 class Role(enum.Enum):

@@ -10,7 +10,7 @@ from torch import nn
 from normkit.torch._activation import is_fusable
 from normkit.torch._convert import pending, source
 from normkit.torch._convert.chains import Chain, Role, follow
-from normkit.torch._convert.scope import VARIABLE, class_methods
+from normkit.torch._scope import VARIABLE, class_methods
 
 _LIBRARY = ("normkit.", "torch.nn.modules.container")
 

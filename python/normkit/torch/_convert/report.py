@@ -11,10 +11,10 @@ from normkit.torch._convert.chains import Chain
 from normkit.torch._convert.layers import AbsorbedBatchNorm, FoldedBatchNorm
 from normkit.torch._convert.methods import fusions, last_norm
 from normkit.torch._convert.model import modules_of, obstacle
-from normkit.torch._convert.scope import VARIABLE, class_methods
-from normkit.torch._convert.source import parse
 from normkit.torch._convert.sync import SyncBatchNormAct
 from normkit.torch._fused import FusedNorm
+from normkit.torch._scope import VARIABLE, class_methods
+from normkit.torch._source import parse
 
 Status = Literal["fused", "replaced", "folded", "skipped"]
 

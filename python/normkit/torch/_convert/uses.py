@@ -15,8 +15,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from normkit.torch._convert import pending
-from normkit.torch._convert.scope import CONTAINERS, VARIABLE, Scope, attribute, constant
-from normkit.torch._convert.source import parse
+from normkit.torch._scope import CONTAINERS, VARIABLE, Scope, attribute, constant
+from normkit.torch._source import parse
 
 # Functions that call the modules that they are given, or that do not look inside them.
 _CALLERS = {"checkpoint", "checkpoint_seq", "checkpoint_sequential", "_gradient_checkpointing_func"}
