@@ -1,5 +1,6 @@
 """From a call to the route that runs it: the engine where it can, else the decomposition."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,18 +12,24 @@ from torch.fx import Proxy
 from normkit._call import Call, Fields, bad_value
 from normkit._native import Record, torch_forward
 from normkit.torch._autograd import Normalize, NormalizeIntoColumns
-from normkit.torch._checkpoint import is_recomputing, recall_noise, recall_summary
+from normkit.torch._checkpoint import (
+    is_repeat,
+    may_repeat,
+    recall_noise,
+    recall_summary,
+    same_route,
+)
 from normkit.torch._checks import check, check_like, check_tensor, check_vector, normalized_shape
 from normkit.torch._decomposition import absorb, autocast_widens, decompose, prelu
 from normkit.torch._operators import compiled_noise, has_operator, run_compiled
+from normkit.torch._private import bare_apply, base_of, is_intercepted, without_dispatch_modes
 
-# `Function.apply` only adds support for `torch.func`, under which the engine declines.
-_attach = super(torch.autograd.Function, Normalize).apply
+_attach = bare_apply(Normalize)
 
 
 def run(fields: Fields) -> Tensor:
     """Runs a call that has no `out`. An ordinary one goes no further than this function."""
-    if fields[4] is None and not is_dynamo_compiling():
+    if fields[4] is None and not (is_dynamo_compiling() or may_repeat()):
         y: Tensor | tuple[Tensor, Record] | None = torch_forward(fields)
         if isinstance(y, tuple):
             y = _attach(fields[0], fields[1], fields[2], fields[3], None, (fields, *y))
@@ -43,9 +50,11 @@ def _run_any(call: Call) -> Tensor:
         call = _with_common_type(call)
     y: Tensor | tuple[Tensor, Record] | None = None
     if not is_dynamo_compiling():
-        if call.running_mean is not None and call.training and is_recomputing():
+        if call.running_mean is not None and call.training and is_repeat(call.running_mean):
             call = call._replace(running_mean=None, running_var=None, counter=None)
-        y = torch_forward(call)
+        if same_route(not is_intercepted(), "engine"):
+            with without_dispatch_modes() if is_intercepted() else contextlib.nullcontext():
+                y = torch_forward(call)
     if isinstance(y, tuple):
         y = _attach(*call[:5], (call, *y)) if call.out is None else _attach_out(call, y)
     if y is None:
@@ -75,7 +84,7 @@ def run_sparse(call: Call, noise: float) -> Tensor:
     if not any(getattr(tensor, "requires_grad", False) for tensor in (*inputs, out)):
         return _run_any(call)
 
-    matrix = out if out._base is None else out._base
+    matrix = base_of(out)
     if matrix.is_leaf and matrix.requires_grad:
         raise bad_value("out", "a tensor that autograd lets change", "a leaf that requires grad")
     # The backward pass needs the inputs as they are now, and all views share one version.
@@ -91,9 +100,9 @@ def run_sparse(call: Call, noise: float) -> Tensor:
 def run_data(call: Call, sync_stats: bool) -> Tensor:
     if isinstance(call.x, Proxy):
         return _record(run_data, call, sync_stats)
-    summary = recall_summary(call.summary)
-    if not is_dynamo_compiling() and is_recomputing():
-        return run(call._replace(summary=summary, training=False))
+    summary, first = call.summary, recall_summary(call.x, call.summary, call.training)
+    if first is not None:
+        return run(call._replace(summary=first, training=False))
     if not (
         call.training and sync_stats and distributed.is_available() and distributed.is_initialized()
     ):
@@ -152,8 +161,11 @@ def _with_noise(call: Call, strength: float) -> Call:
     fresh = torch.randn(
         2, x.size(1), device=x.device, dtype=torch.promote_types(x.dtype, torch.float32)
     )
+    layer = call.weight if call.running_var is None else call.running_var
     is_compiled = is_dynamo_compiling() and has_operator(call)
-    gain, shift = strength * (compiled_noise(fresh) if is_compiled else recall_noise(fresh))
+    gain, shift = strength * (compiled_noise if is_compiled else recall_noise)(
+        x.detach(), layer, fresh
+    )
     weight = 1 if call.weight is None else call.weight.flatten()
     bias = 0 if call.bias is None else call.bias.flatten()
     return call._replace(weight=weight * (1 + gain), bias=bias + weight * shift)
@@ -165,8 +177,8 @@ def _is_view_of(tensor: Any, matrix: Tensor) -> bool:
 
 def _columns(out: Tensor) -> range | None:
     """The columns that `out` is of the matrix that it views, if it is that simple."""
-    matrix = out._base
-    if matrix is None:
+    matrix = base_of(out)
+    if matrix is out:
         return range(out.size(1))
     same_rows = matrix.dim() == 2 and matrix.size(0) == out.size(0) and matrix.dtype == out.dtype
     if not same_rows or matrix.stride() != out.stride() or out.stride(1) != 1:
@@ -178,7 +190,7 @@ def _columns(out: Tensor) -> range | None:
 def _attach_out(call: Call, result: tuple[Any, ...]) -> Tensor:
     out, columns = call.out, _columns(call.out)
     assert columns is not None
-    matrix = out if out._base is None else out._base
+    matrix = base_of(out)
     finished = (call._replace(out=None), *result)
     written: Tensor = NormalizeIntoColumns.apply(*call[:5], finished, matrix, columns)
     return written if matrix is out else written[:, columns.start : columns.stop]

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from normkit._call import Call
 from normkit._native import HAS_CUDA, torch_backward, torch_forward
-from normkit.torch._checkpoint import is_recomputing, recall_noise, recall_summary
+from normkit.torch._checkpoint import is_repeat, recall_noise, recall_summary
 from normkit.torch._checks import check, normalized_shape
 from normkit.torch._decomposition import decompose
+from normkit.torch._private import backward_id, has_duals, is_transformed
 
 DEVICES = ("cpu", "cuda") if HAS_CUDA and torch.version.cuda else ("cpu",)
 """The devices that have kernels."""
@@ -45,8 +45,8 @@ def has_operator(call: Call) -> bool:
     state = _state(call)
     return not (
         _is_exporting()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        or is_transformed()
+        or has_duals()
         or call.increment is not None
         or not all(tensor is None or _is_plain(tensor) for tensor in (*call[:7], *state))
         or any(tensor is not None and tensor.requires_grad for tensor in state)
@@ -142,8 +142,13 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     call, (*state, save, site) = _call(arguments), arguments[16:]
     given, updated = _given(call, state), _copies(call, state)
     if call.kind == "data":
-        given = recall_summary(tuple(given), site)
-    if call.training and not is_recomputing():
+        first = recall_summary(call.x, tuple(given), call.training, site)
+        given, repeats = first or given, first is not None
+    else:
+        repeats = (
+            call.training and state[0] is not None and (is_repeat(state[0]) or backward_id() != -1)
+        )
+    if call.training and not repeats:
         call = _with_state(
             call, [o if o is None else n for o, n in zip(state, updated, strict=True)]
         )
@@ -236,8 +241,8 @@ _norm.register_autograd(_differentiate, setup_context=_save)
 
 
 @torch.library.custom_op("normkit::noise", mutates_args=(), tags=_TAGS)
-def compiled_noise(fresh: Tensor) -> Tensor:
-    return recall_noise(fresh).clone()
+def compiled_noise(x: Tensor, layer: Tensor | None, fresh: Tensor) -> Tensor:
+    return recall_noise(x, layer, fresh).clone()
 
 
-compiled_noise.register_fake(lambda fresh: torch.empty_like(fresh))
+compiled_noise.register_fake(lambda x, layer, fresh: torch.empty_like(fresh))

@@ -1,0 +1,198 @@
+"""PyTorch's private names. No other module uses one.
+
+Each has a public stand-in, so a name that PyTorch drops costs speed or a feature, never every call.
+"""
+
+import contextlib
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.autograd import Function
+from torch.autograd.graph import saved_tensors_hooks
+from torch.compiler import is_dynamo_compiling
+
+MISSING: list[str] = []
+"""The names that this PyTorch lacks."""
+
+
+def _find(path: str, stand_in: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(f"torch.{path}")
+    except (AttributeError, ImportError):
+        MISSING.append(path)
+        return stand_in
+
+
+def _always() -> bool:
+    return True
+
+
+# Who is watching. Where that cannot be asked, someone is, and PyTorch's own operators run.
+
+is_transformed = _find("_C._are_functorch_transforms_active", _always)
+_dispatch_modes = _find("_C._len_torch_dispatch_stack", _always)
+_is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+OBSERVERS = (is_transformed, _dispatch_modes, _is_jit_tracing)
+has_function_mode = _find("_C._is_torch_function_mode_enabled", _always)
+pre_dispatch_modes = _find("_ops._len_torch_dispatch_stack_pre_dispatch", _always)
+_function_modes = _find("overrides._get_current_function_mode_stack", lambda: [None])
+_DeviceMode = _find("utils._device.DeviceContext", ())
+_forward_ad = torch.autograd.forward_ad
+dual_level: Callable[[], int] = functools.partial(getattr, _forward_ad, "_current_level", 0)
+_MODULE_CALL = nn.Module.__call__
+
+
+def is_observed() -> bool:
+    """Whether a tracer, a transform or a mode would see the calls that the model's code makes."""
+    return bool(
+        is_dynamo_compiling()
+        or _dispatch_modes()
+        or is_transformed()
+        or _is_jit_tracing()
+        or dual_level() >= 0
+        # `torch.fx` replaces this while it traces.
+        or nn.Module.__call__ is not _MODULE_CALL
+        or (has_function_mode() and any(type(m) is not _DeviceMode for m in _function_modes()))
+    )
+
+
+def is_intercepted() -> bool:
+    """Whether something must see each operator, so that the engine declines."""
+    return bool(
+        any(observer() for observer in OBSERVERS)
+        or dual_level() >= 0
+        or (has_function_mode() and pre_dispatch_modes())
+    )
+
+
+def has_duals() -> bool:
+    """`dual_level() >= 0`, in a form that Dynamo traces."""
+    return getattr(_forward_ad, "_current_level", 0) >= 0
+
+
+without_dispatch_modes = _find(
+    "utils._python_dispatch._disable_current_modes", contextlib.nullcontext
+)
+
+_modules = torch.nn.modules.module
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` runs more than its `forward`: a hook, or a compiled form of it."""
+    try:
+        return bool(
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or _modules._global_forward_hooks
+            or _modules._global_forward_pre_hooks
+            or _modules._global_backward_hooks
+            or _modules._global_backward_pre_hooks
+            or module._compiled_call_impl is not None
+        )
+    except AttributeError:
+        return True
+
+
+def has_pre_hook(module: nn.Module, hook: Any) -> bool:
+    return hook in getattr(module, "_forward_pre_hooks", {}).values()
+
+
+# The bases that other libraries test for.
+BatchNormBase = nn.BatchNorm1d.__mro__[1]
+InstanceNormBase = nn.InstanceNorm1d.__mro__[1]
+
+
+# Memory. The private allocators skip the dispatcher, which halves their cost.
+
+
+def _empty_on(device: str) -> Callable[..., Tensor]:
+    return lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype, device=device)
+
+
+def _exchange_device(index: int) -> int:
+    previous = torch.cuda.current_device()
+    torch.cuda.set_device(index)
+    return previous
+
+
+empty_strided_cpu = _find("_C._dynamo.guards._empty_strided_cpu", _empty_on("cpu"))
+empty_strided_cuda = _find("_C._dynamo.guards._empty_strided_cuda", _empty_on("cuda"))
+increment_version = _find("_C._increment_version", torch.autograd.graph.increment_version)
+exchange_device = _find("cuda._exchange_device", _exchange_device)
+restore_device = _find("cuda._maybe_exchange_device", _exchange_device)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that `tensor` is a view of, or itself."""
+    base = getattr(tensor, "_base", None)
+    return tensor if base is None else base
+
+
+# Operators.
+
+assert_all = _find("_assert_async", lambda valid, message: None)
+_has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key", lambda name, _: "rms" not in name)
+
+
+def autocasts(operator: str, device: str) -> bool:
+    """Whether autocast has a rule for an operator of `aten`."""
+    return bool(_has_kernel(f"aten::{operator}", f"Autocast{device.upper()}"))
+
+
+def bare_apply(function: type[Function]) -> Callable[..., Any]:
+    """`function.apply`, less the support for `torch.func` where Python adds that."""
+    return getattr(super(Function, function), "apply", function.apply)
+
+
+# Where in autograd a call is. Without these a recomputation counts as a new batch, as in PyTorch.
+
+backward_id = _find("_C._current_graph_task_id", lambda: -1)
+running_node = _find("_C._current_autograd_node", lambda: None)
+keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _always)
+# Forward-mode gradients are off within an autograd function's forward, and in inference mode.
+has_forward_gradients = _find("_C._is_fwd_grad_enabled", torch.is_grad_enabled)
+top_hooks: Callable[[], Any] = functools.partial(
+    _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: None), True
+)
+
+
+def pack_hooks() -> list[Any]:
+    """The pack hooks of the `saved_tensors_hooks` around this call, from the inside out."""
+    contexts = []
+    while (hooks := top_hooks()) is not None:
+        contexts.append(saved_tensors_hooks(*hooks))
+        contexts[-1].__exit__()
+    for context in reversed(contexts):
+        context.__enter__()
+    return [context.pack_hook for context in contexts]
+
+
+def checkpoint_of(pack_hook: Any) -> tuple[Any, bool] | None:
+    """The state of the non-reentrant checkpoint that set a hook, and whether it is recomputing."""
+    if getattr(pack_hook, "__module__", None) != torch.utils.checkpoint.__name__:
+        return None
+    function = inspect.unwrap(pack_hook)
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return (cells["frame"].cell_contents, False) if "frame" in cells else None
+
+
+def saved_tensors(node: Any) -> Iterator[Any]:
+    """What a node saved, as objects with `data`, `unpack_hook` and `register_hooks`."""
+    for name in _saved_names(type(node)):
+        saved = getattr(node, name)
+        yield from saved if isinstance(saved, tuple) else (saved,)
+
+
+@functools.cache
+def _saved_names(node: type) -> list[str]:
+    return [name for name in dir(node) if name.startswith("_raw_saved_")]
