@@ -191,7 +191,8 @@ def run_frozen(
     if type(x) in _PLAIN and x.requires_grad and torch.is_grad_enabled() and not overwrite:
         # The original code keeps no x for its backward pass, so the model is free to change it.
         x = x.clone()
-    rest = (eps, activation, residual, overwrite, {})
+    more: dict[str, Any] = {}
+    rest = (eps, activation, residual, overwrite, more)
     return _run("batch", x, weight, bias, *rest, None, False, 0.0, mean, variance)
 
 

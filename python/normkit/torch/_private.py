@@ -37,7 +37,7 @@ def _always() -> bool:
 
 is_transformed = _find("_C._are_functorch_transforms_active", _always)
 _dispatch_modes = _find("_C._len_torch_dispatch_stack", _always)
-_is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+_is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 OBSERVERS = (is_transformed, _dispatch_modes, _is_jit_tracing)
 has_function_mode = _find("_C._is_torch_function_mode_enabled", _always)
 pre_dispatch_modes = _find("_ops._len_torch_dispatch_stack_pre_dispatch", _always)
@@ -147,7 +147,7 @@ def autocasts(operator: str, device: str) -> bool:
     return bool(_has_kernel(f"aten::{operator}", f"Autocast{device.upper()}"))
 
 
-def bare_apply(function: type[Function]) -> Callable[..., Any]:
+def bare_apply(function: type[Function]) -> Any:
     """`function.apply`, less the support for `torch.func` where Python adds that."""
     return getattr(super(Function, function), "apply", function.apply)
 
@@ -188,7 +188,7 @@ def checkpoint_of(pack_hook: Any) -> tuple[Any, bool] | None:
 
 def saved_tensors(node: Any) -> Iterator[Any]:
     """What a node saved, as objects with `data`, `unpack_hook` and `register_hooks`."""
-    for name in _saved_names(type(node)):
+    for name in _saved_names(node.__class__):
         saved = getattr(node, name)
         yield from saved if isinstance(saved, tuple) else (saved,)
 
