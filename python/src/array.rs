@@ -4,8 +4,9 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::thread::LocalKey;
 
-use normkit::backend::{Extras, Owner};
+use normkit::backend::Owner;
 use normkit::{Backward, DType, Engine, Forward, Norm};
+use normkit_gpu::Extras;
 use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;

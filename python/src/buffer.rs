@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use normkit::backend::{self, Region};
+use normkit::backend;
 use normkit::{Input, Output};
 
 use crate::arrangement::Arrangement;
@@ -83,7 +83,7 @@ impl<'py> Buffer<'py> {
 
     pub fn input(&self) -> Result<Input<'_>> {
         let dtype = self.array.dtype()?;
-        let input = match self.region().and_then(Region::input) {
+        let input = match self.region() {
             Some(resident) => resident,
             // SAFETY: the array is plain and alive, and no `Target` is made over memory that is read.
             None => unsafe { Input::from_raw_parts(self.array.data, self.span(), dtype) },
@@ -92,7 +92,7 @@ impl<'py> Buffer<'py> {
     }
 
     /// Its memory, if that is on a GPU and of a type that kernels read. The array must outlive it.
-    pub fn region(&self) -> Option<Region<'static>> {
+    pub fn region(&self) -> Option<Input<'static>> {
         let device = self.array.device?;
         let stored = match self.array.scalar {
             Scalar::Float(dtype) => backend::Stored::Float(dtype),
@@ -103,7 +103,7 @@ impl<'py> Buffer<'py> {
         };
         // SAFETY: the array is plain and on that device, and its framework frees memory in the
         // order of the stream that the pass runs on.
-        Some(unsafe { Region::new(device, self.array.data.addr(), self.span(), stored) })
+        Some(unsafe { Input::on(Some(device), self.array.data, self.span(), stored) })
     }
 
     /// Checks that its values are of type `T`, wherever they are.
@@ -233,7 +233,7 @@ impl<'py> Target<'py> {
         let (dtype, region) = (array.dtype()?, self.buffer.region());
         // SAFETY: the array is plain, writable and alive, and shares no memory with what is read.
         let output = unsafe {
-            let resident = region.and_then(|region| region.output());
+            let resident = region.map(|region| Output::from_input(region));
             resident
                 .unwrap_or_else(|| Output::from_raw_parts(array.data, self.buffer.span(), dtype))
         };

@@ -1,7 +1,8 @@
 //! The settings of a call, which its backward pass shares.
 
-use normkit::backend::{Extras, Region};
+use normkit::Input as Region;
 use normkit::{Activation, DType, Norm, Saved};
+use normkit_gpu::Extras;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 

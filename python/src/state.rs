@@ -1,7 +1,7 @@
 //! Running statistics and DataNorm's summary: what a call reads, or updates once it has succeeded.
 
-use normkit::backend::{DeviceSummary, Extras};
 use normkit::{Estimator, Forward, Momentum, Summary};
+use normkit_gpu::{DeviceSummary, Extras};
 use pyo3::prelude::*;
 
 use crate::array::{Host, Object};

@@ -3,11 +3,13 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use normkit::backend::{self, Extras};
-use normkit::{Backward, Forward, Input, Norm, Output, Result};
+use normkit::backend::{Stored, check_decay};
+use normkit::{
+    Backward, DType, Error, Forward, Input, Norm, Operand, Operands, Output, Result, Saved,
+};
 
 use crate::launch::{Block, Launcher, Limits};
-use crate::{Collective, pass};
+use crate::{Collective, Extras, pass};
 
 /// Blocks kept for later calls, beyond those that records hold.
 const SPARE_BLOCKS: usize = 16;
@@ -50,45 +52,57 @@ impl<'a> Gpu<'a> {
     /// Queues a forward pass.
     pub fn forward<'b>(
         &self,
-        norm: &Norm<'b>,
+        norm: &'b Norm<'b>,
         call: Forward<'b>,
         extras: Extras<'b>,
     ) -> Result<()> {
-        pass::forward(self, backend::check_forward(norm, call, extras)?, None)
+        norm.with_forward(call, |operands, saved| {
+            extras.add_all(operands)?;
+            self.run_forward(operands, saved, None)
+        })
     }
 
     /// Queues a backward pass, with the norm, mask and offsets of its forward pass.
     pub fn backward<'b>(
         &self,
-        norm: &Norm<'b>,
+        norm: &'b Norm<'b>,
         call: Backward<'b>,
         extras: Extras<'b>,
     ) -> Result<()> {
-        pass::backward(self, &backend::check_backward(norm, call, &extras)?, None)
+        norm.with_backward(call, |operands, saved| {
+            extras.add_ragged(operands)?;
+            self.run_backward(operands, saved, None)
+        })
     }
 
     /// Queues BatchNorm's forward pass on the statistics of all ranks, with one gather. A rank may
     /// have no values, and every rank gets the same bits in its running statistics.
     pub fn forward_across<'b>(
         &self,
-        norm: &Norm<'b>,
+        norm: &'b Norm<'b>,
         call: Forward<'b>,
         extras: Extras<'b>,
         collective: &mut dyn Collective,
     ) -> Result<()> {
-        pass::forward(self, backend::check_forward(norm, call, extras)?, Some(collective))
+        norm.with_forward(call, |operands, saved| {
+            extras.add_all(operands)?;
+            self.run_forward(operands, saved, Some(collective))
+        })
     }
 
     /// Queues the backward pass of [`forward_across`](Self::forward_across), with one sum among the
     /// ranks. All must call it, whichever gradients they want. The parameters' are this rank's share.
     pub fn backward_across<'b>(
         &self,
-        norm: &Norm<'b>,
+        norm: &'b Norm<'b>,
         call: Backward<'b>,
         extras: Extras<'b>,
         collective: &mut dyn Collective,
     ) -> Result<()> {
-        pass::backward(self, &backend::check_backward(norm, call, &extras)?, Some(collective))
+        norm.with_backward(call, |operands, saved| {
+            extras.add_ragged(operands)?;
+            self.run_backward(operands, saved, Some(collective))
+        })
     }
 
     /// Only measures `x`. For each statistic, `moments` receives the count, the mean as a high and a
@@ -97,14 +111,15 @@ impl<'a> Gpu<'a> {
     /// such a call gives every gradient but the input's, which needs the other shards' sums.
     pub fn statistics<'b>(
         &self,
-        norm: &Norm<'b>,
+        norm: &'b Norm<'b>,
         x: impl Into<Input<'b>>,
         moments: impl Into<Output<'b>>,
         extras: Extras<'b>,
     ) -> Result<()> {
-        let (problem, moments) =
-            backend::check_statistics(norm, x.into(), moments.into(), &extras)?;
-        pass::statistics(self, &problem, moments)
+        norm.with_operands(|operands| {
+            extras.add_ragged(operands.read(Operand::X, x).write(Operand::Moments, moments))?;
+            pass::statistics(self, &operands.check_statistics(true)?)
+        })
     }
 
     /// DataNorm's `summary = decay * summary + increment`, but for the columns that it would spoil.
@@ -114,8 +129,44 @@ impl<'a> Gpu<'a> {
         increment: impl Into<Input<'b>>,
         decay: f64,
     ) -> Result<()> {
-        let (summary, increment) = backend::check_absorb(summary, increment.into(), decay)?;
-        pass::absorb(self, summary, increment, decay)
+        let (summary, increment) = (summary.each_ref().map(Output::as_input), increment.into());
+        let (columns, stored) = (summary[0].len(), Stored::Float(DType::F64));
+        let parts = Operand::SUMMARY.into_iter().zip(summary).map(|part| (part, columns));
+        for ((operand, values), len) in
+            parts.chain([((Operand::Increment, increment), 3 * columns)])
+        {
+            if values.stored() != stored {
+                return Err(Error::invalid(operand.name(), operand.types(), values.stored()));
+            }
+            values.check_vector(operand.name(), len)?;
+        }
+        pass::absorb(self, summary, increment, check_decay(decay)?)
+    }
+
+    /// Queues a forward pass on named operands, and with a collective, across its ranks.
+    pub fn run_forward(
+        &self,
+        operands: &mut Operands,
+        saved: Option<&mut Saved>,
+        collective: Option<&mut dyn Collective>,
+    ) -> Result<()> {
+        pass::forward(self, &operands.check_forward(true)?, saved, collective)
+    }
+
+    /// Queues the backward pass of [`run_forward`](Self::run_forward).
+    pub fn run_backward(
+        &self,
+        operands: &mut Operands,
+        saved: &Saved,
+        collective: Option<&mut dyn Collective>,
+    ) -> Result<()> {
+        pass::backward(self, &operands.check_backward(saved, true)?, saved, collective)
+    }
+
+    /// Queues a pass that writes the output of the one that filled `saved` again.
+    pub fn run_repeat(&self, operands: &mut Operands, saved: &Saved) -> Result<()> {
+        operands.check_repeat(saved, true)?;
+        Err(Error::Unsupported("repeating a pass on a GPU".into()))
     }
 
     /// Waits until all that was queued has run.

@@ -27,6 +27,7 @@
 mod collective;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod extras;
 mod gpu;
 mod kernel;
 mod launch;
@@ -37,8 +38,9 @@ mod tensor;
 mod wgpu;
 
 pub use collective::Collective;
+pub use extras::{DeviceSummary, Extras};
 pub use gpu::Gpu;
 pub use launch::{Block, Limits};
-pub use normkit::backend::{DeviceSummary, Extras, Region, Stored};
+pub use normkit::backend::Stored;
 pub use pass::saved_statistics;
 pub use tensor::{Integers, Tensor, Value};

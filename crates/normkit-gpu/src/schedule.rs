@@ -37,7 +37,7 @@ const MOST_PER_THREAD: usize = 256;
 
 /// The walk for a problem whose planes could be read `plane_width` values at a time.
 pub fn walk(problem: &Problem, plane_width: usize) -> Walk {
-    let (axes, size) = (problem.axes, problem.dtype.size());
+    let (axes, size) = (problem.view.axes, problem.dtype.size());
     // Short planes would waste most of each memory transaction, so their positions become columns.
     let short = axes.inner * size < SHORT_PLANE || (plane_width * size < 8 && axes.inner < 1024);
     let stacked = !problem.per_sample && problem.mask.is_none() && axes.total_outer >= 32;
@@ -137,7 +137,8 @@ impl Extent {
 impl Tiling {
     /// With `wants_whole`, a team that measures a whole statistic can go on to apply it.
     pub fn new(problem: &Problem, v: &Variant, limits: Limits, wants_whole: bool) -> Self {
-        let ([rows, row_len], axes) = (problem.matrix, problem.axes);
+        let ([rows, row_len], axes) =
+            ([problem.view.rows(), problem.view.row_len()], problem.view.axes);
         let columns = row_len / v.width;
         let packed = problem.offsets.is_some();
         if rows * columns * axes.samples.min(1) == 0 {

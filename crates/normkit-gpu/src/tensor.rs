@@ -1,9 +1,10 @@
 //! Values that stay on a device between calls.
 
 use std::ops::Range;
+use std::ptr;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use normkit::backend::{Region, Stored};
+use normkit::backend::Stored;
 use normkit::{DType, Error, Input, Output, Result, bf16, f16};
 
 use crate::Gpu;
@@ -66,7 +67,8 @@ impl Tensor {
         self.len * self.dtype.size()
     }
 
-    fn region(&self, range: Range<usize>) -> Result<Region<'_>> {
+    /// Some of the values, to be read.
+    pub fn slice(&self, range: Range<usize>) -> Result<Input<'_>> {
         if range.start > range.end || range.end > self.len {
             return Err(invalid(
                 "range",
@@ -77,19 +79,19 @@ impl Tensor {
         let address = self.block.address + range.start * self.dtype.size();
         // SAFETY: the range lies within the block, which `self` keeps alive.
         Ok(unsafe {
-            Region::new(&*self.block.owner, address, range.len(), Stored::Float(self.dtype))
+            Input::on(
+                Some(&*self.block.owner),
+                ptr::without_provenance(address),
+                range.len(),
+                Stored::Float(self.dtype),
+            )
         })
-    }
-
-    /// Some of the values, to be read.
-    pub fn slice(&self, range: Range<usize>) -> Result<Input<'_>> {
-        Ok(self.region(range)?.input().expect("floating-point values"))
     }
 
     /// Some of the values, to be written. With a row stride, that can be columns of a matrix.
     pub fn slice_mut(&mut self, range: Range<usize>) -> Result<Output<'_>> {
         // SAFETY: the tensor is borrowed exclusively.
-        Ok(unsafe { self.region(range)?.output() }.expect("floating-point values"))
+        Ok(unsafe { Output::from_input(self.slice(range)?) })
     }
 }
 
@@ -107,9 +109,10 @@ impl<'a> From<&'a mut Tensor> for Output<'a> {
 
 impl Integers {
     /// The values, for [`Extras`](crate::Extras).
-    pub fn region(&self) -> Region<'_> {
+    pub fn region(&self) -> Input<'_> {
+        let start = ptr::without_provenance(self.block.address);
         // SAFETY: this is the whole block, which `self` keeps alive.
-        unsafe { Region::new(&*self.block.owner, self.block.address, self.len, self.stored) }
+        unsafe { Input::on(Some(&*self.block.owner), start, self.len, self.stored) }
     }
 }
 

@@ -327,3 +327,17 @@ fn unequal_and_empty_ranks_match_one_pass_on_the_whole_batch() -> Result<()> {
     assert_close(&[0, 1, 2].map(total), &dweight, 1e-4);
     Ok(())
 }
+
+/// Another record's memory could be too small for the pass that trusts it.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_record_that_the_gpu_did_not_make_is_refused() -> Result<()> {
+    let (gpu, norm, mut saved) = (open()?, Norm::sparse(2, 2)?, Saved::new());
+    let (x, mut y) = (gpu.upload(&[1.0f32; 4])?, gpu.upload(&[1.0f32; 4])?);
+    norm.with_forward(Forward::new(&x, &mut y), |operands, _| {
+        operands.check_forward(true).map(|checked| saved.keep(&checked, "a forgery"))
+    })?;
+    let outcome = gpu.backward(&norm, Backward::new(&x, &x, &saved).dx(&mut y), Extras::default());
+    assert!(matches!(outcome, Err(Error::Invalid { argument: "saved", .. })));
+    Ok(())
+}

@@ -41,10 +41,14 @@
 //! # Ok::<(), normkit::Error>(())
 //! ```
 //!
+//! Both fill in the one description of a call, a [`Spec`] and its [`Operands`]. An adapter for a
+//! framework's tensors makes that itself.
+//!
 //! A bad call returns an [`Error`] and changes nothing. On one machine a call gives the same bits
 //! on every run, for any number of threads.
 
 pub mod backend;
+mod call;
 mod cpu;
 mod layers;
 mod math;
@@ -53,6 +57,9 @@ mod problem;
 
 pub use half::{bf16, f16};
 
+pub use call::{
+    Collective, Kind, Operand, Operands, Plan, ReplicaGroup, Saved, Spec, Strided, Update,
+};
 #[cfg(feature = "rayon")]
 pub use cpu::Rayon;
 pub use cpu::{Engine, Executor, Serial, SimdLevel};
@@ -60,9 +67,6 @@ pub use layers::{
     BatchNorm, DataNorm, Extras, GroupNorm, InstanceNorm, Layer, LayerNorm, Parameter, RmsNorm,
     RunningStatistics, SparseBatchNorm, kind,
 };
-pub use math::{Cost, Costs, Estimator, Moments, Momentum, Preset, Summary};
-pub use ops::{
-    Backward, Collective, Folding, Forward, Norm, ReplicaGroup, Saved, WeightLayout,
-    fold_into_weights, update,
-};
+pub use math::{Cost, Costs, Estimator, Moments, Momentum, Noise, Preset, Summary};
+pub use ops::{Backward, Folding, Forward, Norm, WeightLayout, fold_into_weights, update};
 pub use problem::{Activation, DType, Element, Error, Input, Layout, Output, Result};

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::thread::LocalKey;
 
 use dlpk::sys::{DLDevice, DLDeviceType};
-use normkit::backend::{Extras, Owner};
+use normkit::backend::Owner;
 use normkit::{Backward, DType, Engine, Error, Forward, Norm};
+use normkit_gpu::Extras;
 use normkit_gpu::cuda::{Device, add_search_path};
 use normkit_gpu::{Block, Collective, Gpu, Tensor};
 use pyo3::intern;

@@ -132,7 +132,7 @@ pub fn torch_backward<'py>(
         let (tensors, exchange) =
             (Call::new(tensors), record.plan.exchange.as_ref().filter(|_| !constant));
         #[cfg(feature = "cuda")]
-        if normkit::backend::kept(&record.saved).is_some() {
+        if record.saved.is_on_device() {
             let device = cuda::Cuda::enter(torch, &tensors)?;
             return backward(&device, record, &tensors, dy, wanted, &no_out, exchange);
         }

@@ -7,7 +7,7 @@ use candle_core::cuda::{CudaStorage, CudaStorageSlice};
 use candle_core::{CudaDevice, Result, Storage, Tensor};
 use normkit::{Backward, Error, Forward, Norm, Summary};
 use normkit_gpu::cuda::Device;
-use normkit_gpu::{Block, DeviceSummary, Extras, Gpu, Region, Stored};
+use normkit_gpu::{Block, DeviceSummary, Extras, Gpu, Stored};
 
 use super::Summarizing;
 use super::plan::Plan;
@@ -26,7 +26,7 @@ fn address<T>(slice: &CudaSlice<T>) -> usize {
 }
 
 /// The values of a storage from `start` on, or only `len` of them.
-pub fn region(storage: &CudaStorage, start: usize, len: Option<usize>) -> Region<'_> {
+pub fn region(storage: &CudaStorage, start: usize, len: Option<usize>) -> normkit::Input<'_> {
     use normkit::DType::{BF16, F16, F32, F64};
     let (base, total, stored) = match &storage.slice {
         CudaStorageSlice::F32(slice) => (address(slice), slice.len(), Stored::Float(F32)),
@@ -88,7 +88,7 @@ pub fn forward(plan: &Plan, norm: Norm, pass: Forward, summarizing: Summarizing)
     let mut sums = increment.is_some().then(|| Buffer::like(&table)).transpose()?;
     let (storage, _) = table.storage_and_layout();
     let Storage::Cuda(storage) = &*storage else { unreachable!("made on the device") };
-    let row = |row| region(storage, row * columns, Some(columns)).input().expect("floats");
+    let row = |row| region(storage, row * columns, Some(columns));
     run(plan, &norm, |gpu, extras| {
         let summary = Some(DeviceSummary::Fixed([0, 1, 2].map(row)));
         let increment = sums.as_mut().map(Buffer::output);

@@ -97,9 +97,7 @@ impl Locked<'_> {
                 Input::from(&rest[..len.unwrap_or(rest.len())])
             }),
             #[cfg(feature = "cuda")]
-            Storage::Cuda(storage) => {
-                super::cuda::region(storage, start, len).input().expect("floats")
-            }
+            Storage::Cuda(storage) => super::cuda::region(storage, start, len),
             _ => unreachable!("a call checks its devices first"),
         };
         row_stride.iter().copied().fold(input, Input::row_stride)
@@ -145,7 +143,7 @@ impl Buffer {
             #[cfg(feature = "cuda")]
             Storage::Cuda(storage) => {
                 // SAFETY: the storage is borrowed exclusively.
-                unsafe { super::cuda::region(storage, 0, None).output() }.expect("floats")
+                unsafe { Output::from_input(super::cuda::region(storage, 0, None)) }
             }
             _ => unreachable!("a call checks its devices first"),
         }

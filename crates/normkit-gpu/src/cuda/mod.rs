@@ -14,8 +14,9 @@ use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::sys;
+use normkit::Input;
 use normkit::Result;
-use normkit::backend::{Owner, Region, Stored};
+use normkit::backend::{Owner, Stored};
 
 pub use self::device::Device;
 use self::device::{Function, check};
@@ -73,9 +74,9 @@ impl Device {
         address: usize,
         len: usize,
         stored: Stored,
-    ) -> Region<'static> {
+    ) -> Input<'static> {
         // SAFETY: the caller's promise.
-        unsafe { Region::new(self, address, len, stored) }
+        unsafe { Input::on(Some(self), std::ptr::without_provenance(address), len, stored) }
     }
 
     /// Queues calls on the caller's stream, with working memory from `allocator`.

@@ -1,7 +1,7 @@
 //! The backward pass: one sweep if each team has whole statistics, else sum, merge and apply.
 
-use normkit::Result;
-use normkit::backend::{CheckedBackward, Problem, Stored};
+use normkit::backend::{Checked, Problem, Stored};
+use normkit::{Operand, Result, Saved};
 
 use super::sweep::{Merged, OPERANDS, Sweep};
 use super::{Call, Kept, invalid, table_bytes};
@@ -43,15 +43,18 @@ impl Call<'_> {
 }
 
 /// The forward pass's record, if it suits this pass.
-fn record<'a>(gpu: &Gpu, checked: &CheckedBackward<'a>, across: bool) -> Result<&'a Kept> {
-    let kept = checked.kept.downcast_ref::<Kept>();
+fn record<'a>(gpu: &Gpu, checked: &Checked, saved: &'a Saved, across: bool) -> Result<&'a Kept> {
+    let kept = saved.kept::<Kept>();
     let kept = kept
         .filter(|kept| kept.device == gpu.launcher.identity())
         .ok_or_else(|| invalid("saved", "the record of a pass on this device", "another's"))?;
     if across && !kept.shared {
         return Err(invalid("saved", "the record of `forward_across`", "that of `forward`"));
     }
-    if !across && checked.dx.is_some() && (kept.shared || kept.source == Source::Measured) {
+    if !across
+        && checked.get(Operand::Dx).is_some()
+        && (kept.shared || kept.source == Source::Measured)
+    {
         let expected = "none, since it needs the sums of all shards that share the statistics";
         return Err(invalid("dx", expected, "one"));
     }
@@ -60,21 +63,23 @@ fn record<'a>(gpu: &Gpu, checked: &CheckedBackward<'a>, across: bool) -> Result<
 
 pub(crate) fn backward(
     gpu: &Gpu,
-    checked: &CheckedBackward,
+    checked: &Checked,
+    saved: &Saved,
     collective: Option<&mut dyn Collective>,
 ) -> Result<()> {
-    let &CheckedBackward {
-        ref problem, frozen, dy, dx, dresidual, dweight, dbias, dslopes, ..
-    } = checked;
+    use Operand::{Dbias, Dresidual, Dslopes, Dweight, Dx};
+    let (problem, frozen) = (&checked.problem, checked.source.is_constant());
+    let [dx, dresidual, dweight, dbias, dslopes] =
+        [Dx, Dresidual, Dweight, Dbias, Dslopes].map(|gradient| checked.get(gradient));
     let alone = collective.is_none();
-    let kept = record(gpu, checked, !alone)?;
-    let (axes, [rows, row_len]) = (problem.axes, problem.matrix);
+    let kept = record(gpu, checked, saved, !alone)?;
+    let (axes, rows, row_len) = (problem.view.axes, problem.view.rows(), problem.view.row_len());
     let mut call = Call::new(gpu);
-    let tensors = [Some(problem.x), Some(dy), problem.residual, dx, dresidual];
-    let mut sweep = call.prepare(Job::Backward, problem, tensors, kept.sign_width.unwrap_or(8))?;
-    call.bind(Role::Dweight, dweight)?;
-    call.bind(Role::Dbias, dbias)?;
-    call.bind(Role::Dslopes, dslopes)?;
+    let mut sweep = call.prepare(Job::Backward, checked, Dx, kept.sign_width.unwrap_or(8))?;
+    call.bind_all(
+        checked,
+        &[(Role::Dweight, Dweight), (Role::Dbias, Dbias), (Role::Dslopes, Dslopes)],
+    )?;
 
     let (pulled, applies) = (!frozen && (dx.is_some() || !alone), dx.or(dresidual).is_some());
     sweep.variant.source = match kept.source {

@@ -1,12 +1,9 @@
 //! The forward pass: one sweep if each team has whole statistics, else measure, merge and apply.
 
 use std::ptr::addr_eq;
-use std::sync::Arc;
 
-use normkit::backend::{
-    CheckedForward, Counting, Normalizer, Problem, Region, Stored, Summarizing, Tracking,
-};
-use normkit::{DType, Estimator, Result};
+use normkit::backend::{self, Checked, Counting, Stored};
+use normkit::{DType, Estimator, Input, Momentum, Operand, Result, Saved, Update};
 
 use super::sweep::{MOST_COUNTED, Merged, OPERANDS, Sweep};
 use super::window::Windows;
@@ -20,25 +17,43 @@ const SUMMARY: [Role; 3] = [Role::BatchSize, Role::BatchSum, Role::BatchSquareSu
 const RUNNING: [Role; 3] = [Role::Mean, Role::Variance, Role::Counter];
 
 impl<'a> Call<'a> {
-    /// `count` is that of the values in one channel.
-    fn bind_normalizer(&mut self, normalizer: Normalizer<'a>, count: usize) -> Result<Source> {
-        Ok(match normalizer {
-            Normalizer::Own => Source::Own,
-            Normalizer::Nothing => Source::Nothing,
-            Normalizer::Measured(moments) => {
-                self.bind(Role::Measured, moments)?;
-                Source::Measured
-            }
-            Normalizer::Given([mean, variance]) => {
-                self.bind(Role::Mean, mean)?;
-                self.bind(Role::Variance, variance)?;
-                Source::Given
-            }
-            Normalizer::Summary(Summarizing { parts, decay, increment, counting, eps }) => {
-                self.bind_summary(parts, increment, decay)?;
-                let arguments = &mut self.launch.arguments;
-                arguments.set(Size::CountsRows, matches!(counting, Counting::Rows));
-                arguments.set_number(Number::IncrementEps, eps);
+    /// Binds what the pass normalises by, and the state that it updates.
+    fn bind_state(&mut self, checked: &Checked<'a>) -> Result<Source> {
+        use Operand::{Counter, Increment, Moments, RunningMean, RunningVar};
+        self.bind_all(
+            checked,
+            &[
+                (Role::Measured, Moments),
+                (Role::Mean, RunningMean),
+                (Role::Variance, RunningVar),
+                (Role::Counter, Counter),
+            ],
+        )?;
+        if let Update::Running(momentum, estimator) = checked.update() {
+            let ((old, new), arguments) = (momentum.weights(), &mut self.launch.arguments);
+            arguments.set_number(Number::OldWeight, old);
+            arguments.set_number(Number::NewWeight, new);
+            arguments.set(Size::Cumulative, goes_by_counter(checked));
+            arguments.set(Size::TracksUnbiased, estimator == Estimator::Unbiased);
+        }
+        Ok(match checked.source {
+            backend::Source::Own => Source::Own,
+            backend::Source::Nothing => Source::Nothing,
+            backend::Source::Measured => Source::Measured,
+            backend::Source::Given => Source::Given,
+            backend::Source::Summary => {
+                let decay =
+                    if let Update::Summary(decay) = checked.update() { Some(decay) } else { None };
+                self.bind_summary(
+                    Operand::SUMMARY.map(|part| checked.get(part)),
+                    checked.get(Increment),
+                    decay,
+                )?;
+                let (spec, axes, arguments) =
+                    (checked.spec(), checked.problem.view.axes, &mut self.launch.arguments);
+                arguments.set(Size::CountsRows, matches!(spec.kind.counting(), Counting::Rows));
+                arguments.set_number(Number::IncrementEps, spec.eps);
+                let count = axes.total_outer * axes.inner;
                 let high = f64::from(count as f32);
                 arguments.set_number(Number::BatchHigh, high);
                 arguments.set_number(Number::BatchLow, count as f64 - high);
@@ -49,58 +64,55 @@ impl<'a> Call<'a> {
 
     fn bind_summary(
         &mut self,
-        parts: [Region<'a>; 3],
-        increment: Option<Region<'a>>,
+        parts: [Option<Input<'a>>; 3],
+        increment: Option<Input<'a>>,
         decay: Option<f64>,
     ) -> Result<()> {
-        SUMMARY.into_iter().zip(parts).try_for_each(|(role, part)| self.bind(role, part))?;
+        (0..3).try_for_each(|at| self.bind(SUMMARY[at], Operand::SUMMARY[at], parts[at]))?;
         self.launch.arguments.set(Size::Absorbs, decay.is_some());
         self.launch.arguments.set_number(Number::Forgetting, 1.0 - decay.unwrap_or(1.0));
-        self.bind(Role::Increment, increment)
+        self.bind(Role::Increment, Operand::Increment, increment)
     }
+}
 
-    fn bind_tracking(&mut self, tracking: &Tracking<'a>) -> Result<()> {
-        self.bind(Role::Mean, tracking.running[0])?;
-        self.bind(Role::Variance, tracking.running[1])?;
-        let ((old, new), arguments) =
-            (tracking.weights.unwrap_or_default(), &mut self.launch.arguments);
-        arguments.set_number(Number::OldWeight, old);
-        arguments.set_number(Number::NewWeight, new);
-        arguments.set(Size::Cumulative, tracking.weights.is_none());
-        arguments.set(Size::TracksUnbiased, tracking.estimator == Estimator::Unbiased);
-        self.bind(Role::Counter, tracking.counter)
-    }
+/// Whether the device's counter decides the weights of a cumulative average.
+fn goes_by_counter(checked: &Checked) -> bool {
+    matches!(checked.update(), Update::Running(Momentum::Cumulative { .. }, _))
+        && checked.get(Operand::Counter).is_some()
 }
 
 pub(crate) fn forward(
     gpu: &Gpu,
-    checked: CheckedForward,
+    checked: &Checked,
+    record: Option<&mut Saved>,
     collective: Option<&mut dyn Collective>,
 ) -> Result<()> {
-    let CheckedForward { problem, y, normalizer, tracking, record, keeps_signs } = checked;
-    let (axes, [rows, row_len]) = (problem.axes, problem.matrix);
+    let (problem, x) = (&checked.problem, checked.x());
+    let (axes, rows, row_len) = (problem.view.axes, problem.view.rows(), problem.view.row_len());
     let (saved, scratch, gathered);
     let mut call = Call::new(gpu);
-    let in_place = problem.x.address() == y.address() && addr_eq(problem.x.owner(), y.owner());
+    let is_x = |y: Input| {
+        x.address() == y.address() && x.owner().zip(y.owner()).is_some_and(|(x, y)| addr_eq(x, y))
+    };
+    let in_place = checked.get(Operand::Y).is_some_and(is_x);
     // In place, each show count must be a vector of its own, so that it can be written last.
     let overwrites_shows = problem.slot_dim.is_some() && in_place;
-    let tensors = [Some(problem.x), None, problem.residual, Some(y), None];
     let sweep =
-        call.prepare(Job::Forward, &problem, tensors, if overwrites_shows { 1 } else { 8 })?;
-    let source = call.bind_normalizer(normalizer, axes.total_outer * axes.inner)?;
-    tracking.iter().try_for_each(|tracking| call.bind_tracking(tracking))?;
+        call.prepare(Job::Forward, checked, Operand::Y, if overwrites_shows { 1 } else { 8 })?;
+    let source = call.bind_state(checked)?;
+    let (tracks, cumulative) = (checked.updates_running(), goes_by_counter(checked));
+    let keeps_signs = record.is_some() && checked.has_signs;
     let (v, own) = (Variant { source, in_place, ..sweep.variant }, source == Source::Own);
-    let summarizes = matches!(normalizer, Normalizer::Summary(summary)
-        if summary.decay.is_some() || summary.increment.is_some());
+    let summarizes =
+        matches!(checked.update(), Update::Summary(_)) || checked.get(Operand::Increment).is_some();
     let shared = collective.is_some();
     if shared && (!own || problem.per_sample || axes.parameter_strides.inner != 0) {
         return Err(invalid("collective", "BatchNorm with statistics to measure", "another call"));
     }
-    let tiling = call.tile(&problem, &sweep, own && !shared)?;
+    let tiling = call.tile(problem, &sweep, own && !shared)?;
     // Otherwise the running statistics wait for all samples, or the counter for all channels.
-    let tracks_at_once =
-        own && !problem.per_sample && tracking.is_some_and(|at| at.weights.is_some());
-    let tracks_later = tracking.is_some() && !tracks_at_once;
+    let tracks_at_once = own && !problem.per_sample && tracks && !cumulative;
+    let tracks_later = tracks && !tracks_at_once;
 
     let (real, splits) = (Stored::Float(v.real()), own && !tiling.whole);
     let saves = source != Source::Nothing && (record.is_some() || tracks_later || splits);
@@ -136,9 +148,9 @@ pub(crate) fn forward(
     let concluding = [(Saves, saves), (Tracks, tracks_at_once), (Counts, tracks_at_once)];
     if let Some(merging) = merging.filter(|_| splits) {
         call.only(&[(Reduces, true), (Spills, true)]);
-        call.sweep(sweeping, &problem, &sweep, &tiling)?;
+        call.sweep(sweeping, problem, &sweep, &tiling)?;
         call.only(if shared { &[(Saves, true)] } else { &concluding });
-        call.merge(merging, &problem, (&sweep, &tiling), Merged::Statistic)?;
+        call.merge(merging, problem, (&sweep, &tiling), Merged::Statistic)?;
         if let Some((collective, ours)) = collective.zip(saved.as_ref().or(scratch.as_ref())) {
             let ranks = collective.ranks();
             let entries = ranks.saturating_mul(statistics);
@@ -155,7 +167,7 @@ pub(crate) fn forward(
             call.only(&concluding);
             let whole = Sweep { windows: Windows::ONE, ..sweep };
             let tiles = Tiling::of_ranks(ranks, statistics);
-            call.merge(merging, &problem, (&whole, &tiles), Merged::Statistic)?;
+            call.merge(merging, problem, (&whole, &tiles), Merged::Statistic)?;
         }
     }
     call.only(&concluding);
@@ -168,18 +180,17 @@ pub(crate) fn forward(
     ] {
         call.launch.arguments.set(flag, on);
     }
-    call.sweep(sweeping, &problem, &sweep, &tiling)?;
+    call.sweep(sweeping, problem, &sweep, &tiling)?;
     if overwrites_shows {
         call.only(&[(Applies, true), (Size::SkipsShows, false), (Size::SkipsOthers, true)]);
-        call.sweep(sweeping, &problem, &sweep, &tiling)?;
+        call.sweep(sweeping, problem, &sweep, &tiling)?;
     }
     if let Some(merging) = merging.filter(|_| summarizes) {
-        call.merge(merging, &problem, (&sweep, &tiling), Merged::Statistic)?;
+        call.merge(merging, problem, (&sweep, &tiling), Merged::Statistic)?;
     }
     // Without values, a sweep saves no moments, and there is nothing to track.
     let has_moments = tiling.tiles > 0 || shared;
-    if let Some((kernel, tracking)) = tracking_later.zip(tracking).filter(|_| has_moments) {
-        let cumulative = tracking.weights.is_none();
+    if let Some(kernel) = tracking_later.filter(|_| has_moments) {
         call.only(&[(Tracks, true), (Counts, !cumulative)]);
         call.launch_teams(kernel, axes.channels, axes.samples)?;
         call.only(&[(Counts, true)]);
@@ -189,25 +200,18 @@ pub(crate) fn forward(
 
     if let Some(record) = record {
         let (device, sign_width) = (gpu.launcher.identity(), keeps_signs.then_some(v.width));
-        record.keep(Arc::new(Kept {
-            device,
-            source,
-            shared,
-            block: saved,
-            statistics,
-            sign_width,
-        }));
+        record.keep(checked, Kept { device, source, shared, block: saved, statistics, sign_width });
     }
     Ok(())
 }
 
-pub(crate) fn statistics(gpu: &Gpu, problem: &Problem, moments: Region) -> Result<()> {
+pub(crate) fn statistics(gpu: &Gpu, checked: &Checked) -> Result<()> {
+    let (problem, moments) = (&checked.problem, checked.get(Operand::Moments).expect("checked"));
     let mut call = Call::new(gpu);
-    let sweep =
-        call.prepare(Job::Forward, problem, [Some(problem.x), None, None, None, None], 8)?;
+    let sweep = call.prepare(Job::Forward, checked, Operand::Y, 8)?;
     let (v, tiling) = (sweep.variant, call.tile(problem, &sweep, false)?);
-    call.bind(Role::Statistics, moments)?;
-    if moments.span() > 0 && !moments.address().is_multiple_of(4 * v.real().size()) {
+    call.bind(Role::Statistics, Operand::Moments, Some(moments))?;
+    if moments.len() > 0 && !moments.address().is_multiple_of(4 * v.real().size()) {
         return Err(invalid("moments", "a start at a multiple of 4 values", "another"));
     }
     let partials = table_bytes(tiling.tiles * sweep.windows.count() * tiling.slots, &v);
@@ -224,9 +228,9 @@ pub(crate) fn statistics(gpu: &Gpu, problem: &Problem, moments: Region) -> Resul
     gpu.launcher.flush()
 }
 
-pub(crate) fn absorb(gpu: &Gpu, summary: [Region; 3], increment: Region, decay: f64) -> Result<()> {
-    let (mut call, columns) = (Call::new(gpu), summary[0].span());
-    call.bind_summary(summary, Some(increment), Some(decay))?;
+pub(crate) fn absorb(gpu: &Gpu, summary: [Input; 3], increment: Input, decay: f64) -> Result<()> {
+    let (mut call, columns) = (Call::new(gpu), summary[0].len());
+    call.bind_summary(summary.map(Some), Some(increment), Some(decay))?;
     let roles = [&SUMMARY[..], &[Role::Increment]].concat();
     let kernel = call.load(call.variant(Job::Absorb, DType::F32), &roles)?;
     call.launch.arguments.set(Size::Channels, columns);

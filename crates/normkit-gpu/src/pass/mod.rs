@@ -7,8 +7,8 @@ mod window;
 
 use std::fmt::Display;
 
-use normkit::backend::{self, Region, Stored};
-use normkit::{DType, Error, Result, Saved};
+use normkit::backend::{Checked, Stored};
+use normkit::{DType, Error, Input, Operand, Result, Saved};
 
 pub(crate) use backward::backward;
 pub(crate) use forward::{absorb, forward, statistics};
@@ -45,7 +45,7 @@ struct Kept {
 /// The memory that a pass on a GPU left in `saved`, and the number of statistics at its start,
 /// laid out as [`Gpu::statistics`] says.
 pub fn saved_statistics(saved: &Saved) -> Option<(&Block, usize)> {
-    let kept = backend::kept(saved)?.downcast_ref::<Kept>()?;
+    let kept = saved.kept::<Kept>()?;
     kept.block.as_ref().map(|block| (block, kept.statistics))
 }
 
@@ -66,26 +66,27 @@ impl<'a> Call<'a> {
         Self { gpu, launch: Launch::new(), types: [None; Role::ALL.len()] }
     }
 
+    /// Binds those of these operands that the pass has.
+    fn bind_all(&mut self, checked: &Checked<'a>, operands: &[(Role, Operand)]) -> Result<()> {
+        operands.iter().try_for_each(|&(role, at)| self.bind(role, at, checked.get(at)))
+    }
+
     /// Binds one of the caller's buffers, if it is there.
-    fn bind(&mut self, role: Role, region: impl Into<Option<Region<'a>>>) -> Result<()> {
-        let Some(region) = region.into() else { return Ok(()) };
-        let (launcher, stored) = (&self.gpu.launcher, region.stored());
-        if !launcher.owns(region.owner()) {
-            return Err(invalid(region.name(), "this device's memory", "another's"));
-        }
+    fn bind(&mut self, role: Role, operand: Operand, values: Option<Input<'a>>) -> Result<()> {
+        let Some(values) = values else { return Ok(()) };
+        let (launcher, stored, name) = (&self.gpu.launcher, values.stored(), operand.name());
+        let Some(owner) = values.owner().filter(|&owner| launcher.owns(owner)) else {
+            return Err(invalid(name, "this device's memory", "another's"));
+        };
         let is_summary = role as usize >= Role::BatchSize as usize;
         if let (Stored::Float(dtype), false) =
             (stored, is_summary || launcher.computes_with(stored))
         {
-            let (name, device) = (region.name(), launcher.name());
+            let device = launcher.name();
             return Err(Error::Unsupported(format!("{name} of type {dtype} on {device}")));
         }
-        let reach = 0..region.span() * stored.size();
-        self.set(
-            role,
-            stored,
-            Some(Binding { owner: region.owner(), address: region.address(), reach }),
-        );
+        let reach = 0..values.len() * stored.size();
+        self.set(role, stored, Some(Binding { owner, address: values.address(), reach }));
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! What the forward and the backward pass have in common: sweeps, and the merges between them.
 
-use normkit::backend::{Problem, Region};
-use normkit::{Error, Result};
+use normkit::backend::{Checked, Mask, Problem};
+use normkit::{Error, Input, Operand, Result};
 
 use super::Call;
 use super::window::Windows;
@@ -26,7 +26,7 @@ pub const OPERANDS: [Role; 9] = [
 ];
 
 /// The tensors of a pass, in the order of their roles.
-pub type Tensors<'a> = [Option<Region<'a>>; 5];
+pub type Tensors<'a> = [Option<Input<'a>>; 5];
 
 /// A sweep's kernel, less its buffers, and how it reaches the tensors.
 #[derive(Clone, Copy)]
@@ -52,8 +52,8 @@ fn widest(most: usize, sizes: impl IntoIterator<Item = usize>) -> usize {
     1 << sizes.into_iter().fold(most, |all, size| all | size).trailing_zeros()
 }
 
-fn start(region: &Region) -> usize {
-    if region.span() == 0 { 0 } else { region.address() / region.stored().size() }
+fn start(region: &Input) -> usize {
+    if region.len() == 0 { 0 } else { region.address() / region.stored().size() }
 }
 
 impl<'a> Call<'a> {
@@ -61,29 +61,43 @@ impl<'a> Call<'a> {
     pub fn prepare(
         &mut self,
         job: Job,
-        problem: &Problem<'a>,
-        tensors: Tensors<'a>,
+        checked: &Checked<'a>,
+        output: Operand,
         most: usize,
     ) -> Result<Sweep> {
-        for (&role, tensor) in Role::ALL.iter().zip(tensors) {
-            self.bind(role, tensor)?;
+        checked.require_plain()?;
+        let problem = &checked.problem;
+        let x = if checked.get(Operand::X).is_some() { Operand::X } else { Operand::Y };
+        let named = [x, Operand::Dy, Operand::Residual, output, Operand::Dresidual];
+        let tensors = named.map(|operand| checked.get(operand));
+        for (&role, operand) in Role::ALL.iter().zip(named) {
+            self.bind(role, operand, checked.get(operand))?;
         }
-        self.bind(Role::Shows, problem.slot_dim.map(|_| problem.x))?;
-        self.bind(Role::Mask, problem.mask.as_ref().map(|mask| mask.0))?;
-        self.bind(Role::Offsets, problem.offsets)?;
-        self.bind(Role::Weight, problem.weight)?;
-        self.bind(Role::Bias, problem.bias)?;
-        self.bind(Role::Slopes, problem.slopes)?;
+        self.bind(Role::Shows, x, problem.slot_dim.map(|_| checked.x()))?;
+        self.bind(Role::Offsets, Operand::Offsets, problem.offsets)?;
+        self.bind_all(
+            checked,
+            &[
+                (Role::Mask, Operand::Mask),
+                (Role::Weight, Operand::Weight),
+                (Role::Bias, Operand::Bias),
+                (Role::Slopes, Operand::Slopes),
+            ],
+        )?;
 
         let mut v = self.variant(job, problem.dtype);
-        let (axes, [rows, row_len], size) = (problem.axes, problem.matrix, problem.dtype.size());
-        let pitch = |tensor: &Region| tensor.row_stride().filter(|_| rows > 1).unwrap_or(row_len);
+        let (axes, [rows, row_len], size) = (
+            problem.view.axes,
+            [problem.view.rows(), problem.view.row_len()],
+            problem.dtype.size(),
+        );
+        let pitch = |tensor: &Input| tensor.pitch(&problem.view);
         let placed = tensors.iter().flatten().flat_map(|tensor| [start(tensor), pitch(tensor)]);
         let most =
             widest(most.min(if v.portable { 4 } else { 16 / size }), placed.chain([row_len]));
-        let mask_run = problem.mask.as_ref().and_then(|mask| mask.1.last().copied());
+        let mask_run = problem.mask.as_ref().and_then(|mask| mask.sizes.last().copied());
         let plane_width = widest(most, mask_run.into_iter().chain([axes.inner]));
-        v.shared_slope = problem.slopes.is_some_and(|slopes| slopes.span() == 1);
+        v.shared_slope = problem.slopes.is_some_and(|slopes| slopes.len() == 1);
         v.walk = schedule::walk(problem, plane_width);
         v.width = match v.walk {
             Walk::Planes => plane_width,
@@ -95,7 +109,7 @@ impl<'a> Call<'a> {
         };
         schedule::shape_cube(&mut v, problem.dtype);
         (v.centred, v.noise) = (problem.remove_mean, problem.noise.is_some());
-        v.mask_axes = problem.mask.as_ref().map_or(0, |mask| mask.1.len());
+        v.mask_axes = problem.mask.as_ref().map_or(0, |mask| mask.sizes.len());
         let curve = Curve::of(problem.activation);
         let unknown = || Error::Unsupported(format!("{:?} on a GPU", problem.activation));
         let (curve, settings) = curve.ok_or_else(unknown)?;
@@ -120,14 +134,14 @@ impl<'a> Call<'a> {
         columns: usize,
         pitches: [usize; 5],
     ) {
-        let (axes, arguments) = (problem.axes, &mut self.launch.arguments);
-        let (noise, seed) = problem.noise.unwrap_or_default();
+        let (axes, arguments) = (problem.view.axes, &mut self.launch.arguments);
+        let (noise, seed) = problem.noise.map_or((0.0, 0), |at| (at.strength, at.seed));
         for (name, value) in [
-            (Size::Rows, problem.matrix[0]),
+            (Size::Rows, problem.view.rows()),
             (Size::Columns, columns),
             (Size::Inner, axes.inner),
             (Size::Samples, axes.samples),
-            (Size::Outer, problem.matrix[0] / axes.samples.max(1)),
+            (Size::Outer, problem.view.rows() / axes.samples.max(1)),
             (Size::Channels, axes.channels),
             (Size::StridedGroups, axes.strided_groups.into()),
             (Size::Unbiased, problem.unbiased.into()),
@@ -140,7 +154,7 @@ impl<'a> Call<'a> {
         for (role, pitch) in pitches.into_iter().enumerate() {
             arguments.set(Size::XPitch.after(role), pitch);
         }
-        if let Some((_, sizes, strides)) = &problem.mask {
+        if let Some(Mask { sizes, strides, .. }) = &problem.mask {
             for (axis, (&size, &stride)) in sizes.iter().zip(strides).rev().enumerate() {
                 arguments.set(Size::MaskSize0.after(axis), size);
                 arguments.set(Size::MaskStride0.after(axis), stride);
@@ -157,7 +171,7 @@ impl<'a> Call<'a> {
         let (windows, limits) = (sweep.windows.count(), self.gpu.limits);
         let tiling = Tiling::new(problem, &sweep.variant, limits, wants_whole && windows == 1);
         let partials = tiling.tiles.saturating_mul(windows).saturating_mul(tiling.slots);
-        let statistics = problem.axes.samples * problem.axes.groups;
+        let statistics = problem.view.axes.samples * problem.view.axes.groups;
         if partials.max(statistics) >= MOST_COUNTED {
             return Err(Error::Unsupported(
                 "a GPU call with 2^31 statistics or partial sums".into(),
@@ -192,7 +206,7 @@ impl<'a> Call<'a> {
         sweep: &Sweep,
         tiling: &Tiling,
     ) -> Result<()> {
-        self.set_groups(problem.axes.groups, problem.axes.channels);
+        self.set_groups(problem.view.axes.groups, problem.view.axes.channels);
         self.describe_tiles(sweep, tiling);
         let cubes = tiling.teams.describe(&mut self.launch.arguments);
         for window in 0..sweep.windows.count() {
@@ -223,7 +237,7 @@ impl<'a> Call<'a> {
         (sweep, tiling): (&Sweep, &Tiling),
         merged: Merged,
     ) -> Result<()> {
-        let axes = problem.axes;
+        let axes = problem.view.axes;
         self.describe_tiles(sweep, tiling);
         let (samples, groups, channels) = match merged {
             Merged::Statistic => (axes.samples, axes.groups, axes.channels),
@@ -248,10 +262,10 @@ impl<'a> Call<'a> {
 }
 
 fn require_supported(problem: &Problem, v: &Variant, tensors: &Tensors) -> Result<()> {
-    let longest = tensors.iter().flatten().map(Region::span).max().unwrap_or(0);
+    let longest = tensors.iter().flatten().map(Input::len).max().unwrap_or(0);
     let refused = if v.mask_axes > MASK_AXES {
         format!("on a GPU, a mask that changes between broadcasting and not {MASK_AXES} times")
-    } else if v.noise && problem.axes.parameter_strides.inner != 0 {
+    } else if v.noise && problem.view.axes.parameter_strides.inner != 0 {
         "on a GPU, noise in layer or RMS norm".into()
     } else if v.portable && longest >= MOST_COUNTED {
         "through wgpu, a tensor of 2^31 values".into()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::driver::Scratch;
 use super::{Executor, Serial, SimdLevel};
-use crate::math::Moments;
+use crate::call::Spare;
 use crate::problem::{Error, Result};
 
 /// Runs norms on the CPU. Keep one for each calling thread: it holds the scratch memory, so a call
@@ -23,8 +23,7 @@ pub struct Engine {
     pub(super) executor: Arc<dyn Executor>,
     pub(super) single: Scratch<f32>,
     pub(super) double: Scratch<f64>,
-    /// For statistics that a call needs and its caller does not keep.
-    pub(crate) spare_moments: [Vec<Moments>; 2],
+    pub(crate) spare: Spare,
 }
 
 impl Engine {
@@ -43,7 +42,7 @@ impl Engine {
             executor,
             single: Scratch::default(),
             double: Scratch::default(),
-            spare_moments: Default::default(),
+            spare: Spare::default(),
         }
     }
 
@@ -73,8 +72,7 @@ impl Engine {
 
     /// The scratch memory held. A [clone](Clone) has the same settings and starts with none.
     pub fn scratch_bytes(&self) -> usize {
-        let spare: usize = self.spare_moments.iter().map(Vec::capacity).sum();
-        self.single.bytes() + self.double.bytes() + spare * size_of::<Moments>()
+        self.single.bytes() + self.double.bytes() + self.spare.bytes()
     }
 }
 

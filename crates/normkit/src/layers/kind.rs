@@ -4,25 +4,27 @@ use std::fmt::{self, Formatter};
 
 use super::Layer;
 use super::layer::check_room;
+use crate::call::{self, Spec};
 use crate::cpu::Engine;
-use crate::math::{Preset, Summary};
+use crate::math::{Noise, Preset, Summary, check_decay};
 use crate::ops::{Forward, Norm};
-use crate::problem::{Activation, DType, Element, Layout, Result, Shape, checked_product, ensure};
+use crate::problem::{Activation, Element, Layout, Result, Shape, checked_product, ensure};
 
 pub(super) use private::Kind;
 
 mod private {
-    use super::{Engine, Formatter, Forward, Layout, Norm, Result, fmt};
+    use super::{Engine, Formatter, Forward, Layout, Noise, Norm, Result, call, fmt};
 
     pub trait Kind {
         const NAME: &str;
         const HAS_BIAS: bool = true;
 
-        fn norm<'a>(&self, shape: &[usize], layout: Layout) -> Result<Norm<'a>>;
+        /// The norm that it is for an input of this shape.
+        fn for_input(&self, shape: &[usize], layout: Layout) -> Result<call::Kind>;
 
-        /// The strength and seed of the next training step's noise.
-        fn noise(&self) -> (f64, u64) {
-            (0.0, 0)
+        /// The next training step's noise.
+        fn noise(&self) -> Option<Noise> {
+            None
         }
 
         /// Runs the forward pass and, in training, updates the kind's own state.
@@ -55,8 +57,8 @@ pub struct Batch;
 impl Kind for Batch {
     const NAME: &str = "BatchNorm";
 
-    fn norm<'a>(&self, shape: &[usize], layout: Layout) -> Result<Norm<'a>> {
-        Norm::batch(shape, layout)
+    fn for_input(&self, _: &[usize], _: Layout) -> Result<call::Kind> {
+        Ok(call::Kind::Batch)
     }
 }
 
@@ -79,8 +81,8 @@ pub struct Instance;
 impl Kind for Instance {
     const NAME: &str = "InstanceNorm";
 
-    fn norm<'a>(&self, shape: &[usize], layout: Layout) -> Result<Norm<'a>> {
-        Norm::instance(shape, layout)
+    fn for_input(&self, _: &[usize], _: Layout) -> Result<call::Kind> {
+        Ok(call::Kind::Instance)
     }
 }
 
@@ -112,8 +114,8 @@ pub struct Group {
 impl Kind for Group {
     const NAME: &str = "GroupNorm";
 
-    fn norm<'a>(&self, shape: &[usize], layout: Layout) -> Result<Norm<'a>> {
-        Ok(Norm::group(shape, layout, self.groups)?.strided_groups(self.strided))
+    fn for_input(&self, _: &[usize], _: Layout) -> Result<call::Kind> {
+        Ok(call::Kind::Group { groups: self.groups, strided: self.strided })
     }
 
     fn write_settings(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
@@ -151,10 +153,14 @@ impl<const CENTRED: bool> Kind for Trailing<CENTRED> {
     const NAME: &str = if CENTRED { "LayerNorm" } else { "RmsNorm" };
     const HAS_BIAS: bool = CENTRED;
 
-    fn norm<'a>(&self, shape: &[usize], _: Layout) -> Result<Norm<'a>> {
+    fn for_input(&self, shape: &[usize], layout: Layout) -> Result<call::Kind> {
         let last = &self.normalized_shape;
+        if layout == Layout::ChannelsFirst {
+            ensure!(last.len() == 1, "layout", "channels last for {last:?}", "channels first");
+            return Ok(call::Kind::Channel);
+        }
         ensure!(shape.ends_with(last), "shape", "one that ends in {last:?}", "{shape:?}");
-        Norm::layer(shape, last.len())
+        Ok(call::Kind::Layer { axes: last.len() })
     }
 }
 
@@ -164,8 +170,8 @@ impl<const CENTRED: bool, P: Element> Layer<Trailing<CENTRED>, P> {
         ensure!(!normalized_shape.is_empty(), "normalized_shape", "at least 1 axis", "none");
         let kind = Trailing { normalized_shape: Shape::from_slice(normalized_shape) };
         let layer = Self::of(kind, checked_product(normalized_shape)?)?.with_remove_mean(CENTRED);
-        let epsilon = if P::DTYPE == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
-        Ok(if CENTRED { layer } else { layer.with_eps(epsilon) })
+        let layer = layer.with_layout(Layout::ChannelsLast);
+        Ok(if CENTRED { layer } else { layer.with_eps(Spec::rms_eps(P::DTYPE)) })
     }
 
     /// Over the last axis of inputs like `shape`, which has at least 2 axes.
@@ -184,13 +190,14 @@ pub struct Sparse {
 impl Kind for Sparse {
     const NAME: &str = "SparseBatchNorm";
 
-    fn norm<'a>(&self, shape: &[usize], _: Layout) -> Result<Norm<'a>> {
+    fn for_input(&self, shape: &[usize], _: Layout) -> Result<call::Kind> {
         ensure!(shape.len() == 2, "shape", "[sites, planes]", "{shape:?}");
-        Norm::sparse(shape[0], shape[1])
+        Ok(call::Kind::Batch)
     }
 
-    fn noise(&self) -> (f64, u64) {
-        (self.noise, self.seeds.clone().u64(..))
+    fn noise(&self) -> Option<Noise> {
+        (self.noise != 0.0)
+            .then(|| Noise { strength: self.noise, seed: self.seeds.clone().u64(..) })
     }
 
     fn run(
@@ -257,12 +264,8 @@ pub struct Data {
 impl Kind for Data {
     const NAME: &str = "DataNorm";
 
-    fn norm<'a>(&self, shape: &[usize], layout: Layout) -> Result<Norm<'a>> {
-        let norm = Norm::data(shape, layout)?.per_step(self.per_step);
-        match self.slot_dim {
-            Some(slot_dim) => norm.slots(slot_dim),
-            None => Ok(norm),
-        }
+    fn for_input(&self, _: &[usize], _: Layout) -> Result<call::Kind> {
+        Ok(call::Kind::Data { slot_dim: self.slot_dim, per_step: self.per_step })
     }
 
     fn run(
@@ -307,15 +310,14 @@ impl<P: Element> Layer<Data, P> {
 
     /// Sets what the summary is multiplied by before each increment, from 0 to 1.
     pub fn with_decay(mut self, decay: f64) -> Result<Self> {
-        ensure!((0.0..=1.0).contains(&decay), "decay", "0 to 1", "{decay}");
-        self.kind.decay = decay;
+        self.kind.decay = check_decay(decay)?;
         Ok(self)
     }
 
     /// As [`Norm::slots`].
     pub fn with_slots(mut self, slot_dim: usize) -> Result<Self> {
         self.kind.slot_dim = Some(slot_dim);
-        self.kind.norm(&[0, self.features], self.layout).map(|_| self)
+        Norm::data(&[0, self.features], self.layout)?.slots(slot_dim).map(|_| self)
     }
 
     /// As [`Norm::per_step`].

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use super::Parameter;
 use super::kind::Kind;
-use super::step::Step;
+use crate::call::{self, Saved, Spec};
 use crate::cpu::Engine;
 use crate::math::Preset;
 use crate::ops::{Folding, update};
@@ -56,11 +56,11 @@ pub struct Layer<K, P = f32> {
     pub(super) features: usize,
     pub(super) preset: Preset,
     pub(super) layout: Layout,
-    pub(super) activation: Activation,
-    pub(super) remove_mean: bool,
-    pub(super) unbiased: bool,
+    /// The settings but for those that `kind` and `preset` have.
+    pub(super) spec: Spec,
     pub(super) engine: Engine,
-    pub(super) step: Step,
+    /// What the latest forward pass left for the backward pass.
+    pub(super) saved: Saved,
 }
 
 /// Refuses a layer whose vectors could not be allocated. None has more than 14 numbers a feature.
@@ -87,11 +87,9 @@ impl<K: Kind, P: Element> Layer<K, P> {
             features,
             preset: Preset::PYTORCH,
             layout: Layout::ChannelsFirst,
-            activation: Activation::Identity,
-            remove_mean: true,
-            unbiased: false,
+            spec: Spec::new(call::Kind::Batch),
             engine: Engine::new(),
-            step: Step::default(),
+            saved: Saved::new(),
         };
         Ok(layer.with_affine(true))
     }
@@ -112,7 +110,7 @@ impl<K: Kind, P: Element> Layer<K, P> {
     pub fn with_activation(self, activation: Activation) -> Self {
         let learns = activation == Activation::Prelu;
         Self {
-            activation,
+            spec: Spec { activation, ..self.spec },
             slopes: learns.then(|| Parameter::filled(self.features, INITIAL_SLOPE)),
             ..self
         }
@@ -130,7 +128,8 @@ impl<K: Kind, P: Element> Layer<K, P> {
         Self { preset, ..self }
     }
 
-    /// Sets where the channels of its inputs are. The default is channels first.
+    /// Sets where the channels of its inputs are. The default is channels first, but last for
+    /// layer and RMS norm, which with channels first normalise over axis 1.
     #[must_use]
     pub fn with_layout(self, layout: Layout) -> Self {
         Self { layout, ..self }
@@ -139,13 +138,13 @@ impl<K: Kind, P: Element> Layer<K, P> {
     /// As [`Norm::remove_mean`](crate::Norm::remove_mean).
     #[must_use]
     pub fn with_remove_mean(self, remove_mean: bool) -> Self {
-        Self { remove_mean, ..self }
+        Self { spec: Spec { remove_mean, ..self.spec }, ..self }
     }
 
     /// As [`Norm::unbiased`](crate::Norm::unbiased).
     #[must_use]
     pub fn with_unbiased(self, unbiased: bool) -> Self {
-        Self { unbiased, ..self }
+        Self { spec: Spec { unbiased, ..self.spec }, ..self }
     }
 
     /// Sets the threads and the instruction set that it runs on.
@@ -180,7 +179,7 @@ impl<K: Kind, P: Element> Layer<K, P> {
 
     /// Frees its scratch memory and what it kept for a backward pass.
     pub fn clear_buffers(&mut self) {
-        (self.engine, self.step) = (self.engine.clone(), Step::default());
+        (self.engine, self.saved) = (self.engine.clone(), Saved::new());
     }
 
     /// The input shape that an output shape needs, which is the same.
@@ -195,7 +194,7 @@ impl<K: Kind, P: Element> Layer<K, P> {
         let RunningStatistics { mean, variance, .. } =
             self.running.as_ref().expect("checked above");
         let zeros = vec![P::default(); mean.len()];
-        let mean = if self.remove_mean { mean } else { &zeros };
+        let mean = if self.spec.remove_mean { mean } else { &zeros };
         let mut folding = Folding::new(mean, variance, self.preset.eps);
         if let Some(weight) = &self.weight {
             folding = folding.weight(&weight.values);
@@ -216,7 +215,12 @@ impl<K: Kind, P> Display for Layer<K, P> {
         if self.running.is_some() {
             write!(formatter, ", momentum={:?}", self.preset.momentum)?;
         }
-        write!(formatter, ", affine={}, activation={:?}", self.weight.is_some(), self.activation)?;
+        write!(
+            formatter,
+            ", affine={}, activation={:?}",
+            self.weight.is_some(),
+            self.spec.activation
+        )?;
         self.kind.write_settings(formatter)?;
         formatter.write_str(")")
     }

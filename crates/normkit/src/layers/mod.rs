@@ -1,13 +1,14 @@
 //! Layers that own their parameters, gradients and running state.
 
+mod extras;
 pub mod kind;
 mod layer;
 mod parameter;
 mod step;
 
+pub use extras::{Extras, ExtrasOf};
 pub use layer::{Layer, RunningStatistics};
 pub use parameter::Parameter;
-pub use step::Extras;
 
 /// BatchNorm, with running statistics.
 ///

@@ -8,9 +8,8 @@ mod summary;
 
 pub use cost::{Cost, Costs};
 pub use moments::Moments;
+pub use noise::Noise;
 pub use running::{Estimator, Momentum, Preset};
-pub use summary::{Counting, Summary};
+pub use summary::{Counting, Summary, check_decay};
 
-pub(crate) use noise::Noise;
 pub(crate) use running::Running;
-pub(crate) use summary::check_decay;

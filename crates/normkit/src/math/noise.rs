@@ -4,14 +4,17 @@ use std::f64::consts::TAU;
 
 use crate::problem::{Result, ensure};
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Noise {
+/// The noise of one training step, as [`Norm::noise`](crate::Norm::noise) defines it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Noise {
+    /// The deviation of the draws.
     pub strength: f64,
+    /// Decides them.
     pub seed: u64,
 }
 
 impl Noise {
-    pub fn check(self) -> Result<()> {
+    pub(crate) fn check(self) -> Result<()> {
         let noise = self.strength;
         ensure!(
             noise >= 0.0 && noise.is_finite(),
@@ -22,7 +25,7 @@ impl Noise {
         Ok(())
     }
 
-    /// For each channel, the `(gain, shift)` in `xh * gain + shift`.
+    /// For each channel, the `(gain, shift)` in `xh * gain + shift`, as the CPU draws them.
     pub fn draws(self) -> impl Iterator<Item = (f64, f64)> {
         let mut random = fastrand::Rng::with_seed(self.seed);
         std::iter::repeat_with(move || {

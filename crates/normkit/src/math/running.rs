@@ -10,16 +10,25 @@ pub enum Momentum {
     New(f64),
     /// `running = m * running + (1 - m) * batch`.
     Old(f64),
-    /// The plain average of all batches. A [`Layer`](crate::Layer) counts them itself.
+    /// The plain average of all batches. One whose statistics are not finite in some channel is
+    /// left out in all. A [`Layer`](crate::Layer) counts the batches itself.
     Cumulative {
-        /// The batches averaged before this one.
+        /// The batches averaged before this one, unless the call has a counter.
         batches_seen: u64,
     },
 }
 
 impl Momentum {
+    /// Checks that it is from 0 to 1, as every call does.
+    pub fn check(self) -> Result<()> {
+        if let Self::New(momentum) | Self::Old(momentum) = self {
+            ensure!((0.0..=1.0).contains(&momentum), "momentum", "0 to 1", "{momentum}");
+        }
+        Ok(())
+    }
+
     /// The weights of the running value and of the batch's.
-    pub(crate) fn weights(self) -> (f64, f64) {
+    pub fn weights(self) -> (f64, f64) {
         let new = match self {
             Self::Old(old) => return (old, 1.0 - old),
             Self::New(new) => new,
@@ -87,22 +96,21 @@ pub(crate) struct Running<'a> {
 }
 
 impl Running<'_> {
-    pub fn check(&self, channels: usize) -> Result<()> {
-        if let Momentum::New(momentum) | Momentum::Old(momentum) = self.momentum {
-            ensure!((0.0..=1.0).contains(&momentum), "momentum", "0 to 1", "{momentum}");
-        }
-        self.mean.as_input().check_vector("running_mean", channels)?;
-        self.variance.as_input().check_vector("running_var", channels)
-    }
-
-    /// `moments` is `[samples, channels]`; a channel takes the average over its samples.
+    /// `moments` is `[samples, channels]`; a channel takes the average over its samples. Returns
+    /// whether the batch counts: an empty one must not dilute a cumulative average.
     #[inline(always)]
-    pub fn update(&mut self, moments: &[Moments], remove_mean: bool) {
+    pub fn update(&mut self, moments: &[Moments], remove_mean: bool) -> bool {
+        // All channels share one count, so they must skip the same batches.
+        let cumulative = matches!(self.momentum, Momentum::Cumulative { .. });
+        if cumulative && !moments.iter().all(Moments::is_finite) {
+            return false;
+        }
         let (weights, estimator) = (self.momentum.weights(), self.estimator);
         if remove_mean {
             blend(&mut self.mean, weights, moments, 1.0, Moments::mean);
         }
         blend(&mut self.variance, weights, moments, 2.0, |sample| sample.estimate(estimator));
+        moments.iter().any(|sample| sample.count > 0.0)
     }
 }
 

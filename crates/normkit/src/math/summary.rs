@@ -40,7 +40,8 @@ pub enum Counting {
     Slots,
 }
 
-pub(crate) fn check_decay(decay: f64) -> Result<f64> {
+/// Returns the decay, if it is from 0 to 1.
+pub fn check_decay(decay: f64) -> Result<f64> {
     ensure!((0.0..=1.0).contains(&decay), "decay", "0 to 1", "{decay}");
     Ok(decay)
 }

@@ -1,10 +1,9 @@
 //! The backward pass.
 
-use super::saved::{Origin, SavedCall};
-use super::{Norm, Saved};
-use crate::cpu::{BackwardTensors, Engine, Flow, Gradients, Normalizer};
-use crate::math::Moments;
-use crate::problem::{Activation, Input, Output, Result, ensure};
+use super::Norm;
+use crate::call::{Operand, Operands, Saved};
+use crate::cpu::Engine;
+use crate::problem::{Input, Output, Result};
 
 /// The buffers of one backward pass. Only the gradients named are computed, and each overwrites
 /// its output.
@@ -26,162 +25,99 @@ use crate::problem::{Activation, Input, Output, Result, ensure};
 #[derive(Debug)]
 #[must_use]
 pub struct Backward<'a> {
-    pub(super) tensors: BackwardTensors<'a>,
-    pub(super) gradients: Gradients<'a>,
-    pub(super) saved: &'a Saved,
+    saved: &'a Saved,
+    /// The operands from `X` on, and from `Dx` on.
+    inputs: [Option<Input<'a>>; Operand::Dtotal as usize - Operand::X as usize + 1],
+    gradients: [Option<Output<'a>>; Operand::GRADIENTS.len()],
+}
+
+macro_rules! requests {
+    ($($(#[$doc:meta])* $name:ident $operand:ident;)*) => {$(
+        $(#[$doc])*
+        #[inline]
+        pub fn $name(mut self, $name: impl Into<Output<'a>>) -> Self {
+            self.gradients[Operand::$operand as usize - Operand::Dx as usize] = Some($name.into());
+            self
+        }
+    )*};
 }
 
 impl<'a> Backward<'a> {
-    /// Takes the forward pass's input, the gradient of its output, and what it saved.
+    /// Takes the forward pass's input (after an [add](crate::Forward::add), its total), the
+    /// gradient of its output, and what it saved.
+    #[inline]
     pub fn new(x: impl Into<Input<'a>>, dy: impl Into<Input<'a>>, saved: &'a Saved) -> Self {
-        let tensors = BackwardTensors { x: x.into(), dy: dy.into(), residual: None, signs: None };
-        Self { tensors, gradients: Gradients::default(), saved }
+        let call = Self { saved, inputs: Default::default(), gradients: Default::default() };
+        call.reading(Operand::X, x.into()).reading(Operand::Dy, dy.into())
+    }
+
+    #[inline]
+    fn reading(mut self, operand: Operand, values: Input<'a>) -> Self {
+        self.inputs[operand as usize - Operand::X as usize] = Some(values);
+        self
     }
 
     /// Supplies the forward pass's residual. It is read only where
-    /// [the activation needs it](Activation::backward_needs_residual).
-    pub fn residual(mut self, residual: impl Into<Input<'a>>) -> Self {
-        self.tensors.residual = Some(residual.into());
-        self
+    /// [the activation needs it](crate::Activation::backward_needs_residual).
+    pub fn residual(self, residual: impl Into<Input<'a>>) -> Self {
+        self.reading(Operand::Residual, residual.into())
     }
 
-    /// Asks for the input's gradient.
-    pub fn dx(mut self, dx: impl Into<Output<'a>>) -> Self {
-        self.gradients.dx = Some(dx.into());
-        self
+    /// Supplies the forward pass's branch, which only the gate's gradient needs.
+    pub fn branch(self, branch: impl Into<Input<'a>>) -> Self {
+        self.reading(Operand::Branch, branch.into())
     }
 
-    /// Asks for the residual's gradient.
-    pub fn dresidual(mut self, dresidual: impl Into<Output<'a>>) -> Self {
-        self.gradients.dresidual = Some(dresidual.into());
-        self
+    /// Supplies the gradient of the total, which joins the one that comes through the norm.
+    pub fn dtotal(self, dtotal: impl Into<Input<'a>>) -> Self {
+        self.reading(Operand::Dtotal, dtotal.into())
     }
 
-    /// Asks for the weight's gradient.
-    pub fn dweight(mut self, dweight: impl Into<Output<'a>>) -> Self {
-        self.gradients.dweight = Some(dweight.into());
-        self
-    }
-
-    /// Asks for the bias's gradient.
-    pub fn dbias(mut self, dbias: impl Into<Output<'a>>) -> Self {
-        self.gradients.dbias = Some(dbias.into());
-        self
-    }
-
-    /// Asks for the gradient of PReLU's slopes.
-    pub fn dslopes(mut self, dslopes: impl Into<Output<'a>>) -> Self {
-        self.gradients.dslopes = Some(dslopes.into());
-        self
+    requests! {
+        /// Asks for the input's gradient.
+        dx Dx;
+        /// Asks for the residual's gradient.
+        dresidual Dresidual;
+        /// Asks for the weight's gradient.
+        dweight Dweight;
+        /// Asks for the bias's gradient.
+        dbias Dbias;
+        /// Asks for the gradient of PReLU's slopes.
+        dslopes Dslopes;
+        /// Asks for the scale's gradient, in the scale's shape.
+        dscale Dscale;
+        /// Asks for the shift's gradient, in the shift's shape.
+        dshift Dshift;
+        /// Asks for the branch's gradient. Without a gate, that is the input's.
+        dbranch Dbranch;
+        /// Asks for the gate's gradient, in the gate's shape.
+        dgate Dgate;
     }
 }
 
 impl Norm<'_> {
     /// Runs the backward pass. The norm must have the settings and parameters of the forward pass.
+    #[inline]
     pub fn backward(&self, engine: &mut Engine, call: Backward<'_>) -> Result<()> {
-        let Backward { mut tensors, gradients, saved } = call;
-        ensure!(saved.device.is_none(), "saved", "the record of a pass on the CPU", "a GPU's");
-        let origin = self.check_record(&mut tensors, saved)?;
-        self.run_backward(engine, tensors, gradients, &saved.moments, origin)
+        self.with_backward(call, |operands, saved| operands.backward(engine, saved))
     }
 
-    /// Also leaves in `tensors` the residual or the signs, whichever the pass reads.
-    pub(super) fn check_record<'b>(
-        &self,
-        tensors: &mut BackwardTensors<'b>,
-        saved: &'b Saved,
-    ) -> Result<Origin> {
-        ensure!(saved.call.is_some(), "saved", "the record of a forward pass", "an empty one");
-        let SavedCall { identity: found, origin, residual } = saved.call.expect("checked above");
-        let expected = self.identity(tensors.x.dtype());
-        ensure!(found == expected, "saved", "the record of {expected:?}", "that of {found:?}");
-
-        let activation = self.problem.activation;
-        let supplied = tensors.residual.is_some();
-        ensure!(residual || !supplied, "residual", "none, as in the forward pass", "one");
-        if !activation.backward_needs_residual() {
-            tensors.residual = None;
-            tensors.signs = (residual && activation.has_two_slopes()).then_some(&saved.signs);
-        } else if residual {
-            ensure!(supplied, "residual", "the forward pass's, which {activation:?} needs", "none");
-        }
-        Ok(origin)
-    }
-
-    pub(super) fn run_backward(
-        &self,
-        engine: &mut Engine,
-        tensors: BackwardTensors<'_>,
-        gradients: Gradients<'_>,
-        moments: &[Moments],
-        origin: Origin,
-    ) -> Result<()> {
-        self.problem.check()?;
-        self.check_backward(&tensors, &gradients)?;
-        if origin == Origin::Measured && gradients.dx.is_some() {
-            self.check_own_moments(moments)?;
-        }
-        let normalizer = match origin {
-            Origin::Nowhere => Normalizer::Nothing,
-            _ => Normalizer::Moments(moments),
-        };
-        let flow = match origin {
-            Origin::Constants | Origin::Nowhere => Flow::Frozen,
-            Origin::Input | Origin::Measured => Flow::Own,
-        };
-        engine.backward(&self.problem_for(origin), tensors, gradients, normalizer, flow)
-    }
-
-    pub(super) fn check_backward(
-        &self,
-        tensors: &BackwardTensors,
-        gradients: &Gradients,
-    ) -> Result<()> {
-        let view = &self.problem.view;
-        for (name, tensor) in [
-            ("x", Some(tensors.x)),
-            ("dy", Some(tensors.dy)),
-            ("residual", tensors.residual),
-            ("dx", gradients.dx.as_ref().map(Output::as_input)),
-            ("dresidual", gradients.dresidual.as_ref().map(Output::as_input)),
-        ] {
-            tensor.map_or(Ok(()), |tensor| tensor.check_tensor(name, view, tensors.x.dtype()))?;
-        }
-        let activation = self.problem.activation;
-        ensure!(
-            gradients.dslopes.is_none() || activation == Activation::Prelu,
-            "dslopes",
-            "PReLU as the activation",
-            "{activation:?}"
-        );
-        for (name, gradient, len) in [
-            ("dweight", &gradients.dweight, view.parameters()),
-            ("dbias", &gradients.dbias, view.parameters()),
-            ("dslopes", &gradients.dslopes, self.problem.slopes.map_or(0, |slopes| slopes.len())),
-        ] {
-            gradient.as_ref().map_or(Ok(()), |values| values.as_input().check_vector(name, len))?;
-        }
-        Ok(())
-    }
-
-    /// The input's gradient sums over every value behind a statistic, so all of them must be here.
-    fn check_own_moments(&self, moments: &[Moments]) -> Result<()> {
-        let view = &self.problem.view;
-        let mut expected = view.elements();
-        if let Some(mask) = &self.problem.mask {
-            let mut live = 0;
-            mask.for_each_run(&mut |run, repeats| {
-                live += repeats * run.iter().filter(|&&value| value).count();
-            });
-            expected = live * view.axes.channels;
-        }
-        let found: f64 = moments.iter().map(Moments::count).sum();
-        ensure!(
-            found == expected as f64,
-            "moments",
-            "those of the {expected} values in x, for its gradient",
-            "those of {found}"
-        );
-        Ok(())
+    /// Gives a back end's `pass` the operands of a backward pass, and its record.
+    #[inline]
+    pub fn with_backward<'a, T>(
+        &'a self,
+        mut call: Backward<'a>,
+        pass: impl FnOnce(&mut Operands<'a>, &Saved) -> Result<T>,
+    ) -> Result<T> {
+        self.with_operands(|operands| {
+            operands.read_from(Operand::X, &call.inputs);
+            let gradients = Operand::ALL[Operand::Dx as usize..].iter().zip(&mut call.gradients);
+            for (&operand, values) in gradients {
+                if let Some(values) = values.take() {
+                    operands.write(operand, values);
+                }
+            }
+            pass(operands, call.saved)
+        })
     }
 }

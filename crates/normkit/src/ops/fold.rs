@@ -55,7 +55,7 @@ impl<'a> Folding<'a> {
             ("scale", Some(scale.as_input())),
             ("offset", Some(offset.as_input())),
         ] {
-            values.map_or(Ok(()), |values| values.check_vector(name, self.mean.len()))?;
+            values.map_or(Ok(()), |values| values.check_floats(name, self.mean.len()))?;
         }
         let scale_of = |channel| {
             let weight = self.weight.map_or(1.0, |weight| weight.get(channel));
@@ -122,9 +122,9 @@ pub fn fold_into_weights<'a>(
         "{groups}"
     );
     let channels = per_group.saturating_mul(groups);
-    weight.as_input().check_vector("weight", elements)?;
+    weight.as_input().check_floats("weight", elements)?;
     for (name, values) in [("scale", scale), ("offset", offset), ("bias", bias.as_input())] {
-        values.check_vector(name, channels)?;
+        values.check_floats(name, channels)?;
     }
 
     let run: usize = shape[axis + 1..].iter().product();

@@ -1,13 +1,10 @@
 //! The steps of a norm as separate calls.
 
-use super::saved::Origin;
-use super::{Family, Forward, Norm};
-use crate::cpu::{BackwardTensors, Engine, ForwardTensors, Gradients, Normalizer};
+use super::{Forward, Norm};
+use crate::call::{Operand, Operands};
+use crate::cpu::Engine;
 use crate::math::Moments;
-use crate::problem::{Input, Output, Problem, Result};
-
-pub(super) const MEASURING: [Family; 4] =
-    [Family::Batch, Family::Group, Family::Instance, Family::Layer];
+use crate::problem::{Activation, Input, Output, Result};
 
 /// The stages. Together they equal [`forward`](Self::forward) and [`backward`](Self::backward)
 /// without a residual, which are faster because they finish each group while it is in cache.
@@ -34,12 +31,9 @@ impl Norm<'_> {
         x: impl Into<Input<'b>>,
         moments: &mut [Moments],
     ) -> Result<()> {
-        let x = x.into();
-        self.check_stage(moments)?;
-        self.problem.check()?;
-        x.check_tensor("x", &self.problem.view, x.dtype())?;
-        let tensors = ForwardTensors { x, y: None, residual: None, signs: None };
-        engine.forward(&self.problem, tensors, Normalizer::Own, Some(moments))
+        self.with_operands(|operands| {
+            operands.read(Operand::X, x.into()).check_statistics(false)?.measure(engine, moments)
+        })
     }
 
     /// Writes `xh = (x - mean) / sqrt(variance + eps)`, with no parameters, noise or activation.
@@ -50,8 +44,9 @@ impl Norm<'_> {
         moments: &'b [Moments],
         xh: impl Into<Output<'b>>,
     ) -> Result<()> {
-        let mut plain = self.clone().activation(crate::Activation::Identity);
-        plain.problem = Problem { weight: None, bias: None, noise: None, ..plain.problem };
+        let mut plain =
+            self.clone().activation(Activation::Identity).noise(0.0, 0).weight_offset(0.0);
+        plain.inputs[..Operand::Mask as usize].fill(None);
         plain.normalize(engine, x, moments, xh)
     }
 
@@ -76,9 +71,10 @@ impl Norm<'_> {
         dweight: impl Into<Output<'b>>,
         dbias: impl Into<Output<'b>>,
     ) -> Result<()> {
-        let (dweight, dbias) = (Some(dweight.into()), Some(dbias.into()));
-        let gradients = Gradients { dweight, dbias, ..Gradients::default() };
-        self.gradient_stage(engine, x.into(), dy.into(), moments, gradients)
+        self.with_operands(|operands| {
+            operands.write(Operand::Dweight, dweight.into()).write(Operand::Dbias, dbias.into());
+            gradient_stage(engine, operands, [x.into(), dy.into()], moments)
+        })
     }
 
     /// Writes the gradient of `x`, through `moments` too, which must be those of `x` alone.
@@ -90,27 +86,25 @@ impl Norm<'_> {
         moments: &[Moments],
         dx: impl Into<Output<'b>>,
     ) -> Result<()> {
-        let gradients = Gradients { dx: Some(dx.into()), ..Gradients::default() };
-        self.gradient_stage(engine, x.into(), dy.into(), moments, gradients)
+        self.with_operands(|operands| {
+            gradient_stage(
+                engine,
+                operands.write(Operand::Dx, dx.into()),
+                [x.into(), dy.into()],
+                moments,
+            )
+        })
     }
+}
 
-    fn gradient_stage(
-        &self,
-        engine: &mut Engine,
-        x: Input<'_>,
-        dy: Input<'_>,
-        moments: &[Moments],
-        gradients: Gradients<'_>,
-    ) -> Result<()> {
-        self.check_stage(moments)?;
-        let tensors = BackwardTensors { x, dy, residual: None, signs: None };
-        self.run_backward(engine, tensors, gradients, moments, Origin::Measured)
-    }
-
-    pub(super) fn check_stage(&self, moments: &[Moments]) -> Result<()> {
-        self.require("moments", &MEASURING)?;
-        self.check_moments(moments)
-    }
+fn gradient_stage<'a>(
+    engine: &mut Engine,
+    operands: &mut Operands<'a>,
+    [x, dy]: [Input<'a>; 2],
+    moments: &'a [Moments],
+) -> Result<()> {
+    operands.read(Operand::X, x).read(Operand::Dy, dy).measured = Some(moments);
+    operands.check_gradient_stage()?.backward(engine, moments, None)
 }
 
 /// The last stage: `parameter += scale * gradient`. Gradient descent has a negative `scale`.
@@ -128,8 +122,8 @@ pub fn update<'a>(
 ) -> Result<()> {
     let (mut parameter, gradient) = (parameter.into(), gradient.into());
     let len = parameter.as_input().len();
-    parameter.as_input().check_vector("parameter", len)?;
-    gradient.check_vector("gradient", len)?;
+    parameter.as_input().check_floats("parameter", len)?;
+    gradient.check_floats("gradient", len)?;
     crate::problem::ensure!(scale.is_finite(), "scale", "a finite number", "{scale}");
     parameter.modify(|index, value| value + scale * gradient.get(index));
     Ok(())

@@ -85,6 +85,24 @@ impl Activation {
         })
     }
 
+    /// The activation of a name that [parses](FromStr), or of `"prelu"` or `"clamped_relu"`. It takes
+    /// as many of the settings as it has, and keeps its default where one is `None`.
+    pub fn named(name: &str, [first, second]: [Option<f64>; 2]) -> Result<Self> {
+        let exact = Self::NAMED
+            .iter()
+            .chain(&[("prelu", Self::Prelu), ("clamped_relu", Self::RELU6)])
+            .find(|at| at.0 == name);
+        Ok(match exact.map_or_else(|| name.parse(), |at| Ok(at.1))? {
+            Self::LeakyRelu(slope) => Self::LeakyRelu(first.unwrap_or(slope)),
+            Self::ClampedRelu(max) => Self::ClampedRelu(first.unwrap_or(max)),
+            Self::Elu(alpha) => Self::Elu(first.unwrap_or(alpha)),
+            Self::HardSigmoid { alpha, beta } => {
+                Self::HardSigmoid { alpha: first.unwrap_or(alpha), beta: second.unwrap_or(beta) }
+            }
+            plain => plain,
+        })
+    }
+
     /// Whether a backward pass must be given the residual again. For the other activations a bit
     /// an element, kept in [`Saved`](crate::Saved), is enough.
     pub fn backward_needs_residual(self) -> bool {

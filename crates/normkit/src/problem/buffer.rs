@@ -2,12 +2,17 @@
 //!
 //! The type is a run-time value so that the kernels are compiled once, in this crate.
 
+use std::any::Any;
+use std::cell::OnceCell;
 use std::marker::PhantomData;
+use std::num::NonZeroUsize;
 use std::slice;
 
 use super::element::{BLOCK, Sealed};
-use super::{DType, Element, Result, View, ensure, with_element};
-use crate::backend::Owner;
+use super::{DType, Element, Error, Result, Stored, View, ensure, try_resize, with_element};
+
+/// Whatever a back end recognises its own memory by.
+pub type Owner = dyn Any + Send + Sync;
 
 /// Values that a call reads: a tensor, or a vector of parameters.
 ///
@@ -28,12 +33,14 @@ use crate::backend::Owner;
 pub struct Input<'a> {
     start: *const u8,
     len: usize,
-    dtype: DType,
+    stored: Stored,
     pub(crate) row_stride: Option<usize>,
     /// Set when the gaps are not ours, so that neither the stride nor the rows' length may change.
-    row_len: Option<usize>,
+    row_len: Option<NonZeroUsize>,
+    /// A bit for each axis of x, in memory order, along which the values broadcast.
+    pub(crate) shared: u64,
     /// Set when the memory is a device's, and `start` means something only to that device.
-    pub(crate) owner: Option<&'a Owner>,
+    owner: Option<&'a Owner>,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -50,17 +57,38 @@ impl<'a> Input<'a> {
     /// Unless `len` is 0, `start` must be aligned for `dtype` and lie at the start of `len` elements
     /// of one allocation. Those that belong to a row must be initialised and must not change
     /// during `'a`; the gaps that a [row stride](Self::row_stride) leaves are never touched.
+    #[inline]
     pub unsafe fn from_raw_parts(start: *const u8, len: usize, dtype: DType) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::on(None, start, len, Stored::Float(dtype)) }
+    }
+
+    /// Borrows values of any type, on the CPU or on the device that recognises `owner`. There,
+    /// `start` is an address as that back end counts them.
+    ///
+    /// # Safety
+    ///
+    /// As for [`from_raw_parts`](Self::from_raw_parts), on that device.
+    #[inline]
+    pub unsafe fn on(
+        owner: Option<&'a Owner>,
+        start: *const u8,
+        len: usize,
+        stored: Stored,
+    ) -> Self {
         let start = if len == 0 { std::ptr::dangling::<f64>().cast() } else { start };
-        Self {
-            start,
-            len,
-            dtype,
-            row_stride: None,
-            row_len: None,
-            owner: None,
-            borrow: PhantomData,
-        }
+        let (row_stride, row_len) = (None, None);
+        Self { start, len, stored, row_stride, row_len, shared: 0, owner, borrow: PhantomData }
+    }
+
+    pub(crate) fn of_mask(values: &'a [bool]) -> Self {
+        // SAFETY: the parts come from a slice borrowed for `'a`.
+        unsafe { Self::on(None, values.as_ptr().cast(), values.len(), Stored::Bool) }
+    }
+
+    pub(crate) fn of_offsets(values: &'a [usize]) -> Self {
+        // SAFETY: the parts come from a slice borrowed for `'a`, of integers of that size.
+        unsafe { Self::on(None, values.as_ptr().cast(), values.len(), USIZE) }
     }
 
     /// Sets the distance in elements from one row to the next, for rows that do not touch.
@@ -74,39 +102,125 @@ impl<'a> Input<'a> {
     }
 
     /// Confines it to rows of exactly `len` elements, `stride` apart.
-    #[cfg(feature = "ndarray")]
+    #[inline]
     pub(crate) fn columns(self, stride: usize, len: usize) -> Self {
-        Self { row_stride: Some(stride), row_len: Some(len), ..self }
+        Self { row_stride: Some(stride), row_len: NonZeroUsize::new(len), ..self }
     }
 
-    /// The element type.
+    /// The element type. A mask or integers, which only their own operands take, give `F64`.
+    #[inline]
     pub fn dtype(&self) -> DType {
-        self.dtype
+        if let Stored::Float(dtype) = self.stored { dtype } else { DType::F64 }
     }
 
-    pub(crate) fn len(&self) -> usize {
+    /// The type of the values, whatever it is.
+    #[inline]
+    pub fn stored(&self) -> Stored {
+        self.stored
+    }
+
+    /// How many values it spans, gaps included.
+    #[inline]
+    #[expect(clippy::len_without_is_empty, reason = "a span is no collection")]
+    pub fn len(&self) -> usize {
         self.len
     }
 
+    /// Whose memory it is, unless the CPU's.
+    #[inline]
+    pub fn owner(&self) -> Option<&'a Owner> {
+        self.owner
+    }
+
+    /// Where it starts. Without values, that means nothing.
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.start.addr()
+    }
+
+    #[inline]
     pub(crate) fn start(&self) -> *const u8 {
         self.start
     }
 
     /// Elements from one row of `view` to the next.
-    pub(crate) fn pitch(&self, view: &View) -> usize {
+    #[inline]
+    pub fn pitch(&self, view: &View) -> usize {
         self.row_stride.filter(|_| view.rows() > 1).unwrap_or(view.row_len())
     }
 
-    /// The values of a vector, if they are of type `T`.
-    pub(crate) fn as_slice<T: Element>(&self) -> Option<&'a [T]> {
+    /// Whether the two may share an element. Separate columns of one matrix do not.
+    #[inline]
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let (first, later) = if self.start <= other.start { (self, other) } else { (other, self) };
+        let distance = later.address() - first.address();
+        if distance >= first.len * first.stored.size() || later.len == 0 {
+            return false;
+        }
+        let rows =
+            |of: &Self| Some([of.row_len?.get(), of.row_stride?].map(|n| n * of.stored.size()));
+        let Some(([width, pitch], [later_width, later_pitch])) = rows(first).zip(rows(later))
+        else {
+            return true;
+        };
+        let column = distance % pitch;
+        pitch != later_pitch || column < width || column + later_width > pitch
+    }
+
+    /// The values of a vector on the CPU, if they are stored as `stored`.
+    ///
+    /// # Safety
+    ///
+    /// Any value of that type is a valid `T`.
+    #[inline]
+    unsafe fn values<T>(&self, stored: Stored) -> Option<&'a [T]> {
+        let is_plain = self.stored == stored && self.row_stride.is_none() && self.owner.is_none();
+        debug_assert!(
+            size_of::<T>() == stored.size() && (!is_plain || self.start.cast::<T>().is_aligned())
+        );
         // SAFETY: the type matches, and without a row stride every element is initialised.
-        (self.dtype == T::DTYPE && self.row_stride.is_none())
-            .then(|| unsafe { slice::from_raw_parts(self.start.cast(), self.len) })
+        is_plain.then(|| unsafe { slice::from_raw_parts(self.start.cast(), self.len) })
+    }
+
+    /// The values of a vector, if they are of type `T`.
+    #[inline]
+    pub(crate) fn as_slice<T: Element>(&self) -> Option<&'a [T]> {
+        // SAFETY: it is the type of `T`.
+        unsafe { self.values(Stored::Float(T::DTYPE)) }
+    }
+
+    /// The values of a checked mask, through `copy` if some byte is neither 0 nor 1.
+    pub(crate) fn as_mask(&self, copy: &'a OnceCell<Vec<bool>>) -> Result<&'a [bool]> {
+        // SAFETY: they are bytes.
+        let bytes: &[u8] = unsafe { self.values(Stored::Bool) }.expect("a checked mask");
+        if bytes.iter().fold(0, |all, byte| all | byte) > 1 {
+            return keep(copy, bytes.len(), bytes.iter().map(|&byte| byte != 0));
+        }
+        // SAFETY: each is 0 or 1.
+        Ok(unsafe { self.values(Stored::Bool) }.expect("a checked mask"))
+    }
+
+    /// The values of checked offsets, through `copy` if they have another size than `usize`.
+    pub(crate) fn as_offsets(&self, copy: &'a OnceCell<Vec<usize>>) -> Result<&'a [usize]> {
+        // SAFETY: each is an integer of that size.
+        let (native, narrow, wide) = unsafe {
+            (
+                self.values(USIZE),
+                self.values::<i32>(Stored::Int32),
+                self.values::<i64>(Stored::Int64),
+            )
+        };
+        let narrow = narrow.unwrap_or_default().iter().map(|&entry| i64::from(entry));
+        let entries = narrow.chain(wide.unwrap_or_default().iter().copied());
+        if let Some(entry) = entries.clone().find(|&entry| usize::try_from(entry).is_err()) {
+            return Err(Error::invalid("offsets", "entries from 0 to the row count", entry));
+        }
+        native.map_or_else(|| keep(copy, self.len, entries.map(|at| at as usize)), Ok)
     }
 
     /// Calls `visit` with each value of a checked vector and the slot at the same index.
     pub(crate) fn zip_into<S>(&self, slots: &mut [S], mut visit: impl FnMut(&mut S, f64)) {
-        with_element!(self.dtype, T => {
+        with_element!(self.dtype(), T => {
             let values = self.as_slice::<T>().expect("a checked vector");
             let mut wide = [0.0; BLOCK];
             for (slots, values) in slots.chunks_mut(BLOCK).zip(values.chunks(BLOCK)) {
@@ -116,6 +230,15 @@ impl<'a> Input<'a> {
         })
     }
 
+    /// A copy of a vector of floating-point values on the CPU.
+    pub fn widened(&self) -> Result<Vec<f64>> {
+        self.check_floats("values", self.len)?;
+        let mut all = Vec::new();
+        try_resize(&mut all, self.len)?;
+        self.convert_into(&mut all);
+        Ok(all)
+    }
+
     /// Converts a checked vector into as many values of `F`.
     pub(crate) fn convert_into<F: Element>(&self, to: &mut [F]) {
         if F::DTYPE != DType::F32 {
@@ -123,30 +246,36 @@ impl<'a> Input<'a> {
         }
         // SAFETY: `F` is `f32`, since no other type has that `DTYPE`.
         let singles = unsafe { slice::from_raw_parts_mut(to.as_mut_ptr().cast(), to.len()) };
-        with_element!(self.dtype, T => {
+        with_element!(self.dtype(), T => {
             T::to_singles(self.as_slice::<T>().expect("a checked vector"), singles);
         })
     }
 
     /// One value of a checked vector.
     pub(crate) fn get(&self, index: usize) -> f64 {
-        with_element!(self.dtype, T => {
+        with_element!(self.dtype(), T => {
             Element::to_f64(self.as_slice::<T>().expect("a checked vector")[index])
         })
     }
 
-    /// The same sizes, for checks that hold wherever the memory is. It must not be read.
-    pub(crate) fn anywhere(self) -> Self {
-        Self { owner: None, ..self }
-    }
-
-    fn check_on_host(&self, name: &'static str) -> Result<()> {
-        ensure!(self.owner.is_none(), name, "the CPU's memory", "a GPU's");
+    #[inline]
+    pub(crate) fn check_place(&self, name: &'static str, on_device: bool) -> Result<()> {
+        let (expected, found) =
+            if on_device { ("a GPU's", "the CPU's") } else { ("the CPU's", "a GPU's") };
+        ensure!(self.owner.is_some() == on_device, name, "{expected} memory", "{found}");
         Ok(())
     }
 
-    pub(crate) fn check_vector(&self, name: &'static str, expected: usize) -> Result<()> {
-        self.check_on_host(name)?;
+    /// Checks a vector that is no operand of a call.
+    pub(crate) fn check_floats(&self, name: &'static str, expected: usize) -> Result<()> {
+        let found = self.stored;
+        ensure!(matches!(found, Stored::Float(_)), name, "floating-point values", "{found}");
+        self.check_place(name, false).and(self.check_vector(name, expected))
+    }
+
+    /// Checks that it is `expected` values with no gaps.
+    #[inline]
+    pub fn check_vector(&self, name: &'static str, expected: usize) -> Result<()> {
         let found = self.len;
         ensure!(found == expected, name, "{expected} values", "{found}");
         let stride = self.row_stride.unwrap_or_default();
@@ -154,15 +283,15 @@ impl<'a> Input<'a> {
         Ok(())
     }
 
+    #[inline]
     pub(crate) fn check_tensor(&self, name: &'static str, view: &View, dtype: DType) -> Result<()> {
-        self.check_on_host(name)?;
-        let found = self.dtype;
+        let found = self.dtype();
         ensure!(found == dtype, name, "the type of x, {dtype}", "{found}");
         let (rows, width, found) = (view.rows(), view.row_len(), self.len);
         let Some(stride) = self.row_stride else {
-            return self.check_vector(name, view.elements());
+            return self.check_vector(name, rows * width);
         };
-        if let Some(len) = self.row_len {
+        if let Some(len) = self.row_len.map(NonZeroUsize::get) {
             let held = (found - len) / stride + 1;
             ensure!(
                 (held, len) == (rows, width),
@@ -171,7 +300,7 @@ impl<'a> Input<'a> {
                 "{held} of {len}"
             );
         }
-        if view.elements() > 0 {
+        if rows * width > 0 {
             ensure!(stride >= width, name, "a row stride of at least {width}", "{stride}");
             let needed = (rows as u128 - 1) * stride as u128 + width as u128;
             ensure!(
@@ -184,6 +313,16 @@ impl<'a> Input<'a> {
         Ok(())
     }
 }
+
+/// Puts `len` values in `cell`, unless it has them already.
+fn keep<T>(cell: &OnceCell<Vec<T>>, len: usize, values: impl Iterator<Item = T>) -> Result<&[T]> {
+    let (mut all, bytes) = (Vec::new(), len * size_of::<T>());
+    all.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
+    all.extend(values);
+    Ok(cell.get_or_init(|| all))
+}
+
+const USIZE: Stored = if size_of::<usize>() == 8 { Stored::Int64 } else { Stored::Int32 };
 
 /// Values that a call writes: a tensor, parameter gradients or running statistics.
 ///
@@ -205,7 +344,7 @@ pub struct Output<'a> {
     borrow: PhantomData<&'a mut [u8]>,
 }
 
-impl Output<'_> {
+impl<'a> Output<'a> {
     /// Borrows foreign memory, which may be uninitialised if the call only writes it.
     ///
     /// # Safety
@@ -215,7 +354,51 @@ impl Output<'_> {
     /// Running statistics, and tensors or weights changed in place, must be initialised.
     pub unsafe fn from_raw_parts(start: *mut u8, len: usize, dtype: DType) -> Self {
         // SAFETY: the caller's promise covers it; only initialised outputs are ever read.
-        Self { memory: unsafe { Input::from_raw_parts(start, len, dtype) }, borrow: PhantomData }
+        Self::over(unsafe { Input::from_raw_parts(start, len, dtype) })
+    }
+
+    /// The same memory, to be written.
+    ///
+    /// # Safety
+    ///
+    /// As for [`from_raw_parts`](Self::from_raw_parts), on its device.
+    #[inline]
+    pub unsafe fn from_input(memory: Input<'a>) -> Self {
+        Self::over(memory)
+    }
+
+    /// For memory that was given as an `Output`.
+    #[inline]
+    pub(crate) fn over(memory: Input<'a>) -> Self {
+        Self { memory, borrow: PhantomData }
+    }
+
+    pub(crate) fn of_counter(count: &'a mut u64) -> Self {
+        // SAFETY: it is one integer of that size, borrowed exclusively for `'a`.
+        Self::over(unsafe { Input::on(None, (&raw mut *count).cast(), 1, Stored::Int64) })
+    }
+
+    /// The values of a checked, initialised vector.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Input::values`], and the other way round.
+    unsafe fn values<T>(&mut self, stored: Stored) -> &mut [T] {
+        // SAFETY: the caller's promise, and the memory is borrowed exclusively.
+        unsafe {
+            let len = self.memory.values::<T>(stored).expect("a checked vector").len();
+            slice::from_raw_parts_mut(self.memory.start.cast_mut().cast(), len)
+        }
+    }
+
+    pub(crate) fn as_counts(&mut self) -> &mut [i64] {
+        // SAFETY: it is their type.
+        unsafe { self.values(Stored::Int64) }
+    }
+
+    pub(crate) fn as_sums(&mut self) -> &mut [f64] {
+        // SAFETY: it is their type.
+        unsafe { self.values(Stored::Float(DType::F64)) }
     }
 
     /// As [`Input::row_stride`]. The gaps between rows are left as they are.
@@ -229,13 +412,14 @@ impl Output<'_> {
         Self { memory: self.memory.columns(stride, len), ..self }
     }
 
-    pub(crate) fn as_input(&self) -> Input<'_> {
+    /// The same memory, to be read.
+    pub fn as_input(&self) -> Input<'_> {
         self.memory
     }
 
     /// Overwrites a checked vector with the first of `values`, and with zeros if they run out.
     pub(crate) fn copy_from(&mut self, values: &[f64]) {
-        with_element!(self.memory.dtype, T => {
+        with_element!(self.memory.dtype(), T => {
             let start = self.memory.start.cast_mut().cast::<T>();
             // SAFETY: the memory is borrowed exclusively, and is initialised before it is viewed.
             let all = unsafe {
@@ -255,10 +439,9 @@ impl Output<'_> {
     /// Replaces each value of a checked, initialised vector with `change(index, value)`.
     #[inline(always)]
     pub(crate) fn modify(&mut self, mut change: impl FnMut(usize, f64) -> f64) {
-        with_element!(self.memory.dtype, T => {
-            let start = self.memory.start.cast_mut().cast::<T>();
-            // SAFETY: the memory is initialised and borrowed exclusively.
-            let all = unsafe { slice::from_raw_parts_mut(start, self.memory.len) };
+        with_element!(self.memory.dtype(), T => {
+            // SAFETY: it is their type.
+            let all = unsafe { self.values::<T>(Stored::Float(T::DTYPE)) };
             let mut wide = [0.0; BLOCK];
             for (block, values) in all.chunks_mut(BLOCK).enumerate() {
                 T::widen(values, &mut wide);

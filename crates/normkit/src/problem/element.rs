@@ -95,6 +95,58 @@ impl FromStr for DType {
     }
 }
 
+/// The type of the values in any buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Stored {
+    /// A type that tensors have.
+    Float(DType),
+    /// One byte each, which is true unless 0.
+    Bool,
+    /// `i32`.
+    Int32,
+    /// `i64`.
+    Int64,
+}
+
+impl Stored {
+    /// The type with this DLPack code and width, if there is one.
+    #[inline]
+    pub fn from_dlpack(code: u8, bits: u8) -> Option<Self> {
+        Some(match (code, bits) {
+            (0, 32) => Self::Int32,
+            (0, 64) => Self::Int64,
+            (2, 16) => Self::Float(DType::F16),
+            (2, 32) => Self::Float(DType::F32),
+            (2, 64) => Self::Float(DType::F64),
+            (4, 16) => Self::Float(DType::BF16),
+            (6, 8) => Self::Bool,
+            _ => return None,
+        })
+    }
+
+    /// Bytes in one value.
+    #[inline]
+    pub const fn size(self) -> usize {
+        match self {
+            Self::Float(dtype) => dtype.size(),
+            Self::Bool => 1,
+            Self::Int32 => 4,
+            Self::Int64 => 8,
+        }
+    }
+}
+
+impl Display for Stored {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Float(dtype) => dtype.name(),
+            Self::Bool => "bool",
+            Self::Int32 => "i32",
+            Self::Int64 => "i64",
+        })
+    }
+}
+
 /// A type that tensors and parameters can hold: `f32`, `f64`, [`f16`](struct@f16) or [`bf16`].
 pub trait Element: Copy + Debug + Default + PartialOrd + Send + Sync + Sealed + 'static {
     /// This type, as a value.

@@ -1,5 +1,7 @@
 //! The one error type.
 
+use std::fmt::Display;
+
 /// Why a call was refused. A refused call has changed nothing.
 ///
 /// ```
@@ -21,8 +23,8 @@ pub enum Error {
         /// What it was.
         found: String,
     },
-    /// The request is sound, but this machine cannot serve it.
-    #[error("{0} is not supported on this machine")]
+    /// The request is sound, but this machine or back end cannot serve it.
+    #[error("{0} is not supported here")]
     Unsupported(String),
     /// The caller's [`Collective`](crate::Collective) failed, for this reason.
     #[error("the collective failed: {0}")]
@@ -38,6 +40,14 @@ pub enum Error {
     },
 }
 
+impl Error {
+    /// An [`Invalid`](Self::Invalid) error.
+    #[cold]
+    pub fn invalid(argument: &'static str, expected: impl Display, found: impl Display) -> Self {
+        Self::Invalid { argument, expected: expected.to_string(), found: found.to_string() }
+    }
+}
+
 /// A result whose error is [`Error`].
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -46,11 +56,8 @@ macro_rules! ensure {
     ($holds:expr, $argument:expr, $expected:literal, $found:literal) => {
         let holds: bool = $holds;
         if !holds {
-            return Err($crate::Error::Invalid {
-                argument: $argument,
-                expected: format!($expected),
-                found: format!($found),
-            });
+            let (expected, found) = (format_args!($expected), format_args!($found));
+            return Err($crate::Error::invalid($argument, expected, found));
         }
     };
 }

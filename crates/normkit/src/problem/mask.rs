@@ -4,7 +4,7 @@ use super::{Result, Shape, ensure};
 
 /// Booleans over every axis but the channels, possibly broadcast.
 #[derive(Clone, Debug)]
-pub(crate) struct Mask<'a> {
+pub struct Mask<'a> {
     values: &'a [bool],
     /// Sizes of the position axes, outermost first.
     pub sizes: Shape,
@@ -14,12 +14,12 @@ pub(crate) struct Mask<'a> {
 
 impl<'a> Mask<'a> {
     /// Gives an outline its values.
-    pub fn holding(self, values: &'a [bool]) -> Self {
+    pub(crate) fn holding(self, values: &'a [bool]) -> Self {
         Self { values, ..self }
     }
 
     /// The axes alone, of a mask with `found` values.
-    pub fn outline(
+    pub(crate) fn outline(
         found: usize,
         shape: &[usize],
         input: &[usize],
@@ -56,7 +56,7 @@ impl<'a> Mask<'a> {
     }
 
     /// Visits all positions in order, as runs of values that each repeat a number of times.
-    pub fn for_each_run(&self, visit: &mut impl FnMut(&[bool], usize)) {
+    pub(crate) fn for_each_run(&self, visit: &mut impl FnMut(&[bool], usize)) {
         self.walk(0, 0, visit);
     }
 

@@ -5,25 +5,32 @@ mod buffer;
 mod element;
 mod error;
 mod mask;
+mod modulation;
 mod view;
 
 pub use activation::Activation;
-pub use buffer::{Input, Output};
-pub use element::{DType, Element};
+pub use buffer::{Input, Output, Owner};
+pub use element::{DType, Element, Stored};
 pub use error::{Error, Result};
-pub use view::{Axes, Layout, Strides};
+pub use mask::Mask;
+pub use modulation::{Modulation, Span};
+pub use view::{Axes, Layout, Strides, View};
 
 pub(crate) use element::with_element;
 pub(crate) use error::{ensure, try_resize};
-pub(crate) use mask::Mask;
-pub(crate) use view::{Shape, View, checked_product};
+pub(crate) use view::{Shape, checked_product};
 
 use crate::math::{Estimator, Noise};
 
-/// Everything about a norm but its tensors.
+/// Everything about a norm but its tensors. The settings are those of [`Norm`](crate::Norm).
 #[derive(Clone, Debug)]
-pub(crate) struct Problem<'a> {
+#[expect(missing_docs, reason = "the fields repeat the builders of `Norm`")]
+pub struct Problem<'a> {
     pub view: View<'a>,
+    /// The type of x.
+    pub dtype: DType,
+    /// Whether statistics belong to a sample, even if there is only one.
+    pub per_sample: bool,
     pub eps: f64,
     pub remove_mean: bool,
     pub unbiased: bool,
@@ -33,13 +40,27 @@ pub(crate) struct Problem<'a> {
     pub slopes: Option<Input<'a>>,
     pub noise: Option<Noise>,
     pub mask: Option<Mask<'a>>,
+    /// As they were given. On the CPU the view has their values.
+    pub offsets: Option<Input<'a>>,
     pub slot_dim: Option<usize>,
+    /// Whether `r = 1 / max(sqrt(v), eps)`. Below that floor no gradient flows through `v`.
+    pub eps_is_floor: bool,
+    /// Added to the weight, which is 1 if there is none.
+    pub weight_offset: f64,
+    /// The value after the bias is multiplied by `1 + scale`.
+    pub scale: Option<Modulation<'a>>,
+    /// Added after that, and before the residual.
+    pub shift: Option<Modulation<'a>>,
+    /// Multiplies the branch that is added to x.
+    pub gate: Option<Modulation<'a>>,
 }
 
 impl<'a> Problem<'a> {
-    pub fn new(view: View<'a>, eps: f64) -> Self {
+    pub(crate) fn new(view: View<'a>, dtype: DType, eps: f64) -> Self {
         Self {
             view,
+            dtype,
+            per_sample: false,
             eps,
             remove_mean: true,
             unbiased: false,
@@ -49,7 +70,13 @@ impl<'a> Problem<'a> {
             slopes: None,
             noise: None,
             mask: None,
+            offsets: None,
             slot_dim: None,
+            eps_is_floor: false,
+            weight_offset: 0.0,
+            scale: None,
+            shift: None,
+            gate: None,
         }
     }
 
@@ -58,6 +85,7 @@ impl<'a> Problem<'a> {
         self.mask.is_some() || self.slot_dim.is_some()
     }
 
+    /// Whether the activation is PReLU.
     pub fn has_slopes(&self) -> bool {
         self.activation == Activation::Prelu
     }
@@ -65,27 +93,5 @@ impl<'a> Problem<'a> {
     /// The variance that normalises.
     pub fn estimator(&self) -> Estimator {
         if self.unbiased { Estimator::Unbiased } else { Estimator::Biased }
-    }
-
-    /// Checks the settings that the builder methods took on trust.
-    pub fn check(&self) -> Result<()> {
-        let eps = self.eps;
-        ensure!(eps >= 0.0 && eps.is_finite(), "eps", "a finite number of at least 0", "{eps}");
-        self.activation.check()?;
-        let count = self.view.parameters();
-        for (name, values) in [("weight", self.weight), ("bias", self.bias)] {
-            values.map_or(Ok(()), |values| values.check_vector(name, count))?;
-        }
-        if self.has_slopes() {
-            let found = self.slopes.map_or(0, |slopes| slopes.len());
-            ensure!(
-                self.slopes.is_some() && (found == 1 || found == count),
-                "slopes",
-                "1 or {count} values for PReLU",
-                "{found}"
-            );
-            self.slopes.map_or(Ok(()), |slopes| slopes.check_vector("slopes", found))?;
-        }
-        self.noise.map_or(Ok(()), Noise::check)
     }
 }

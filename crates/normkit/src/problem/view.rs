@@ -76,8 +76,10 @@ pub struct Strides {
     pub inner: usize,
 }
 
+/// The axes, and how `outer` divides among the samples.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct View<'a> {
+pub struct View<'a> {
+    /// The sizes.
     pub axes: Axes,
     /// Where each sample starts along `outer`, when they differ in length.
     pub offsets: Option<&'a [usize]>,
@@ -85,7 +87,7 @@ pub(crate) struct View<'a> {
 
 impl<'a> View<'a> {
     /// One statistic a channel.
-    pub fn across_batch(shape: &[usize], layout: Layout) -> Result<Self> {
+    pub(crate) fn across_batch(shape: &[usize], layout: Layout) -> Result<Self> {
         let axis = layout.channel_axis(shape)?;
         checked_product(shape)?;
         let axes = Axes {
@@ -102,7 +104,11 @@ impl<'a> View<'a> {
     }
 
     /// One statistic for each sample and group; without `groups`, each channel is a group.
-    pub fn per_sample(shape: &[usize], layout: Layout, groups: Option<usize>) -> Result<Self> {
+    pub(crate) fn per_sample(
+        shape: &[usize],
+        layout: Layout,
+        groups: Option<usize>,
+    ) -> Result<Self> {
         let mut view = Self::across_batch(shape, layout)?;
         view.axes.samples = shape[0];
         if let Some(groups) = groups {
@@ -119,7 +125,7 @@ impl<'a> View<'a> {
     }
 
     /// One statistic for each run of the last `normalized_axes` axes.
-    pub fn per_row(shape: &[usize], normalized_axes: usize) -> Result<Self> {
+    pub(crate) fn per_row(shape: &[usize], normalized_axes: usize) -> Result<Self> {
         let rank = shape.len();
         ensure!(rank >= 1, "shape", "at least 1 axis", "{shape:?}");
         ensure!(
@@ -128,9 +134,34 @@ impl<'a> View<'a> {
             "1 to {rank} for the shape {shape:?}",
             "{normalized_axes}"
         );
+        Self::over_axes(shape, rank - normalized_axes..rank)
+    }
+
+    /// One statistic for each position of the other axes, over `normalized`, which the parameters
+    /// run along. If other values lie between them, the view is `[before, normalized, after, 1]`.
+    pub(crate) fn over_axes(shape: &[usize], normalized: Range<usize>) -> Result<Self> {
         checked_product(shape)?;
-        let (leading, normalized) = shape.split_at(rank - normalized_axes);
-        let (rows, width) = (leading.iter().product(), normalized.iter().product());
+        let [before, width, after] =
+            [0..normalized.start, normalized.clone(), normalized.end..shape.len()]
+                .map(|axes| shape[axes].iter().product());
+        if after == 1 {
+            return Ok(Self::matrix(before, width));
+        }
+        let axes = Axes {
+            samples: before,
+            total_outer: before * width,
+            channels: after,
+            inner: 1,
+            groups: after,
+            strided_groups: false,
+            parameters: width,
+            parameter_strides: Strides { outer: 1, ..Strides::default() },
+        };
+        Ok(Self { axes, offsets: None })
+    }
+
+    /// One statistic a row.
+    pub(crate) fn matrix(rows: usize, width: usize) -> Self {
         let axes = Axes {
             samples: 1,
             total_outer: 1,
@@ -141,11 +172,27 @@ impl<'a> View<'a> {
             parameters: width,
             parameter_strides: Strides { inner: 1, ..Strides::default() },
         };
-        Ok(Self { axes, offsets: None })
+        Self { axes, offsets: None }
+    }
+
+    /// The same statistics in the same order, as `samples` equal runs: `[samples, 1, rows of a
+    /// sample, width]`. Only a view with its parameters along `inner` can change its samples.
+    pub(crate) fn with_samples(mut self, samples: usize) -> Result<Self> {
+        let (rows, found) = (self.rows(), self.axes.samples);
+        if self.axes.parameter_strides.inner == 0 {
+            ensure!(samples == found, "scale", "a row for each of {found} samples", "{samples}");
+            return Ok(self);
+        }
+        let divides = rows.is_multiple_of(samples);
+        ensure!(divides, "scale", "a number of rows that divides {rows}", "{samples}");
+        let each = rows.checked_div(samples).unwrap_or(0);
+        self.axes =
+            Axes { samples, total_outer: samples, channels: each, groups: each, ..self.axes };
+        Ok(self)
     }
 
     /// Splits the rows of a matrix among its samples.
-    pub fn packed(mut self, offsets: &'a [usize]) -> Result<Self> {
+    pub(crate) fn packed(mut self, offsets: &'a [usize]) -> Result<Self> {
         let rows = self.axes.total_outer;
         let (first, last) = (offsets[0], offsets[offsets.len() - 1]);
         ensure!(first == 0, "offsets", "0 as the first entry", "{first}");
@@ -164,32 +211,39 @@ impl<'a> View<'a> {
     }
 
     /// The same elements with one statistic a channel, as running statistics have it.
-    pub fn pooled(self) -> Self {
+    pub(crate) fn pooled(self) -> Self {
         Self { axes: Axes { samples: 1, ..self.axes }, offsets: None }
     }
 
+    /// The values in x.
     pub fn elements(&self) -> usize {
         self.rows() * self.row_len()
     }
 
     /// The number of rows that a row stride separates.
     pub fn rows(&self) -> usize {
-        if self.axes.parameter_strides.inner != 0 {
-            self.axes.channels
-        } else {
-            self.axes.total_outer
+        match self.axes.parameter_strides {
+            Strides { inner: 1.., .. } => self.axes.total_outer * self.axes.channels,
+            Strides { outer: 1.., .. } => self.axes.samples,
+            _ => self.axes.total_outer,
         }
     }
 
+    /// The values in each of those rows.
     pub fn row_len(&self) -> usize {
-        self.axes.inner
-            * if self.axes.parameter_strides.inner != 0 { 1 } else { self.axes.channels }
+        match self.axes.parameter_strides {
+            Strides { inner: 1.., .. } => self.axes.inner,
+            Strides { outer: 1.., .. } => self.axes.parameters * self.axes.channels,
+            _ => self.axes.channels * self.axes.inner,
+        }
     }
 
+    /// The length of the weight.
     pub fn parameters(&self) -> usize {
         self.axes.parameters
     }
 
+    /// The number of means.
     pub fn statistics(&self) -> usize {
         self.axes.samples * self.axes.groups
     }

@@ -9,6 +9,7 @@ mod arrays;
 mod bad_calls;
 mod conformance;
 mod data_norm;
+mod description;
 mod folding;
 mod half_types;
 mod harness;

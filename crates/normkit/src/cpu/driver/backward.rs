@@ -26,6 +26,11 @@ pub(crate) struct BackwardTensors<'a> {
     pub residual: Option<Input<'a>>,
     /// From a forward pass over the same problem and type.
     pub signs: Option<&'a Signs>,
+    /// After an add, `x` is the total. The branch is needed for the gate's gradient.
+    #[expect(dead_code, reason = "refused before a pass")]
+    pub dtotal: Option<Input<'a>>,
+    #[expect(dead_code, reason = "refused before a pass")]
+    pub branch: Option<Input<'a>>,
 }
 
 /// The gradients that are wanted.
@@ -36,6 +41,14 @@ pub(crate) struct Gradients<'a> {
     pub dweight: Option<Output<'a>>,
     pub dbias: Option<Output<'a>>,
     pub dslopes: Option<Output<'a>>,
+    #[expect(dead_code, reason = "refused before a pass")]
+    pub dscale: Option<Output<'a>>,
+    #[expect(dead_code, reason = "refused before a pass")]
+    pub dshift: Option<Output<'a>>,
+    #[expect(dead_code, reason = "refused before a pass")]
+    pub dbranch: Option<Output<'a>>,
+    #[expect(dead_code, reason = "refused before a pass")]
+    pub dgate: Option<Output<'a>>,
 }
 
 /// How the input's gradient flows through the statistics. Sums that cross shards are BatchNorm's,

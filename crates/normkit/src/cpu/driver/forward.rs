@@ -32,6 +32,11 @@ pub(crate) struct ForwardTensors<'a> {
     pub y: Option<&'a Output<'a>>,
     pub residual: Option<Input<'a>>,
     pub signs: Option<&'a mut Signs>,
+    /// Both or neither: `total = x + gate * branch` is written, and is what is normalised.
+    #[expect(dead_code, reason = "refused before a pass")]
+    pub branch: Option<Input<'a>>,
+    #[expect(dead_code, reason = "refused before a pass")]
+    pub total: Option<&'a Output<'a>>,
 }
 
 impl Engine {

@@ -1,0 +1,59 @@
+//! The optional inputs of a layer's call, whatever holds the tensors.
+
+use crate::problem::Input;
+
+/// The optional inputs of a layer's call. Give the backward pass the same as the forward pass.
+///
+/// ```
+/// use normkit::{Extras, InstanceNorm};
+///
+/// let mut layer = InstanceNorm::<f32>::new(1)?.with_eps(0.0);
+/// let extras = Extras { mask: Some((&[true, true, false], &[1, 1, 3])), ..Extras::default() };
+/// let mut y = [0.0f32; 3];
+/// layer.forward_into(&[1.0f32, 3.0, 99.0], &[1, 1, 3], extras, &mut y)?;
+/// assert_eq!(y, [-1.0, 1.0, 0.0]);
+/// # Ok::<(), normkit::Error>(())
+/// ```
+pub type Extras<'a> = ExtrasOf<'a, Input<'a>, (&'a [bool], &'a [usize])>;
+
+/// [`Extras`] for layers whose tensors are of type `T`, and whose masks of type `M`.
+#[derive(Clone, Copy, Debug)]
+pub struct ExtrasOf<'a, T, M> {
+    /// As [`Forward::residual`](crate::Forward::residual).
+    pub residual: Option<T>,
+    /// As [`Norm::mask`](crate::Norm::mask).
+    pub mask: Option<M>,
+    /// As [`Norm::offsets`](crate::Norm::offsets).
+    pub offsets: Option<&'a [usize]>,
+}
+
+impl<T, M> Default for ExtrasOf<'_, T, M> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<'a, T, M> ExtrasOf<'a, T, M> {
+    /// Nothing extra.
+    pub fn new() -> Self {
+        Self { residual: None, mask: None, offsets: None }
+    }
+
+    /// Adds a tensor of the input's shape and type before the activation.
+    #[must_use]
+    pub fn residual(self, residual: T) -> Self {
+        Self { residual: Some(residual), ..self }
+    }
+
+    /// Leaves out the positions that a mask does not mark.
+    #[must_use]
+    pub fn mask(self, mask: M) -> Self {
+        Self { mask: Some(mask), ..self }
+    }
+
+    /// Takes a `[rows, channels]` input as packed samples.
+    #[must_use]
+    pub fn offsets(self, offsets: &'a [usize]) -> Self {
+        Self { offsets: Some(offsets), ..self }
+    }
+}
