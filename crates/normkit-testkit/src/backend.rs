@@ -48,6 +48,8 @@ impl Case {
             .activation(self.activation)
             .unbiased(self.unbiased)
             .strided_groups(self.strided_groups)
+            .eps_is_floor(self.eps_is_floor)
+            .weight_offset(self.weight_offset)
             .noise(self.noise, self.seed)
             .per_step(self.per_step);
         if !self.remove_mean {
@@ -56,6 +58,21 @@ impl Case {
         norm = weight.into_iter().fold(norm, Norm::weight);
         norm = bias.into_iter().fold(norm, Norm::bias);
         Ok(slopes.into_iter().fold(norm, Norm::prelu))
+    }
+
+    /// The same norm with the scale, the shift and the gate.
+    pub(crate) fn modulate<'a>(
+        &self,
+        mut norm: Norm<'a>,
+        values: [Option<Input<'a>>; 3],
+    ) -> Result<Norm<'a>> {
+        let setters = [Norm::scale, Norm::shift, Norm::gate];
+        for ((set, of), values) in setters.into_iter().zip(&self.modulations).zip(values) {
+            if let Some((of, values)) = of.as_ref().zip(values) {
+                norm = set(norm, values, &self.in_memory_order(&self.shape_of(of)))?;
+            }
+        }
+        Ok(norm)
     }
 
     fn unpacked<'a>(&self) -> Result<Norm<'a>> {
@@ -73,6 +90,10 @@ impl Case {
             Operation::Data => Norm::data(shape, layout),
             Operation::Group => Norm::group(shape, layout, self.groups),
             Operation::Instance => Norm::instance(shape, layout),
+            Operation::Layer if self.over_channels => Norm::channel(shape, layout),
+            Operation::Rms if self.over_channels => {
+                Norm::channel(shape, layout).map(|norm| norm.remove_mean(false))
+            }
             Operation::Layer => Norm::layer(shape, self.normalized_axes),
             Operation::Rms => Norm::rms(shape, self.normalized_axes),
         }?;
@@ -96,7 +117,8 @@ impl<'a> CpuCall<'a> {
     pub fn new(case: &'a Case, inputs: &'a Inputs) -> Result<Self> {
         let parameters =
             [&inputs.weight, &inputs.bias, &inputs.slopes].map(|at| at.as_ref().map(Tensor::input));
-        let mut norm = case.norm(parameters)?;
+        let modulations = inputs.modulations.each_ref().map(|at| at.as_ref().map(Tensor::input));
+        let mut norm = case.modulate(case.norm(parameters)?, modulations)?;
         norm = case.offsets.as_deref().into_iter().try_fold(norm, Norm::offsets)?;
         if let Some((mask, values)) = case.mask.as_ref().zip(inputs.mask.as_ref()) {
             norm = norm.mask(values, &case.in_memory_order(&mask.shape))?;
@@ -115,6 +137,9 @@ impl<'a> CpuCall<'a> {
         let mut call =
             if case.in_place { Forward::in_place(y) } else { Forward::new(inputs.x.input(), y) };
         call = inputs.residual.iter().map(Tensor::input).fold(call, Forward::residual);
+        if let Some((branch, total)) = inputs.branch.as_ref().zip(outputs.total.as_mut()) {
+            call = call.add(branch.input(), total.output());
+        }
         call = inputs.summary.iter().fold(call, Forward::summary);
         match (case.statistics, &inputs.running, &mut outputs.running) {
             (Statistics::Tracked(momentum, estimator), _, Some([mean, variance])) => {
@@ -142,7 +167,15 @@ impl<'a> CpuCall<'a> {
     }
 
     fn backward(&self, engine: &mut Engine, dy: &Tensor, outputs: &mut Outputs) -> Result<()> {
-        let mut call = Backward::new(self.inputs.x.input(), dy.input(), &self.saved);
+        let x = outputs.total.as_ref().unwrap_or(&self.inputs.x);
+        let mut call = Backward::new(x.input(), dy.input(), &self.saved);
+        call = self.inputs.branch.iter().map(Tensor::input).fold(call, Backward::branch);
+        call = self.inputs.dtotal.iter().map(Tensor::input).fold(call, Backward::dtotal);
+        call = outputs.dbranch.iter_mut().map(Tensor::output).fold(call, Backward::dbranch);
+        let setters = [Backward::dscale, Backward::dshift, Backward::dgate];
+        for (set, gradient) in setters.into_iter().zip(&mut outputs.dmodulations) {
+            call = gradient.iter_mut().map(Tensor::output).fold(call, set);
+        }
         if self.case.activation.backward_needs_residual() {
             call = self.inputs.residual.iter().map(Tensor::input).fold(call, Backward::residual);
         }

@@ -43,7 +43,7 @@ impl Operation {
         format!("{self:?}").to_lowercase()
     }
 
-    /// Whether it normalises trailing axes, and so has neither channels nor a layout.
+    /// Whether it is layer or RMS norm, which have no layout unless [`Case::over_channels`] is set.
     pub fn is_row_wise(self) -> bool {
         matches!(self, Self::Layer | Self::Rms)
     }
@@ -91,6 +91,38 @@ pub enum MaskPattern {
     Prefix(f64),
 }
 
+/// Which elements share a value of a scale, a shift or a gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// Those that share a weight.
+    All,
+    /// Those that share a weight and an index along the first axis.
+    Sample,
+    /// None.
+    Element,
+}
+
+/// A scale, a shift or a gate.
+#[derive(Clone, Debug)]
+pub struct Modulation {
+    /// How it broadcasts.
+    pub sharing: Sharing,
+    /// Its type, and its gradient's.
+    pub dtype: DType,
+    /// Its values.
+    pub values: Distribution,
+    /// Where it and its gradient lie.
+    pub placement: Placement,
+}
+
+impl Modulation {
+    /// Dense, random values.
+    pub fn new(sharing: Sharing, dtype: DType) -> Self {
+        let values = Distribution::Uniform { low: -1.5, high: 1.5 };
+        Self { sharing, dtype, values, placement: Placement::default() }
+    }
+}
+
 /// Which gradients a case asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gradients {
@@ -104,6 +136,10 @@ pub struct Gradients {
     pub dbias: bool,
     /// The slopes', if the activation is PReLU.
     pub dslopes: bool,
+    /// The scale's, the shift's and the gate's, where there is one.
+    pub dmodulations: [bool; 3],
+    /// The branch's, if there is one.
+    pub dbranch: bool,
 }
 
 impl Gradients {
@@ -113,7 +149,8 @@ impl Gradients {
     pub const NONE: Self = Self::each(false);
 
     const fn each(on: bool) -> Self {
-        Self { dx: on, dresidual: on, dweight: on, dbias: on, dslopes: on }
+        let [dx, dresidual, dweight, dbias, dslopes, dbranch] = [on; 6];
+        Self { dx, dresidual, dweight, dbias, dslopes, dmodulations: [on; 3], dbranch }
     }
 }
 
@@ -132,6 +169,10 @@ pub struct Placements {
     pub dx: Placement,
     /// The residual's gradient.
     pub dresidual: Placement,
+    /// The branch, and its gradient.
+    pub branch: Placement,
+    /// The total, and its gradient.
+    pub total: Placement,
     /// Elements from a 64-byte boundary to each vector of parameters, statistics or gradients.
     pub vectors: usize,
 }
@@ -167,6 +208,18 @@ pub struct Case {
     pub strided_groups: bool,
     /// How many trailing axes layer and RMS norm cover.
     pub normalized_axes: usize,
+    /// Whether they cover the channels instead.
+    pub over_channels: bool,
+    /// Whether `eps` is the least deviation, instead of being added to the variance.
+    pub eps_is_floor: bool,
+    /// Added to the weight.
+    pub weight_offset: f64,
+    /// The scale, the shift and the gate.
+    pub modulations: [Option<Modulation>; 3],
+    /// The values of the branch that is added to the input, if there is one.
+    pub branch: Option<Distribution>,
+    /// The values of that sum's gradient, if it has one.
+    pub dtotal: Option<Distribution>,
     /// The strength of sparse BatchNorm's noise.
     pub noise: f64,
     /// The positions that count, if not all.
@@ -223,6 +276,12 @@ impl Case {
             groups: 1,
             strided_groups: false,
             normalized_axes: 1,
+            over_channels: false,
+            eps_is_floor: false,
+            weight_offset: 0.0,
+            modulations: [None, None, None],
+            branch: None,
+            dtotal: None,
             noise: 0.0,
             mask: None,
             offsets: None,
@@ -260,10 +319,28 @@ impl Case {
             && self.statistics != Statistics::Given
     }
 
-    /// Puts the axes of the input's shape, or of its mask's, in memory order.
+    /// Whether it normalises trailing axes, and so has neither channels nor a layout.
+    pub fn normalizes_rows(&self) -> bool {
+        self.operation.is_row_wise() && !self.over_channels
+    }
+
+    /// The shape of a scale, a shift or a gate, in the order of [`shape`](Self::shape).
+    pub fn shape_of(&self, modulation: &Modulation) -> Vec<usize> {
+        let rank = self.shape.len();
+        let weights = if self.normalizes_rows() { rank - self.normalized_axes..rank } else { 1..2 };
+        let size = |(axis, &size)| match modulation.sharing {
+            Sharing::Element => size,
+            Sharing::Sample if axis == 0 => size,
+            _ if weights.contains(&axis) => size,
+            _ => 1,
+        };
+        self.shape.iter().enumerate().map(size).collect()
+    }
+
+    /// Puts the axes of the input's shape, or of one that broadcasts to it, in memory order.
     pub fn in_memory_order(&self, shape: &[usize]) -> Vec<usize> {
         let mut shape = shape.to_vec();
-        if self.layout == Layout::ChannelsLast && !self.operation.is_row_wise() && shape.len() > 2 {
+        if self.layout == Layout::ChannelsLast && !self.normalizes_rows() && shape.len() > 2 {
             shape[1..].rotate_left(1);
         }
         shape

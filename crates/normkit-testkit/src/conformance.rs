@@ -3,10 +3,13 @@
 use normkit::{Activation, DType, Layout};
 
 use crate::Operation::{Batch, Data, Group, Instance, Layer, Rms, Sparse};
-use crate::Quantity::{Dbias, Dweight, Dx, Increment, RunningMean, RunningVar, Y};
+use crate::Quantity::{
+    Dbias, Dbranch, Dgate, Dscale, Dshift, Dweight, Dx, Increment, RunningMean, RunningVar, Total,
+    Y,
+};
 use crate::{
-    Backend, Case, Distribution, Failure, Gradients, Mask, MaskPattern, Operation, Outputs,
-    Placement, Placements, Quantity, Statistics, check, unit_in_last_place,
+    Backend, Case, Distribution, Failure, Gradients, Mask, MaskPattern, Modulation, Operation,
+    Outputs, Placement, Placements, Quantity, Sharing, Statistics, check, unit_in_last_place,
 };
 
 /// A case with a name, and perhaps with figures that were worked out apart from the reference.
@@ -58,6 +61,18 @@ pub fn conformance_cases() -> Vec<Conformance> {
         list.in_layout(layout, &format!("channels {name}"));
     }
     list.0
+}
+
+/// Those for the channel axis, the floor, the weight offset, the modulations and the add.
+pub fn modulated_conformance_cases() -> Vec<Conformance> {
+    let mut list = List(Vec::new());
+    list.modulations();
+    list.0
+}
+
+fn cycle(sharing: Sharing, values: &[f64]) -> Option<Modulation> {
+    let values = Distribution::Cycle(values.to_vec());
+    Some(Modulation { values, ..Modulation::new(sharing, DType::F32) })
 }
 
 /// A case with a weight of 1, a bias of 0 and fresh running statistics.
@@ -215,6 +230,49 @@ impl List {
         self.add("dead slots", slots)
             .gives(Y, &[0.0, 0.0, 1.0, 2.0, 0.5, 0.0, 1.5, 3.0, 0.0, 0.0, 0.0, 0.0])
             .gives(Increment, increment.as_flattened());
+    }
+
+    fn modulations(&mut self) {
+        let exact = |operation, shape: &[usize], x| Case { eps: 0.0, ..on(operation, shape, x) };
+        let images = exact(Layer, &[1, 2, 3], &[1.0, 5.0, 4.0, 3.0, 1.0, 8.0]);
+        self.add("channel axis", Case { over_channels: true, ..images })
+            .gives(Y, &[-1.0, 1.0, -1.0, 1.0, -1.0, 1.0]);
+        // In bf16, 1 + 2^-10 is 1.
+        let gemma = with_parameters(0.5f64.powi(10), 0.0, exact(Rms, &[2], &[2.0, -2.0]));
+        self.add(
+            "weight offset",
+            Case { weight_offset: 1.0, parameter_dtype: DType::BF16, ..gemma },
+        )
+        .gives(Y, &[1.00098, -1.00098]);
+        let dy = Distribution::Cycle(vec![1.0, 0.0]);
+        let rows = on(Rms, &[2, 2], &[0.1, 0.1, 2.0, 2.0]);
+        self.add("floor", Case { eps: 0.5, eps_is_floor: true, dy, ..rows })
+            .gives(Y, &[0.2, 0.2, 1.0, 1.0])
+            .gives(Dx, &[2.0, 0.0, 0.25, -0.25]);
+
+        let tokens = with_parameters(2.0, 1.0, exact(Layer, &[2, 2, 2], &[0.0, 2.0]));
+        let modulations =
+            [cycle(Sharing::Sample, &[0.0, 0.0, 1.0, -1.0]), cycle(Sharing::Sample, &[0.5]), None];
+        self.add("scale by sample", Case { modulations, dy: Distribution::all(1.0), ..tokens })
+            .gives(Y, &[-0.5, 3.5, -0.5, 3.5, -1.5, 0.5, -1.5, 0.5])
+            .gives(Dscale, &[-2.0, 6.0, -2.0, 6.0])
+            .gives(Dshift, &[2.0; 4])
+            .gives(Dbias, &[6.0, 2.0]);
+        let gated = Case {
+            branch: Some(Distribution::Cycle(vec![1.0, 2.0])),
+            modulations: [None, None, cycle(Sharing::All, &[2.0, -3.0])],
+            dtotal: Some(Distribution::all(0.5)),
+            ..exact(Layer, &[3, 2], &[1.0])
+        };
+        self.add("gated add", gated)
+            .gives(Total, &[3.0, -5.0])
+            .gives(Y, &[1.0, -1.0])
+            .gives(Dbranch, &[1.0, -1.5])
+            .gives(Dgate, &[1.5, 3.0]);
+        // The sums are 256 and 256.5, which bf16 cannot tell apart.
+        let branch = Some(Distribution::Cycle(vec![0.0, 0.5]));
+        self.add("rounded total", Case { dtype: DType::BF16, branch, ..on(Layer, &[2], &[256.0]) })
+            .gives(Y, &[0.0, 0.0]);
     }
 
     fn in_layout(&mut self, layout: Layout, name: &str) {

@@ -2,7 +2,7 @@
 
 use normkit::Layout;
 
-use crate::{Case, Operation};
+use crate::{Case, Operation, Sharing};
 
 /// One element.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,7 +33,7 @@ pub(crate) struct Geometry<'a> {
 impl<'a> Geometry<'a> {
     pub fn of(case: &'a Case) -> Self {
         let shape = &case.shape;
-        if case.operation.is_row_wise() {
+        if case.normalizes_rows() {
             let (leading, trailing) = shape.split_at(shape.len() - case.normalized_axes);
             let (rows, width) = (leading.iter().product(), trailing.iter().product());
             return Self {
@@ -57,7 +57,7 @@ impl<'a> Geometry<'a> {
             Some(offsets) => offsets.len() - 1,
             None => batch,
         };
-        let statistics = samples * groups;
+        let statistics = if case.over_channels { batch * space } else { samples * groups };
         Self { case, rows, width: channels * run, parameters: channels, statistics, run, groups }
     }
 
@@ -68,7 +68,7 @@ impl<'a> Geometry<'a> {
 
     fn sample(&self, row: usize) -> usize {
         match &self.case.offsets {
-            _ if self.case.operation.is_row_wise() => row,
+            _ if self.case.normalizes_rows() => row,
             _ if !Self::is_per_sample(self.case) => 0,
             Some(offsets) => offsets.partition_point(|&start| start <= row) - 1,
             None => row / (self.rows / self.case.shape[0]),
@@ -83,6 +83,25 @@ impl<'a> Geometry<'a> {
         }
     }
 
+    /// The rows and the width of a scale, a shift or a gate.
+    pub fn size_of(&self, sharing: Sharing) -> [usize; 2] {
+        match sharing {
+            Sharing::All => [1, self.parameters],
+            Sharing::Sample => [self.case.shape[0], self.parameters],
+            Sharing::Element => [self.rows, self.width],
+        }
+    }
+
+    /// The row and the column there that an element reads.
+    #[inline]
+    pub fn place_in(&self, sharing: Sharing, site: Site) -> [usize; 2] {
+        match sharing {
+            Sharing::All => [0, site.parameter],
+            Sharing::Sample => [site.row / (self.rows / self.case.shape[0]), site.parameter],
+            Sharing::Element => [site.row, site.column],
+        }
+    }
+
     /// Visits every element in memory order.
     #[inline]
     pub fn for_each(&self, mut visit: impl FnMut(Site)) {
@@ -93,14 +112,8 @@ impl<'a> Geometry<'a> {
                 for step in 0..self.run {
                     let column = parameter * self.run + step;
                     let (index, position) = (row * self.width + column, row * self.run + step);
-                    visit(Site {
-                        index,
-                        row,
-                        column,
-                        position,
-                        parameter,
-                        statistic: first + group,
-                    });
+                    let statistic = if self.case.over_channels { position } else { first + group };
+                    visit(Site { index, row, column, position, parameter, statistic });
                 }
             }
         }

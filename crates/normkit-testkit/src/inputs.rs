@@ -4,7 +4,9 @@ use fastrand::Rng;
 use normkit::{Activation, DType, Result, Summary};
 
 use crate::geometry::{Geometry, Site};
-use crate::{Case, Distribution, Mask, MaskPattern, Operation, Placement, Statistics, Tensor};
+use crate::{
+    Case, Distribution, Mask, MaskPattern, Modulation, Operation, Placement, Statistics, Tensor,
+};
 
 /// The inputs of a case, in memory order and placed as it says.
 #[derive(Clone, Debug)]
@@ -21,6 +23,12 @@ pub struct Inputs {
     pub bias: Option<Tensor>,
     /// PReLU's slopes.
     pub slopes: Option<Tensor>,
+    /// The scale, the shift and the gate.
+    pub modulations: [Option<Tensor>; 3],
+    /// What is added to the input.
+    pub branch: Option<Tensor>,
+    /// That sum's gradient, if it has one and there is a backward pass.
+    pub dtotal: Option<Tensor>,
     /// The running mean and variance before the call.
     pub running: Option<[Tensor; 2]>,
     /// DataNorm's summary.
@@ -46,8 +54,14 @@ impl Inputs {
         let slopes = Distribution::Uniform { low: -0.5, high: 1.0 };
         let slope_count = if case.shared_slope { 1 } else { count };
         let has_slopes = case.activation == Activation::Prelu;
+        let dtotal = case.dtotal.as_ref().filter(|_| case.has_backward());
+        let [scale, shift, gate] =
+            case.modulations.each_ref().map(|of| of.as_ref().map(|of| maker.modulation(of)));
         Ok(Self {
             x,
+            modulations: [scale.transpose()?, shift.transpose()?, gate.transpose()?],
+            branch: case.branch.as_ref().map(|of| maker.tensor(of, at.branch)).transpose()?,
+            dtotal: dtotal.map(|of| maker.tensor(of, at.total)).transpose()?,
             dy: case.has_backward().then(|| maker.tensor(&case.dy, at.dy)).transpose()?,
             residual: case.residual.as_ref().map(|of| maker.tensor(of, at.residual)).transpose()?,
             weight: case.weight.as_ref().map(|of| maker.vector(of, dtype, count)).transpose()?,
@@ -102,6 +116,16 @@ impl Maker<'_> {
             vector.set(0, index, of.draw(site, &mut self.random));
         }
         Ok(vector)
+    }
+
+    fn modulation(&mut self, of: &Modulation) -> Result<Tensor> {
+        let size @ [rows, width] = self.geometry.size_of(of.sharing);
+        let mut tensor = Tensor::new(of.dtype, size, of.placement, Tensor::INPUT_GUARD)?;
+        for index in 0..rows * width {
+            let site = Site { index, statistic: index, ..Site::default() };
+            tensor.set(index / width, index % width, of.values.draw(site, &mut self.random));
+        }
+        Ok(tensor)
     }
 
     fn kill_slots(&mut self, x: &mut Tensor) {

@@ -29,14 +29,18 @@ mod scenarios;
 mod tensor;
 
 pub use backend::{Backend, CpuCall};
-pub use case::{Case, Gradients, Mask, MaskPattern, Operation, Placements, Statistics};
-pub use conformance::{Conformance, conformance_cases};
+pub use case::{
+    Case, Gradients, Mask, MaskPattern, Modulation, Operation, Placements, Sharing, Statistics,
+};
+pub use conformance::{Conformance, conformance_cases, modulated_conformance_cases};
 pub use distribution::Distribution;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub use gpu::{EverySchedule, GpuCall, supports};
 pub use inputs::Inputs;
 pub use judge::{Failure, check, judge, run, tolerance, unit_in_last_place};
 pub use outputs::{Outputs, Quantity};
-pub use random::{ACTIVATIONS, random_case, random_settings, random_shape};
+pub use random::{
+    ACTIVATIONS, random_case, random_modulated_case, random_options, random_settings, random_shape,
+};
 pub use scenarios::{SCENARIOS, Scenario};
 pub use tensor::{Placement, Tensor};

@@ -24,13 +24,23 @@ pub enum Quantity {
     RunningMean,
     /// The running variance after the call.
     RunningVar,
+    /// The sum that is normalised.
+    Total,
+    /// The scale's gradient.
+    Dscale,
+    /// The shift's gradient.
+    Dshift,
+    /// The gate's gradient.
+    Dgate,
+    /// The branch's gradient.
+    Dbranch,
     /// DataNorm's increment, as three rows: to the size, the sum and the square sum.
     Increment,
 }
 
 impl Quantity {
     /// Every quantity.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 14] = [
         Self::Y,
         Self::Dx,
         Self::Dresidual,
@@ -39,8 +49,16 @@ impl Quantity {
         Self::Dslopes,
         Self::RunningMean,
         Self::RunningVar,
+        Self::Total,
+        Self::Dscale,
+        Self::Dshift,
+        Self::Dgate,
+        Self::Dbranch,
         Self::Increment,
     ];
+
+    /// The gradients of [`Case::modulations`].
+    pub const MODULATIONS: [Self; 3] = [Self::Dscale, Self::Dshift, Self::Dgate];
 }
 
 /// The buffers that a back end must fill: one for each [`Quantity`] that the case asks for.
@@ -58,6 +76,12 @@ pub struct Outputs {
     pub dbias: Option<Tensor>,
     /// The gradient of PReLU's slopes.
     pub dslopes: Option<Tensor>,
+    /// The sum that is normalised.
+    pub total: Option<Tensor>,
+    /// The gradients of the scale, the shift and the gate.
+    pub dmodulations: [Option<Tensor>; 3],
+    /// The branch's gradient.
+    pub dbranch: Option<Tensor>,
     /// The running mean and variance, which start as copies of the inputs'.
     pub running: Option<[Tensor; 2]>,
     /// DataNorm's increment.
@@ -77,7 +101,15 @@ impl Outputs {
         let table = |rows| blank(DType::F64, [rows, count], Placement::default());
         let slopes = inputs.slopes.as_ref().filter(|_| wanted.dslopes);
         let dresidual = wanted.dresidual && case.residual.is_some();
+        let [dscale, dshift, dgate] = [0, 1, 2].map(|index| {
+            let of = case.modulations[index].as_ref().filter(|_| wanted.dmodulations[index])?;
+            Some(blank(of.dtype, Geometry::of(case).size_of(of.sharing), of.placement))
+        });
+        let has_branch = case.branch.is_some();
         Ok(Self {
+            total: has_branch.then(|| tensor(at.total)).transpose()?,
+            dmodulations: [dscale.transpose()?, dshift.transpose()?, dgate.transpose()?],
+            dbranch: (has_branch && wanted.dbranch).then(|| tensor(at.branch)).transpose()?,
             y: if case.in_place { inputs.x.copy_to(at.y)? } else { tensor(at.y)? },
             dx: wanted.dx.then(|| tensor(at.dx)).transpose()?,
             dresidual: dresidual.then(|| tensor(at.dresidual)).transpose()?,
@@ -107,6 +139,11 @@ impl Outputs {
             Quantity::Dslopes => self.dslopes.as_ref(),
             Quantity::RunningMean => self.running.as_ref().map(|[mean, _]| mean),
             Quantity::RunningVar => self.running.as_ref().map(|[_, variance]| variance),
+            Quantity::Total => self.total.as_ref(),
+            Quantity::Dscale => self.dmodulations[0].as_ref(),
+            Quantity::Dshift => self.dmodulations[1].as_ref(),
+            Quantity::Dgate => self.dmodulations[2].as_ref(),
+            Quantity::Dbranch => self.dbranch.as_ref(),
             Quantity::Increment => self.increment.as_ref(),
         }
     }
@@ -122,6 +159,11 @@ impl Outputs {
             Quantity::Dslopes => self.dslopes.as_mut(),
             Quantity::RunningMean => self.running.as_mut().map(|[mean, _]| mean),
             Quantity::RunningVar => self.running.as_mut().map(|[_, variance]| variance),
+            Quantity::Total => self.total.as_mut(),
+            Quantity::Dscale => self.dmodulations[0].as_mut(),
+            Quantity::Dshift => self.dmodulations[1].as_mut(),
+            Quantity::Dgate => self.dmodulations[2].as_mut(),
+            Quantity::Dbranch => self.dbranch.as_mut(),
             Quantity::Increment => self.increment.as_mut(),
         }
     }

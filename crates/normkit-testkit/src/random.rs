@@ -4,7 +4,8 @@ use fastrand::Rng;
 use normkit::{Activation, DType, Estimator, Layout, Momentum};
 
 use crate::{
-    Case, Distribution, Gradients, Mask, MaskPattern, Operation, Placement, Placements, Statistics,
+    Case, Distribution, Gradients, Mask, MaskPattern, Modulation, Operation, Placement, Placements,
+    Sharing, Statistics,
 };
 
 /// Every activation, with usual and unusual settings.
@@ -33,6 +34,59 @@ pub const ACTIVATIONS: [Activation; 18] = [
 pub fn random_case(seed: u64, max_elements: usize) -> Case {
     let operation = Dice::new(seed, 1).pick(&Operation::ALL);
     random_settings(seed, Case::new(operation, &random_shape(seed, operation, max_elements)))
+}
+
+/// A layer, RMS or group norm with some of the [further options](random_options) of those.
+pub fn random_modulated_case(seed: u64, max_elements: usize) -> Case {
+    use Operation::{Group, Layer, Rms};
+    let operation = Dice::new(seed, 1).pick(&[Layer, Layer, Rms, Rms, Group]);
+    let shape = random_shape(seed, operation, max_elements);
+    random_options(random_settings(seed, Case::new(operation, &shape)))
+}
+
+/// Draws, by its seed, those that a case of layer, RMS or group norm can have of these: the channel
+/// axis, a floor, a weight offset, a scale, a shift, and an add with its gate.
+pub fn random_options(mut case: Case) -> Case {
+    let (mut dice, is_layer) = (Dice::new(case.seed, 4), case.operation.is_row_wise());
+    if is_layer {
+        case.over_channels = case.shape.len() > 1 && dice.chance(0.45);
+        case.weight_offset = dice.pick(&[0.0, 0.0, 1.0, -0.3]);
+        case.branch = dice.chance(0.5).then_some(Distribution::STANDARD);
+        case.dtotal = (case.branch.is_some() && dice.chance(0.7)).then(|| case.dy.clone());
+        if case.operation == Operation::Rms && dice.chance(0.3) {
+            (case.eps_is_floor, case.eps) = (true, dice.pick(&[1e-12, 1e-4, 1.0]));
+        }
+        if dice.chance(0.4) {
+            (case.activation, case.residual) =
+                (dice.pick(&[Activation::Identity, Activation::Silu]), None);
+        }
+    }
+    let mut sharings = vec![Sharing::All];
+    sharings.extend(
+        [Sharing::Sample; 3].iter().filter(|_| case.shape.len() > 1 && case.offsets.is_none()),
+    );
+    sharings.extend([Sharing::Element; 2].iter().filter(|_| is_layer));
+    let usual = dice.pick(&sharings);
+    // Values for each element may have a type of their own only where all are alike, and in rows.
+    let alike = dice.chance(0.6);
+    let in_rows = case.normalizes_rows() || case.layout == Layout::ChannelsLast;
+    for (index, modulation) in case.modulations.iter_mut().enumerate() {
+        if (index < 2 || case.branch.is_some()) && dice.chance(0.6) {
+            let sharing = if alike { usual } else { dice.pick(&sharings) };
+            let is_free = sharing != Sharing::Element || (alike && in_rows);
+            let dtype = if is_free { dice.pick(&[case.dtype, DType::F32]) } else { case.dtype };
+            let placement = dice.placements().x;
+            *modulation = Some(Modulation { placement, ..Modulation::new(sharing, dtype) });
+        }
+    }
+    let Placements { x: branch, y: total, .. } = dice.placements();
+    case.placements = Placements { branch, total, ..case.placements };
+    if ![Gradients::ALL, Gradients::NONE].contains(&case.gradients) {
+        let [dscale, dshift, dgate, dbranch] = [(); 4].map(|()| dice.0.bool());
+        let dmodulations = [dscale, dshift, dgate];
+        case.gradients = Gradients { dmodulations, dbranch, ..case.gradients };
+    }
+    case
 }
 
 /// A shape that suits the operation, with at most about `max_elements` elements. A few are empty.
@@ -111,7 +165,7 @@ impl Dice {
 
     fn gradients(&mut self) -> Gradients {
         let [dx, dresidual, dweight, dbias, dslopes] = [(); 5].map(|()| self.0.bool());
-        let some = Gradients { dx, dresidual, dweight, dbias, dslopes };
+        let some = Gradients { dx, dresidual, dweight, dbias, dslopes, ..Gradients::NONE };
         self.pick(&[Gradients::ALL, Gradients::ALL, Gradients::ALL, some, some, Gradients::NONE])
     }
 
@@ -121,7 +175,8 @@ impl Dice {
             start: if misaligned { self.0.usize(..32) } else { 0 },
             gap: (strided && self.0.bool()).then(|| self.pick(&[0, 1, 3, 8, 21])),
         });
-        Placements { x, y, residual, dy, dx, dresidual, vectors: usize::from(misaligned) }
+        let vectors = usize::from(misaligned);
+        Placements { x, y, residual, dy, dx, dresidual, vectors, ..Placements::default() }
     }
 
     fn options(&mut self, case: &mut Case) {

@@ -3,8 +3,8 @@
 use normkit::{Activation, DType};
 
 use super::{Expected, Point, Reference, Sum, activate, kinks};
-use crate::geometry::Site;
-use crate::{Quantity, Tensor};
+use crate::geometry::{Geometry, Site};
+use crate::{Quantity, Sharing, Tensor};
 
 /// A sum of terms, each with its bound.
 #[derive(Clone, Copy, Default)]
@@ -12,6 +12,8 @@ struct Total {
     sum: Sum,
     bound: f64,
     instead: Option<f64>,
+    /// The bound on `xh` has a floor of 1, which a sum of terms with a tiny `xh` inherits once.
+    floor: f64,
 }
 
 impl Total {
@@ -23,8 +25,18 @@ impl Total {
     }
 
     #[inline]
+    fn add_times_xh(&mut self, term: Expected, factor: f64, xh: f64) {
+        self.add(term, factor * xh);
+        self.floor = self.floor.max(term.bound * factor.abs());
+    }
+
+    #[inline]
     fn expected(self) -> Expected {
-        Expected { value: self.sum.value(), bound: self.bound, instead: self.instead }
+        Expected {
+            value: self.sum.value(),
+            bound: self.bound.max(self.floor),
+            instead: self.instead,
+        }
     }
 }
 
@@ -33,8 +45,28 @@ struct ParameterTotals {
     weight: Total,
     bias: Total,
     slope: Total,
-    /// The bound on `xh` has a floor of 1, which a sum of terms with a tiny `xh` inherits once.
-    weight_floor: f64,
+}
+
+/// The gradient of a scale, a shift or a gate.
+struct ModulationTotals {
+    sharing: Sharing,
+    width: usize,
+    totals: Vec<Total>,
+}
+
+impl ModulationTotals {
+    #[inline]
+    fn at(&mut self, geometry: &Geometry, site: Site) -> &mut Total {
+        let [row, column] = geometry.place_in(self.sharing, site);
+        &mut self.totals[row * self.width + column]
+    }
+}
+
+impl Expected {
+    #[inline]
+    fn times(self, factor: f64) -> Self {
+        Self { value: self.value * factor, bound: self.bound * factor.abs(), ..self }
+    }
 }
 
 impl Reference<'_> {
@@ -43,6 +75,11 @@ impl Reference<'_> {
         let mut parameters = vec![ParameterTotals::default(); self.geometry.parameters];
         let mut through_statistics = vec![[Total::default(); 2]; self.geometry.statistics];
         let shared_slope = self.case.shared_slope;
+        let [mut dscale, mut dshift, mut dgate] = self.case.modulations.each_ref().map(|of| {
+            let sharing = of.as_ref()?.sharing;
+            let [rows, width] = self.geometry.size_of(sharing);
+            Some(ModulationTotals { sharing, width, totals: vec![Total::default(); rows * width] })
+        });
         self.geometry.for_each(|site| {
             let place = [site.row, site.column];
             let Some(point) = self.point(site) else {
@@ -56,12 +93,20 @@ impl Reference<'_> {
 
             let (channel, totals) =
                 (self.channels[site.parameter], &mut parameters[site.parameter]);
+            if let Some(dshift) = &mut dshift {
+                dshift.at(&self.geometry, site).add(g, 1.0);
+            }
+            if let Some(dscale) = &mut dscale {
+                let total = dscale.at(&self.geometry, site);
+                total.add_times_xh(g, channel.weight * channel.gain, point.xh);
+                total.add(g, channel.weight * channel.shift + channel.bias);
+            }
+            let g = g.times(point.factor);
             totals.bias.add(g, 1.0);
-            totals.weight.add(g, channel.gain * point.xh);
+            totals.weight.add_times_xh(g, channel.gain, point.xh);
             if channel.shift != 0.0 {
                 totals.weight.add(g, channel.shift);
             }
-            totals.weight_floor = totals.weight_floor.max(g.bound * channel.gain.abs());
             if self.case.activation == Activation::Prelu && point.z <= output.bound {
                 let slope = &mut parameters[if shared_slope { 0 } else { site.parameter }].slope;
                 slope.add(Expected { value: point.z.min(0.0), ..output }, dy);
@@ -72,18 +117,29 @@ impl Reference<'_> {
         });
 
         for (index, totals) in parameters.into_iter().enumerate() {
-            let bound = totals.weight.bound.max(totals.weight_floor);
-            visit(Quantity::Dweight, [0, index], Expected { bound, ..totals.weight.expected() });
+            visit(Quantity::Dweight, [0, index], totals.weight.expected());
             visit(Quantity::Dbias, [0, index], totals.bias.expected());
             if index == 0 || !shared_slope {
                 visit(Quantity::Dslopes, [0, index], totals.slope.expected());
             }
         }
-        if self.case.gradients.dx {
+        if self.case.gradients.dx || self.inputs.branch.is_some() {
             self.geometry.for_each(|site| {
                 let dx = self.input_gradient(site, dy, through_statistics[site.statistic]);
-                visit(Quantity::Dx, [site.row, site.column], dx.unwrap_or_default());
+                let (dx, place @ [row, column]) = (dx.unwrap_or_default(), [site.row, site.column]);
+                visit(Quantity::Dx, place, dx);
+                let Some(branch) = &self.inputs.branch else { return };
+                visit(Quantity::Dbranch, place, dx.times(self.modulations(site)[2]));
+                if let Some(dgate) = &mut dgate {
+                    dgate.at(&self.geometry, site).add(dx, branch.get(row, column));
+                }
             });
+        }
+        for (quantity, found) in Quantity::MODULATIONS.into_iter().zip([dscale, dshift, dgate]) {
+            let Some(ModulationTotals { width, totals, .. }) = found else { continue };
+            for (index, total) in totals.into_iter().enumerate() {
+                visit(quantity, [index / width, index % width], total.expected());
+            }
         }
     }
 
@@ -95,12 +151,20 @@ impl Reference<'_> {
         let ([mean, variance], r) = (totals.map(Total::expected), statistic.inverse_deviation);
         let g = self.inner_gradient(site, &point, dy.get(site.row, site.column));
         let mut dx = Total::default();
-        dx.add(g, r * channel.weight * channel.gain);
+        dx.add(g, r * channel.weight * channel.gain * point.factor);
         if self.case.uses_own_statistics() {
-            dx.add(variance, -r * point.xh / statistic.divisor);
+            let (factor, [share, doubt]) = (-r * point.xh / statistic.divisor, statistic.flow);
+            dx.add(variance, share * factor);
+            if doubt > 0.0 {
+                dx.bound += doubt * (variance.value.abs() + variance.bound) * factor.abs();
+            }
             if self.removes_mean {
                 dx.add(mean, -r / statistic.count);
             }
+        }
+        if let Some(dtotal) = &self.inputs.dtotal {
+            let value = dtotal.get(site.row, site.column);
+            dx.add(Expected { value, bound: self.tolerance * value.abs(), instead: None }, 1.0);
         }
         Some(dx.expected())
     }

@@ -13,7 +13,7 @@ pub use activation::{Curve, activate, kinks};
 use normkit::DType;
 
 use crate::geometry::{Geometry, Site};
-use crate::{Case, Inputs, Operation, Outputs, Quantity, Tensor, tolerance};
+use crate::{Case, Inputs, Operation, Outputs, Quantity, Tensor, tolerance, unit_in_last_place};
 use sum::Sum;
 
 /// What one result must be.
@@ -29,8 +29,8 @@ pub struct Expected {
 
 /// Calls `visit` with the row, the column and the expected value of each result of a case.
 ///
-/// From `outputs` it reads only what a back end is free to choose: its noise draws, and which side
-/// of a kink its forward pass took.
+/// From `outputs` it reads only what a back end is free to choose: its noise draws, the rounding
+/// of a total, and which side of a kink its forward pass took.
 pub fn evaluate(
     case: &Case,
     inputs: &Inputs,
@@ -42,6 +42,7 @@ pub fn evaluate(
         if case.uses_own_statistics() { reference.measure() } else { reference.constants() };
     reference.running_statistics(&mut visit);
     reference.increment(&mut visit);
+    inputs.branch.iter().for_each(|branch| reference.total(branch, &mut visit));
     match &inputs.dy {
         Some(dy) => reference.step(dy, &mut visit),
         None => reference.geometry.for_each(|site| {
@@ -61,6 +62,9 @@ struct Statistic {
     divisor: f64,
     inverse_deviation: f64,
     has_huge_value: bool,
+    /// How much of the gradient through the variance there is, and by how much that may be off:
+    /// all, none below a floor, and either at it.
+    flow: [f64; 2],
 }
 
 /// The parameters of one channel, and its noise.
@@ -76,6 +80,8 @@ struct Channel {
 /// The forward pass at one live element.
 struct Point {
     xh: f64,
+    /// `1 + scale`.
+    factor: f64,
     /// The activation's input.
     z: f64,
     /// What the bound on `z` and on the output is relative to.
@@ -87,6 +93,8 @@ struct Point {
 struct Reference<'a> {
     case: &'a Case,
     inputs: &'a Inputs,
+    /// What is normalised: the input, or the total.
+    x: &'a Tensor,
     y: &'a Tensor,
     geometry: Geometry<'a>,
     channels: Vec<Channel>,
@@ -107,7 +115,7 @@ impl<'a> Reference<'a> {
                 values.as_ref().map_or(default, |values| values.get(row, index % values.size()[1]))
             };
             Channel {
-                weight: read(&inputs.weight, 0, 1.0),
+                weight: read(&inputs.weight, 0, 1.0) + case.weight_offset,
                 bias: read(&inputs.bias, 0, 0.0),
                 slope: read(&inputs.slopes, 0, 0.0),
                 shift: read(&outputs.noise, 0, 0.0),
@@ -117,6 +125,7 @@ impl<'a> Reference<'a> {
         Self {
             case,
             inputs,
+            x: outputs.total.as_ref().unwrap_or(&inputs.x),
             y: &outputs.y,
             channels: (0..geometry.parameters).map(channel).collect(),
             geometry,
@@ -131,10 +140,40 @@ impl<'a> Reference<'a> {
     /// The input at a site, unless it is masked or in a dead slot.
     #[inline]
     fn live(&self, site: Site) -> Option<f64> {
-        let Inputs { x, live_positions, .. } = self.inputs;
+        let (x, live_positions) = (self.x, &self.inputs.live_positions);
         let masked = live_positions.as_ref().is_some_and(|live| !live[site.position]);
         let is_dead = |slot_dim| x.get(site.row, site.column / slot_dim * slot_dim).abs() < 1e-7;
         (!masked && !self.case.slot_dim.is_some_and(is_dead)).then(|| x.get(site.row, site.column))
+    }
+
+    /// The scale, the shift and the gate at a site, or the values that do nothing.
+    #[inline]
+    fn modulations(&self, site: Site) -> [f64; 3] {
+        let mut found = [0.0, 0.0, 1.0];
+        let given = self.case.modulations.iter().zip(&self.inputs.modulations);
+        for (value, given) in found.iter_mut().zip(given) {
+            if let (Some(of), Some(values)) = given {
+                let [row, column] = self.geometry.place_in(of.sharing, site);
+                *value = values.get(row, column);
+            }
+        }
+        found
+    }
+
+    fn total(&self, branch: &Tensor, visit: &mut impl FnMut(Quantity, [usize; 2], Expected)) {
+        self.geometry.for_each(|site| {
+            let (x, [.., gate]) =
+                (self.inputs.x.get(site.row, site.column), self.modulations(site));
+            let gated = gate * branch.get(site.row, site.column);
+            // Two roundings, which is far tighter than the bound on an output.
+            let bound = unit_in_last_place(self.arithmetic(), x.abs() + gated.abs()) * 2.0;
+            let total = Expected { value: x + gated, bound, instead: None };
+            visit(Quantity::Total, [site.row, site.column], total);
+        });
+    }
+
+    fn arithmetic(&self) -> DType {
+        if self.case.dtype == DType::F64 { DType::F64 } else { DType::F32 }
     }
 
     /// For each statistic, the sum of `term` over its live elements.
@@ -162,8 +201,15 @@ impl<'a> Reference<'a> {
         for (statistic, squares) in all.iter_mut().zip(squares) {
             statistic.square_sum = squares.value();
             statistic.divisor = (statistic.count - f64::from(self.case.unbiased)).max(1.0);
-            statistic.inverse_deviation =
-                (statistic.square_sum / statistic.divisor + self.case.eps).sqrt().recip();
+            let (variance, eps) = (statistic.square_sum / statistic.divisor, self.case.eps);
+            (statistic.inverse_deviation, statistic.flow) = match variance.sqrt() {
+                _ if !self.case.eps_is_floor => ((variance + eps).sqrt().recip(), [1.0, 0.0]),
+                root if (root - eps).abs() < self.tolerance * eps => {
+                    (root.max(eps).recip(), [0.5; 2])
+                }
+                root if root < eps => (eps.recip(), [0.0; 2]),
+                root => (root.recip(), [1.0, 0.0]),
+            };
         }
         all
     }
@@ -196,10 +242,14 @@ impl<'a> Reference<'a> {
         let residual =
             self.inputs.residual.as_ref().map_or(0.0, |at| at.get(site.row, site.column));
         let Channel { weight, bias, slope, gain, shift } = channel;
-        let terms = [weight * gain * xh, weight * shift, bias, residual];
+        let [scale, moved, _] = self.modulations(site);
+        let factor = 1.0 + scale;
+        let terms =
+            [weight * gain * xh * factor, weight * shift * factor, bias * factor, moved, residual];
         let z: f64 = terms.iter().sum();
         Some(Point {
             xh,
+            factor,
             z,
             magnitude: if z.is_finite() {
                 terms.map(f64::abs).into_iter().fold(1.0, f64::max)

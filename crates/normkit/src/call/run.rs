@@ -123,7 +123,6 @@ impl<'a> Checked<'a> {
         measured: Option<&mut [Moments]>,
         signs: Option<&mut Signs>,
     ) -> Result<()> {
-        self.require_plain()?;
         let (y, total) = (self.output(Operand::Y), self.output(Operand::Total));
         let tensors = ForwardTensors {
             x: self.x(),

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::kernel::Walk;
 use super::parallel::even_part;
-use crate::problem::{Problem, View};
+use crate::problem::{Problem, Strides, View};
 
 const KIB: usize = 1024;
 /// The size of unit to aim for: with its gradient it fits any core's second-level cache.
@@ -48,14 +48,21 @@ pub struct Needs {
     /// Whether each sample of each tensor follows the last without a gap.
     pub dense: bool,
     pub has_signs: bool,
+    /// Whether each sample has parameters of its own.
+    pub modulated: bool,
+    /// Whether it also has parameter sums of its own.
+    pub sums_by_sample: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct Schedule<'a> {
     pub view: View<'a>,
     pub walk: Walk,
-    /// Samples or, in the rows walk, runs of rows. Units that differ in band share parameters.
+    /// Samples or, in a walk that crosses, runs of a sample's statistics. Units that differ in band
+    /// share parameters.
     bands: usize,
+    /// The units in a sample.
+    across: usize,
     /// The units side by side in one band.
     pub blocks: usize,
     /// The channels in each unit but the last.
@@ -70,6 +77,10 @@ pub struct Schedule<'a> {
     splits_inner: bool,
     /// Runs of bands. One task does a chunk's bands in order, into parameter sums of its own.
     pub chunks: usize,
+    /// Equal runs of chunks whose sums are kept apart: the samples, or all as one.
+    pub batches: usize,
+    /// The most batches whose sums are held at a time.
+    pub batches_at_once: usize,
     /// Whether each unit is followed in memory by the next, and the cache can hold both.
     pub chains_units: bool,
 }
@@ -96,10 +107,11 @@ impl<'a> Schedule<'a> {
         let (view, axes) = (problem.view, problem.view.axes);
         let outer = axes.total_outer.div_ceil(axes.samples);
         let short = axes.inner < SHORT_PLANE && outer >= SHORT_PLANE_ROWS;
-        let walk = match axes.parameter_strides.inner != 0 {
-            true => Walk::Rows,
-            false if axes.inner == 1 || short => Walk::Columns,
-            false => Walk::Planes,
+        let walk = match axes.parameter_strides {
+            Strides { inner: 1.., .. } => Walk::Rows,
+            Strides { outer: 1.., .. } => Walk::Positions,
+            _ if axes.inner == 1 || short => Walk::Columns,
+            _ => Walk::Planes,
         };
         // Sizing units by one sample gives such a pass long runs of memory.
         let held = if only_applies && walk == Walk::Planes { 1 } else { outer };
@@ -108,7 +120,7 @@ impl<'a> Schedule<'a> {
         let unit_samples = if across == 1 { unit_samples(problem, walk, needs) } else { 1 };
         let unit_channels = unit_channels * unit_samples;
         let (bands, blocks) = match walk {
-            Walk::Rows => (across, 1),
+            Walk::Rows | Walk::Positions => (axes.samples * across, 1),
             _ => (axes.samples.div_ceil(unit_samples), across),
         };
         let fold =
@@ -116,20 +128,25 @@ impl<'a> Schedule<'a> {
 
         // Partial results take a share of the input's size, or a little where that is small.
         let budget = (view.elements() / 64 * size).max(256 * KIB);
-        let chunks = chunks(&view, bands, parameter_sums * unit_samples, budget);
+        let chunk_bytes = view.parameters() * unit_samples * parameter_sums * size_of::<f64>();
+        let batches = if needs.sums_by_sample { axes.samples } else { 1 };
+        let best = chunks(&view, bands, chunk_bytes, budget);
+        let each = (best / batches).max(1);
+        let (chunks, batches_at_once) =
+            (batches * each, (best.max(budget / chunk_bytes.max(1)) / each).min(batches));
 
         let elements = unit_channels * outer * axes.inner;
         let wanted = TASKS.div_ceil(chunks * blocks).max(elements * size / CACHED_BYTES * 2);
         let affordable = budget / 2 / (axes.samples * axes.channels) / size_of::<[f64; 4]>();
         let mut pieces = wanted.min(elements / PIECE_ELEMENTS).min(affordable);
-        if walk == Walk::Columns {
+        if walk.statistics_by_column() {
             // A few threads are worth shorter pieces.
             let rows = outer / fold;
             pieces = pieces.min((rows / PIECE_ROWS).max((4 * rows / PIECE_ROWS).min(4)));
         }
         let pieces = floor_power_of_two(pieces);
         let splits_inner =
-            walk != Walk::Columns && outer < 4 * pieces && axes.inner >= KIB * pieces;
+            !walk.statistics_by_column() && outer < 4 * pieces && axes.inner >= KIB * pieces;
         let pieces = if splits_inner { pieces } else { pieces.min(outer) };
 
         let adjacent = blocks > 1 || (bands > 1 && walk != Walk::Columns);
@@ -138,6 +155,7 @@ impl<'a> Schedule<'a> {
             view,
             walk,
             bands,
+            across,
             blocks,
             unit_channels,
             unit_samples,
@@ -145,6 +163,8 @@ impl<'a> Schedule<'a> {
             pieces,
             splits_inner,
             chunks,
+            batches,
+            batches_at_once,
             chains_units,
         }
     }
@@ -159,12 +179,17 @@ impl<'a> Schedule<'a> {
     }
 
     /// The units of a task, in order.
-    pub fn units(&self, task: usize) -> impl DoubleEndedIterator<Item = Unit> {
+    pub fn units(&self, task: usize) -> impl Iterator<Item = Unit> {
         let (axes, group_size) = (self.view.axes, self.view.group_size());
         let (chunk, block) = (task / self.blocks, task % self.blocks);
-        even_part(self.bands, self.chunks, chunk).map(move |band| {
-            let (sample, index) =
-                if self.walk == Walk::Rows { (0, band) } else { (band * self.unit_samples, block) };
+        let (bands, chunks) = (self.bands / self.batches, self.chunks / self.batches);
+        even_part(bands, chunks, chunk % chunks).map(move |band| {
+            let band = chunk / chunks * bands + band;
+            let (sample, index) = if self.walk.crosses() {
+                (band / self.across, band % self.across)
+            } else {
+                (band * self.unit_samples, block)
+            };
             let start = index * self.unit_channels;
             let samples = self.unit_samples.min(axes.samples - sample);
             let channels = start..(samples * axes.channels).min(start + self.unit_channels);
@@ -187,6 +212,15 @@ impl<'a> Schedule<'a> {
             (_, true) => Piece { outer, inner: cut(inner, 4 * LANES) },
             (_, false) => Piece { outer: cut(outer, self.fold), inner },
         }
+    }
+
+    /// In a walk that crosses, the parameters that a piece covers.
+    pub fn parameters_of(&self, unit: &Unit, piece: &Piece) -> Range<usize> {
+        if self.walk == Walk::Rows {
+            return piece.inner.clone();
+        }
+        let first = unit.sample * self.view.parameters();
+        piece.outer.start - first..piece.outer.end - first
     }
 
     /// The longest `inner` of any piece.
@@ -218,6 +252,10 @@ fn unit_channels(problem: &Problem, walk: Walk, outer: usize, size: usize) -> us
         Walk::Planes => cached.min(TABLE_LEN),
         // Several rows share the cost of moving their column sums to f64.
         Walk::Rows => (cached / 2).max((2 * cached).min(8)).min(TABLE_LEN / 4),
+        Walk::Positions => {
+            step = LANES;
+            cached.clamp(STRIP_BYTES / size, TABLE_LEN / 2)
+        }
         Walk::Columns => {
             // Strips start on whole vectors.
             step *= LANES >> (step * axes.inner).trailing_zeros().min(LANES.ilog2());
@@ -245,19 +283,19 @@ fn unit_samples(problem: &Problem, walk: Walk, needs: Needs) -> usize {
         axes.samples > 1 && axes.total_outer == axes.samples && view.offsets.is_none();
     // In the columns walk, each sample's signs start on a byte of their own.
     let continuous = needs.dense && !(needs.has_signs && walk == Walk::Columns);
-    if !(one_row_each && continuous) || axes.strided_groups || problem.is_ragged() {
+    let same_parameters = !(needs.modulated || walk.crosses());
+    if !(one_row_each && continuous && same_parameters)
+        || axes.strided_groups
+        || problem.is_ragged()
+    {
         return 1;
     }
     (TABLE_LEN / 2 / axes.channels).min(JOINED_ELEMENTS / view.row_len()).clamp(1, axes.samples)
 }
 
-fn chunks(view: &View, bands: usize, parameter_sums: usize, budget: usize) -> usize {
+fn chunks(view: &View, bands: usize, chunk_bytes: usize, budget: usize) -> usize {
     let wanted = bands.min(4 * TASKS).min(view.elements().div_ceil(PIECE_ELEMENTS / 2));
-    let Some(affordable) =
-        budget.checked_div(view.parameters() * parameter_sums * size_of::<f64>())
-    else {
-        return wanted;
-    };
+    let Some(affordable) = budget.checked_div(chunk_bytes) else { return wanted };
     // A few threads are worth more memory.
     let uses = view.elements() / view.parameters();
     wanted.min(floor_power_of_two(affordable.max((uses / 16).min(4))))

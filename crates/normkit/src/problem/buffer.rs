@@ -454,6 +454,22 @@ impl<'a> Output<'a> {
     }
 }
 
+impl Input<'_> {
+    /// One row of a tensor that has been checked against `view`, as a vector.
+    pub(crate) fn row(&self, view: &View, row: usize) -> Self {
+        assert!(row < view.rows());
+        let start = self.start.wrapping_add(row * self.pitch(view) * self.dtype().size());
+        Self { start, len: view.row_len(), row_stride: None, row_len: None, ..*self }
+    }
+}
+
+impl Output<'_> {
+    /// As [`Input::row`].
+    pub(crate) fn row(&mut self, view: &View, row: usize) -> Output<'_> {
+        Output { memory: self.memory.row(view, row), borrow: PhantomData }
+    }
+}
+
 macro_rules! conversions {
     ($([$($generics:tt)*] $container:ty),*) => {$(
         impl<'a, T: Element, $($generics)*> From<&'a $container> for Input<'a> {

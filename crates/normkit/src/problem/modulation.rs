@@ -22,7 +22,7 @@ pub struct Modulation<'a> {
     pub span: Span,
 }
 
-impl Modulation<'_> {
+impl<'a> Modulation<'a> {
     /// The view whose rows are those of its values and of their gradient, beside the `view` of x.
     pub fn view<'v>(&self, view: &View<'v>) -> View<'v> {
         match self.span {
@@ -30,6 +30,11 @@ impl Modulation<'_> {
             Span::Sample => View::matrix(view.axes.samples, view.parameters()),
             Span::Element => *view,
         }
+    }
+
+    /// The values for one sample of x, unless the span is [`Span::Element`].
+    pub(crate) fn row(&self, view: &View, sample: usize) -> Input<'a> {
+        self.values.row(&self.view(view), if self.span == Span::Shared { 0 } else { sample })
     }
 
     /// Checks its own values, or their gradient, beside an x of this `view` and `dtype`.

@@ -1,13 +1,14 @@
 //! The named cases that `normkit check` also runs.
 
-use normkit_testkit::{SCENARIOS, conformance_cases};
+use normkit_testkit::{SCENARIOS, conformance_cases, modulated_conformance_cases};
 
 use crate::harness::engines;
 
 fn assert_conformance(of_size: impl Fn(usize) -> bool) {
     let mut failures = Vec::new();
     for mut engine in engines() {
-        for each in conformance_cases().iter().filter(|each| of_size(each.case.elements())) {
+        let cases = conformance_cases().into_iter().chain(modulated_conformance_cases());
+        for each in cases.filter(|each| of_size(each.case.elements())) {
             if let Err(failure) = each.check(&mut engine) {
                 failures.push(format!("{} on {}: {failure}", each.name, engine.level()));
             }

@@ -16,6 +16,7 @@ mod harness;
 mod huge;
 mod layers;
 mod memory;
+mod modulation;
 mod noise;
 mod properties;
 mod running;

@@ -30,7 +30,7 @@ impl Executor for Spawning {
     }
 }
 
-fn assert_repeatable(cases: impl IntoIterator<Item = Case>) {
+pub fn assert_repeatable(cases: impl IntoIterator<Item = Case>) {
     assert_each(cases, |engine, case, inputs| {
         let serial = run(&mut engine.clone().with_executor(Serial), case, inputs)?;
         let mut differing = Vec::new();

@@ -4,19 +4,21 @@ use std::array;
 use std::ops::Range;
 
 use super::bits::Signs;
-use super::operands::{Operand, Operands};
+use super::gradients::{Gradients, Kept};
+use super::operands::{Operand, Operands, extras};
+use super::parameters::{differs_by_sample, has_rows};
 use super::pass::{Partial, Pass, SharedSlice, Sweeps};
 use super::pattern::add_repeats;
 use super::scratch::{Scratch, Tables, grow};
-use super::tables::Table;
+use super::tables::{Table, floor};
 use super::tiles::{Sweep, Tiler};
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
-use crate::cpu::kernel::{GradientApply, GradientSums, Memory, SUMS};
+use crate::cpu::kernel::{GradientApply, GradientSums, LateSums, Memory, SUMS};
 use crate::cpu::schedule::{Needs, Piece, Unit};
 use crate::cpu::simd::{Real, vectorized};
 use crate::math::Estimator;
-use crate::problem::{Activation, DType, Input, Output, Problem, Result};
+use crate::problem::{Activation, DType, Input, Output, Problem, Result, Span};
 
 /// Tensors that have been checked against the problem.
 #[derive(Clone, Copy, Debug)]
@@ -27,28 +29,8 @@ pub(crate) struct BackwardTensors<'a> {
     /// From a forward pass over the same problem and type.
     pub signs: Option<&'a Signs>,
     /// After an add, `x` is the total. The branch is needed for the gate's gradient.
-    #[expect(dead_code, reason = "refused before a pass")]
     pub dtotal: Option<Input<'a>>,
-    #[expect(dead_code, reason = "refused before a pass")]
     pub branch: Option<Input<'a>>,
-}
-
-/// The gradients that are wanted.
-#[derive(Debug, Default)]
-pub(crate) struct Gradients<'a> {
-    pub dx: Option<Output<'a>>,
-    pub dresidual: Option<Output<'a>>,
-    pub dweight: Option<Output<'a>>,
-    pub dbias: Option<Output<'a>>,
-    pub dslopes: Option<Output<'a>>,
-    #[expect(dead_code, reason = "refused before a pass")]
-    pub dscale: Option<Output<'a>>,
-    #[expect(dead_code, reason = "refused before a pass")]
-    pub dshift: Option<Output<'a>>,
-    #[expect(dead_code, reason = "refused before a pass")]
-    pub dbranch: Option<Output<'a>>,
-    #[expect(dead_code, reason = "refused before a pass")]
-    pub dgate: Option<Output<'a>>,
 }
 
 /// How the input's gradient flows through the statistics. Sums that cross shards are BatchNorm's,
@@ -64,41 +46,6 @@ pub(crate) enum Flow<'a> {
     Given(&'a [f64]),
 }
 
-impl Gradients<'_> {
-    /// How many of a kernel's sums the parameters need.
-    fn parameter_sums(&self) -> usize {
-        match (&self.dslopes, self.dweight.is_some() || self.dbias.is_some()) {
-            (Some(_), _) => 3,
-            (None, true) => 2,
-            (None, false) => 0,
-        }
-    }
-
-    /// Writes the parameters' gradients from `sums`, which is `[sum, parameter]`.
-    fn write_parameters(&mut self, problem: &Problem, sums: &mut [f64]) {
-        let count = problem.view.parameters();
-        let (plain, rest) = sums.split_at_mut(count);
-        let (weighted, rest) = rest.split_at_mut(count);
-        if let Some(noise) = problem.noise {
-            for ((weighted, plain), (gain, shift)) in
-                weighted.iter_mut().zip(&*plain).zip(noise.draws())
-            {
-                *weighted = gain * *weighted + shift * plain;
-            }
-        }
-        if self.dslopes.as_ref().is_some_and(|dslopes| dslopes.as_input().len() != count) {
-            rest[0] = rest[..count].iter().sum();
-        }
-        for (gradient, sums) in
-            [(&mut self.dbias, plain), (&mut self.dweight, weighted), (&mut self.dslopes, rest)]
-        {
-            if let Some(gradient) = gradient {
-                gradient.copy_from(sums);
-            }
-        }
-    }
-}
-
 impl Engine {
     pub(crate) fn backward(
         &mut self,
@@ -112,11 +59,7 @@ impl Engine {
             if let Flow::Reported(sums) = flow {
                 sums.fill(0.0);
             }
-            let Gradients { dweight, dbias, dslopes, .. } = &mut gradients;
-            [dweight, dbias, dslopes]
-                .into_iter()
-                .flatten()
-                .for_each(|output| output.copy_from(&[]));
+            gradients.write_zeros(problem);
             return Ok(());
         }
         let machine = Machine { level: self.level, executor: &*self.executor };
@@ -146,40 +89,56 @@ impl<F: Real> Scratch<F> {
             Flow::Reported(sums) => (false, Some(sums), None),
             Flow::Given(sums) => (false, None, Some(sums)),
         };
-        let kept = gradients.parameter_sums().max(if reported.is_some() { 2 } else { 0 });
-        let flows = gradients.dx.is_some() && !frozen;
-        let sweeps = match (kept > 0, gradients.dx.is_some() || gradients.dresidual.is_some()) {
+        let mut kept = gradients.kept(problem);
+        kept.early = kept.early.max(if reported.is_some() { 2 } else { 0 });
+        let Gradients { dx, dresidual, dscale, dshift, dgate, dbranch, .. } = &gradients;
+        let [dx, dresidual, dscale, dshift, dgate, dbranch] =
+            [dx, dresidual, dscale, dshift, dgate, dbranch]
+                .map(|at| at.as_ref().map(Output::as_input));
+        let branch = dgate.and(tensors.branch);
+        let operands = Operands {
+            x: Operand::tensor(Some(tensors.x), view),
+            dy: Operand::tensor(Some(tensors.dy), view),
+            residual: Operand::tensor(tensors.residual, view),
+            output: Operand::tensor(dx, view),
+            dresidual: Operand::tensor(dresidual, view),
+            signs: tensors.signs.map_or(Operand::ABSENT, Operand::signs),
+            extras: extras(problem, branch, [tensors.dtotal, dscale, dshift, dgate, dbranch]),
+        };
+        let flows = dx.or(dbranch).or(dgate).is_some() && !frozen;
+        let writes = dx.or(dresidual).is_some()
+            || operands.extras.is_some_and(|at| at.outputs().into_iter().any(Operand::is_present));
+        let sweeps = match (kept.early > 0, writes || kept.late > 0) {
             _ if flows && given.is_none() => Sweeps::ReduceThenApply,
             (true, true) => Sweeps::SideBySide,
             (true, false) => Sweeps::Reduce,
             (false, true) => Sweeps::Apply,
             (false, false) => return Ok(()),
         };
-        let operands = Operands {
-            x: Operand::tensor(Some(tensors.x), view),
-            dy: Operand::tensor(Some(tensors.dy), view),
-            residual: Operand::tensor(tensors.residual, view),
-            output: Operand::tensor(gradients.dx.as_ref().map(Output::as_input), view),
-            dresidual: Operand::tensor(gradients.dresidual.as_ref().map(Output::as_input), view),
-            signs: tensors.signs.map_or(Operand::ABSENT, Operand::signs),
-        };
         let needs = Needs {
             size: dtype.size(),
-            parameter_sums: kept,
+            parameter_sums: kept.all(),
             only_applies: sweeps == Sweeps::Apply,
             dense: operands.are_dense(view),
             has_signs: tensors.signs.is_some(),
+            modulated: has_rows(problem),
+            sums_by_sample: kept.all() > 0 && differs_by_sample(problem),
         };
         let schedule = self.plan(machine, problem, needs)?;
         let parameters = self.parameters.prepare(problem, schedule.parameters())?;
-        let chunk_len = kept * schedule.parameters();
-        grow(&mut self.parameter_sums, schedule.chunks * chunk_len)?;
-        let sums = &mut self.parameter_sums[..schedule.chunks * chunk_len];
-        sums.fill(0.0);
+        let (count, chunks) = (view.parameters(), schedule.chunks / schedule.batches);
+        let chunk_len = kept.all() * schedule.parameters();
+        let gathers = needs.modulated && kept.all() > 0;
+        let gathered_len = if gathers { (kept.early + 4) * count } else { 0 };
+        let sums_len = schedule.batches_at_once * chunks * chunk_len;
+        grow(&mut self.parameter_sums, sums_len + gathered_len)?;
+        let (sums, gathered) =
+            self.parameter_sums[..sums_len + gathered_len].split_at_mut(sums_len);
+        gathered.fill(0.0);
 
         let fold = if needs.dense && operands.signs.is_dense(view) { schedule.fold } else { 1 };
         let (level, positions, schedule) = (machine.level, &self.positions[..], &schedule);
-        let tiler = Tiler {
+        let tiler = &Tiler {
             level,
             dtype,
             problem,
@@ -189,23 +148,45 @@ impl<F: Real> Scratch<F> {
             positions,
             fold,
             frozen,
+            bytes_touched: (view.elements() * dtype.size()).saturating_mul(operands.count()),
         };
         let slope_needs_x = problem.activation != Activation::Identity && tensors.signs.is_none();
-        let applies_to_x = slope_needs_x || flows;
-        let pass = BackwardPass {
-            tiler,
-            normalizer,
-            given,
-            kept,
-            applies_to_x,
-            sums: SharedSlice::new(sums),
-        };
-        self.runner.run(machine, schedule, sweeps, &pass);
+        let applies_to_x = slope_needs_x || flows || dscale.is_some();
+        for first in (0..schedule.batches).step_by(schedule.batches_at_once) {
+            let batches = first..schedule.batches.min(first + schedule.batches_at_once);
+            sums.fill(0.0);
+            let pass = BackwardPass {
+                tiler,
+                normalizer,
+                given,
+                kept,
+                writes,
+                applies_to_x,
+                first_chunk: first * chunks,
+                sums: SharedSlice::new(sums),
+            };
+            let tasks = chunks * schedule.blocks;
+            self.runner.run(machine, schedule, first * tasks..batches.end * tasks, sweeps, &pass);
+            if chunk_len == 0 {
+                return Ok(());
+            }
+            for (sample, sums) in batches.zip(sums.chunks_mut(chunks * chunk_len)) {
+                add_repeats(sums, chunk_len);
+                if gathers {
+                    let (totals, spare) = gathered.split_at_mut(gathered_len - count);
+                    let sums = &mut sums[..chunk_len];
+                    gradients.add_sample(problem, parameters, sample, kept, sums, [totals, spare]);
+                }
+            }
+        }
 
-        if kept > 0 {
-            add_repeats(sums, chunk_len);
-            let (count, copied) = (view.parameters(), schedule.parameters());
-            for which in (0..kept).filter(|_| copied > count) {
+        let (sums, copied) = (if gathers { gathered } else { sums }, schedule.parameters());
+        if gathers {
+            let shared = array::from_fn(|which| &sums[(kept.early + which) * count..][..count]);
+            gradients.write_modulations(problem, Span::Shared, 0, shared);
+        }
+        if kept.early > 0 {
+            for which in (0..kept.early).filter(|_| copied > count) {
                 add_repeats(&mut sums[which * copied..][..copied], count);
                 sums.copy_within(which * copied..which * copied + count, which * count);
             }
@@ -220,21 +201,32 @@ impl<F: Real> Scratch<F> {
 }
 
 struct BackwardPass<'a, F> {
-    tiler: Tiler<'a, F>,
+    tiler: &'a Tiler<'a, F>,
     normalizer: Normalizer<'a>,
     given: Option<&'a [f64]>,
-    /// The sums kept for each parameter.
-    kept: usize,
-    /// Whether the second sweep needs `x`.
+    kept: Kept,
+    /// Whether the second sweep writes a tensor, and whether it needs `x` for that.
+    writes: bool,
     applies_to_x: bool,
+    /// The chunk that the sums start with.
+    first_chunk: usize,
     sums: SharedSlice<'a, f64>,
 }
 
 impl<F: Real> BackwardPass<'_, F> {
     /// Where one of the sums of a unit's chunk lies, for some of the parameters.
     fn chunk_sums(&self, unit: &Unit, which: usize, parameters: &Range<usize>) -> Range<usize> {
-        let start = (unit.chunk * self.kept + which) * self.tiler.schedule.parameters();
+        let row = (unit.chunk - self.first_chunk) * self.kept.all() + which;
+        let start = row * self.tiler.schedule.parameters();
         start + parameters.start..start + parameters.end
+    }
+
+    /// In a walk that crosses, some of those sums for a kernel to add to.
+    fn piece_sums(&self, unit: &Unit, piece: &Piece, sums: Range<usize>) -> [Memory<f64>; SUMS] {
+        // A task has a chunk's units, and either all their parameters or one piece's.
+        let parameters = self.tiler.schedule.parameters_of(unit, piece);
+        let memory = |which| self.sums.memory(self.chunk_sums(unit, which, &parameters));
+        array::from_fn(|index| sums.clone().nth(index).map_or(Memory::ABSENT, memory))
     }
 
     fn crosses(&self) -> bool {
@@ -256,13 +248,16 @@ impl<F: Real> BackwardPass<'_, F> {
             Table::ViaVariance,
             Table::ViaMean,
         ]);
-        let (centred, estimator) = (problem.remove_mean, problem.estimator());
+        let (centred, estimator, floor) =
+            (problem.remove_mean, problem.estimator(), floor(problem));
         let groups = moments[unit.statistics.clone()].iter().zip(plain.iter().zip(&*weighted));
         vectorized!(self.tiler.level, {
             for ((via_variance, via_mean), (moments, (plain, weighted))) in
                 via_variances.iter_mut().zip(&mut *via_means).zip(groups)
             {
-                *via_variance = F::from_f64(-weighted / moments.divisor(estimator));
+                let divisor = moments.divisor(estimator);
+                let is_floored = moments.square_sum() < floor * divisor;
+                *via_variance = F::from_f64(if is_floored { 0.0 } else { -weighted / divisor });
                 *via_mean = F::from_f64(if centred {
                     -plain / moments.divisor(Estimator::Biased)
                 } else {
@@ -272,7 +267,7 @@ impl<F: Real> BackwardPass<'_, F> {
         });
         pattern.groups_to_channels(via_variances);
         pattern.groups_to_channels(via_means);
-        // Outside the rows walk the kernel has `x - mean`, not `xh`.
+        // Unless the walk crosses, the kernel has `x - mean`, not `xh`.
         if !self.crosses() {
             let statistics = factors[..pattern.channels].iter().zip(&*corrections);
             for ((via_variance, via_mean), (&scale, &shift)) in
@@ -314,17 +309,9 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
     }
 
     fn reduce(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, partials: &mut [Partial]) {
-        let column_sums = (self.crosses() && self.kept > 0).then(|| {
-            array::from_fn(|which| {
-                if which < self.kept {
-                    // A task has a chunk's units, and either all their columns or one piece's.
-                    self.sums.memory(self.chunk_sums(unit, which, &piece.inner))
-                } else {
-                    Memory::ABSENT
-                }
-            })
-        });
-        let sweep = Sweep { third_sum: self.kept == SUMS, column_sums, ..Sweep::PLAIN };
+        let parameter_sums =
+            self.crosses().then(|| self.piece_sums(unit, piece, 0..self.kept.early));
+        let sweep = Sweep { third_sum: self.kept.early == SUMS, parameter_sums, ..Sweep::PLAIN };
         let [plain, weighted, slopes] = self.tiler.sum::<GradientSums>(tables, unit, piece, sweep);
         let sums = plain.iter().zip(&*weighted).zip(&*slopes);
         for (partial, ((&plain, &weighted), &slope)) in partials.iter_mut().zip(sums) {
@@ -341,7 +328,7 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
     }
 
     fn records(&self, unit: &Unit) -> (&SharedSlice<'_, f64>, impl Iterator<Item = Range<usize>>) {
-        let kept = if self.crosses() { 0 } else { self.kept };
+        let kept = if self.crosses() { 0 } else { self.kept.early };
         (&self.sums, (0..kept).map(|which| self.chunk_sums(unit, which, &unit.channels)))
     }
 
@@ -354,9 +341,9 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
         for ((plain, weighted), total) in plain.iter_mut().zip(&mut *weighted).zip(totals) {
             (*plain, *weighted) = (total[0], total[1]);
         }
-        // The rows walk has applied its weights already.
+        // A walk that crosses has applied its weights already.
         if !self.crosses() {
-            let weights = &self.tiler.parameters.weight[unit.channels.clone()];
+            let weights = &tables.sample.or(self.tiler.parameters).weight[unit.channels.clone()];
             for ((plain, weighted), weight) in plain.iter_mut().zip(&mut *weighted).zip(weights) {
                 (*plain, *weighted) = (*plain * weight.to_f64(), *weighted * weight.to_f64());
             }
@@ -365,7 +352,14 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
     }
 
     fn apply(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, cached: bool) {
-        let sweep = Sweep { reads_x: self.applies_to_x, cached, ..Sweep::PLAIN };
-        self.tiler.run::<GradientApply>(tables, unit, piece, sweep);
+        if self.kept.late > 0 {
+            let sums = Some(self.piece_sums(unit, piece, self.kept.early..self.kept.all()));
+            let sweep = Sweep { parameter_sums: sums, has_statistic_sums: false, ..Sweep::PLAIN };
+            self.tiler.run::<LateSums>(tables, unit, piece, sweep);
+        }
+        if self.writes {
+            let sweep = Sweep { reads_x: self.applies_to_x, cached, ..Sweep::PLAIN };
+            self.tiler.run::<GradientApply>(tables, unit, piece, sweep);
+        }
     }
 }

@@ -3,14 +3,15 @@
 use std::ops::Range;
 
 use super::bits::Signs;
-use super::operands::{Operand, Operands};
+use super::operands::{Operand, Operands, extras};
+use super::parameters::has_rows;
 use super::pass::{Partial, Pass, SharedSlice, Sweeps};
 use super::scratch::{Scratch, Tables};
 use super::tables::Table;
 use super::tiles::{Sweep, Tiler};
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
-use crate::cpu::kernel::{Apply, Measure, Walk};
+use crate::cpu::kernel::{Add, Apply, Measure, Walk};
 use crate::cpu::schedule::{Needs, Piece, Schedule, Unit};
 use crate::cpu::simd::{Real, vectorized};
 use crate::math::Moments;
@@ -33,9 +34,7 @@ pub(crate) struct ForwardTensors<'a> {
     pub residual: Option<Input<'a>>,
     pub signs: Option<&'a mut Signs>,
     /// Both or neither: `total = x + gate * branch` is written, and is what is normalised.
-    #[expect(dead_code, reason = "refused before a pass")]
     pub branch: Option<Input<'a>>,
-    #[expect(dead_code, reason = "refused before a pass")]
     pub total: Option<&'a Output<'a>>,
 }
 
@@ -77,12 +76,13 @@ impl<F: Real> Scratch<F> {
             (.., None) => Sweeps::Apply,
         };
         let mut operands = Operands {
-            x: Operand::tensor(Some(tensors.x), view),
+            x: Operand::tensor(tensors.total.map(Output::as_input).or(Some(tensors.x)), view),
             dy: Operand::ABSENT,
             residual: Operand::tensor(tensors.residual, view),
             output: Operand::tensor(tensors.y.map(Output::as_input), view),
             dresidual: Operand::ABSENT,
             signs: Operand::ABSENT,
+            extras: extras(problem, tensors.branch, [None; 5]),
         };
         let needs = Needs {
             size: dtype.size(),
@@ -90,6 +90,8 @@ impl<F: Real> Scratch<F> {
             only_applies: sweeps == Sweeps::Apply,
             dense: operands.are_dense(view),
             has_signs: tensors.signs.is_some(),
+            modulated: has_rows(problem),
+            sums_by_sample: false,
         };
         let schedule = self.plan(machine, problem, needs)?;
         let parameters = self.parameters.prepare(problem, schedule.parameters())?;
@@ -109,11 +111,16 @@ impl<F: Real> Scratch<F> {
             positions,
             fold,
             frozen: false,
+            bytes_touched: (view.elements() * dtype.size()).saturating_mul(operands.count()),
         };
+        let adder = tensors.total.map(|_| {
+            let (x, output) = (Operand::tensor(Some(tensors.x), view), operands.x);
+            Tiler { operands: Operands { x, output, ..operands }, ..tiler }
+        });
         let (keeps_moments, measured) = (measured.is_some(), measured.unwrap_or_default());
-        let pass =
-            ForwardPass { tiler, normalizer, keeps_moments, measured: SharedSlice::new(measured) };
-        self.runner.run(machine, schedule, sweeps, &pass);
+        let measured = SharedSlice::new(measured);
+        let pass = ForwardPass { tiler, adder, normalizer, keeps_moments, measured };
+        self.runner.run(machine, schedule, 0..schedule.tasks(), sweeps, &pass);
         Ok(())
     }
 }
@@ -121,8 +128,9 @@ impl<F: Real> Scratch<F> {
 /// Gives the signs a layout in which every row of a tile starts on a byte, so that threads share
 /// none.
 fn lay_out_signs(signs: &mut Signs, schedule: &Schedule, fold: usize) -> Result<()> {
-    let (axes, width) = (schedule.view.axes, schedule.view.row_len());
-    if schedule.walk != Walk::Columns {
+    let (axes, width) =
+        (schedule.view.axes, schedule.view.axes.channels * schedule.view.axes.inner);
+    if !schedule.walk.statistics_by_column() {
         let plane = axes.inner.next_multiple_of(8);
         signs.reshape(&axes, axes.channels * plane, plane)?;
     } else {
@@ -137,6 +145,8 @@ fn lay_out_signs(signs: &mut Signs, schedule: &Schedule, fold: usize) -> Result<
 
 struct ForwardPass<'a, F> {
     tiler: Tiler<'a, F>,
+    /// Writes the total, which is the other's x.
+    adder: Option<Tiler<'a, F>>,
     normalizer: Normalizer<'a>,
     keeps_moments: bool,
     measured: SharedSlice<'a, Moments>,
@@ -184,7 +194,7 @@ impl<F: Real> ForwardPass<'_, F> {
         let first = |range: Range<usize>| range.start..range.start + range.len().div_ceil(16);
         if group < 256 || group * unit.channels.len() * self.tiler.dtype.size() < SAMPLED_BYTES {
             None
-        } else if outer.len() >= 16 || self.tiler.schedule.walk == Walk::Columns {
+        } else if outer.len() >= 16 || self.tiler.schedule.walk.statistics_by_column() {
             Some(Piece { outer: first(outer), inner })
         } else {
             Some(Piece { outer, inner: first(inner) })
@@ -206,6 +216,12 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
 
     fn begin(&self, tables: &mut Tables<F>, unit: &Unit) {
         self.tiler.load_known(tables, unit, self.normalizer);
+    }
+
+    fn make_input(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece) {
+        if let Some(adder) = &self.adder {
+            adder.run::<Add>(tables, unit, piece, Sweep { streams: false, ..Sweep::PLAIN });
+        }
     }
 
     /// One sweep sums `x - pivot` and its square. That is accurate if the pivot is within two

@@ -4,7 +4,9 @@
 mod backward;
 mod bits;
 mod forward;
+mod gradients;
 mod operands;
+mod parameters;
 #[expect(unsafe_code, reason = "tasks write their own parts of shared results")]
 mod pass;
 mod pattern;
@@ -14,9 +16,10 @@ mod tables;
 #[expect(unsafe_code, reason = "it vouches for each job")]
 mod tiles;
 
-pub(crate) use backward::{BackwardTensors, Flow, Gradients};
+pub(crate) use backward::{BackwardTensors, Flow};
 pub(crate) use bits::Signs;
 pub(crate) use forward::ForwardTensors;
+pub(crate) use gradients::Gradients;
 pub(super) use scratch::Scratch;
 pub(super) use stores::STREAM_BYTES;
 

@@ -1,34 +1,41 @@
 //! The tensors and bit maps of a call, as addresses and strides.
 
 use super::bits::Signs;
-use crate::cpu::kernel::Memory;
-use crate::problem::{Input, View};
+use super::gradients::{in_elements, modulations};
+use crate::cpu::kernel::{Extras, Memory};
+use crate::problem::{Axes, Input, Problem, Strides, View};
 
 /// A tensor or bit map: `(outer, channel, inner)` is at `outer * outer_stride + channel *
-/// channel_stride + inner`.
+/// channel_stride + inner`, after a gap for each earlier sample.
 #[derive(Clone, Copy)]
 pub struct Operand {
     pub memory: Memory<u8>,
     pub outer_stride: usize,
     pub channel_stride: usize,
+    pub sample_gap: usize,
 }
 
 impl Operand {
-    pub const ABSENT: Self = Self { memory: Memory::ABSENT, outer_stride: 0, channel_stride: 0 };
+    pub const ABSENT: Self =
+        Self { memory: Memory::ABSENT, outer_stride: 0, channel_stride: 0, sample_gap: 0 };
 
     /// From a tensor that has been checked against `view`.
     pub fn tensor(tensor: Option<Input>, view: &View) -> Self {
         let Some(tensor) = tensor else { return Self::ABSENT };
         let pitch = tensor.pitch(view);
-        let channel_stride =
-            if view.axes.parameter_strides.inner != 0 { pitch } else { view.axes.inner };
+        let Axes { channels, inner, parameter_strides, .. } = view.axes;
+        let (outer_stride, channel_stride, sample_gap) = match parameter_strides {
+            Strides { inner: 1.., .. } => (channels * pitch, pitch, 0),
+            Strides { outer: 1.., .. } => (channels, 1, pitch - view.row_len()),
+            _ => (pitch, inner, 0),
+        };
         let memory = Memory::new(tensor.start().cast_mut(), tensor.len() * tensor.dtype().size());
-        Self { memory, outer_stride: pitch, channel_stride }
+        Self { memory, outer_stride, channel_stride, sample_gap }
     }
 
     pub fn signs(signs: &Signs) -> Self {
         let Signs { outer_stride, channel_stride, .. } = *signs;
-        Self { memory: Memory::to_read(&signs.bits), outer_stride, channel_stride }
+        Self { memory: Memory::to_read(&signs.bits), outer_stride, channel_stride, sample_gap: 0 }
     }
 
     pub fn signs_to_write(signs: &mut Signs) -> Self {
@@ -53,12 +60,34 @@ pub struct Operands {
     pub output: Operand,
     pub dresidual: Operand,
     pub signs: Operand,
+    pub extras: Option<Extras<Operand>>,
+}
+
+/// The extras that are given, with the problem's modulations that are tensors. `dtotal` and the
+/// gradients after it are in the order of [`Extras`].
+#[inline]
+pub fn extras(
+    problem: &Problem,
+    branch: Option<Input>,
+    [dtotal, dscale, dshift, dgate, dbranch]: [Option<Input>; 5],
+) -> Option<Extras<Operand>> {
+    let [scale, shift, gate] = modulations(problem).map(|of| in_elements(of).map(|of| of.values));
+    let [dscale, dshift, dgate] = [scale.and(dscale), shift.and(dshift), gate.and(dgate)];
+    let all = [scale, shift, gate, branch, dtotal, dscale, dshift, dgate, dbranch];
+    let operands = || Extras::from_array(all.map(|tensor| Operand::tensor(tensor, &problem.view)));
+    all.iter().any(Option::is_some).then(operands)
 }
 
 impl Operands {
-    /// All but the signs.
+    /// All but the signs and the extras.
     pub fn tensors(&self) -> [&Operand; 5] {
         [&self.x, &self.dy, &self.residual, &self.output, &self.dresidual]
+    }
+
+    /// How many tensors there are.
+    pub fn count(&self) -> usize {
+        let extras = self.extras.into_iter().flat_map(Extras::to_array);
+        self.tensors().into_iter().copied().chain(extras).filter(Operand::is_present).count()
     }
 
     pub fn are_dense(&self, view: &View) -> bool {

@@ -68,6 +68,9 @@ pub trait Pass<F>: Sync {
     /// Loads the coefficients that are known beforehand.
     fn begin(&self, tables: &mut Tables<F>, unit: &Unit);
 
+    /// Makes the piece's input, if that is a sum.
+    fn make_input(&self, _: &mut Tables<F>, _: &Unit, _: &Piece) {}
+
     fn reduce(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, partials: &mut [Partial]);
 
     /// The caller's records, and the parts that a unit writes. No unit of another task has them.
@@ -91,15 +94,16 @@ impl<F: Real> Runner<F> {
         &mut self,
         machine: Machine,
         schedule: &Schedule,
+        tasks: Range<usize>,
         sweeps: Sweeps,
         pass: &impl Pass<F>,
     ) {
         if self.shares_pieces {
-            return self.run_by_pieces(machine, schedule, sweeps, pass);
+            return self.run_by_pieces(machine, schedule, tasks, sweeps, pass);
         }
-        self.workers.share(machine.executor, schedule.tasks(), Order::Forward, &|worker, task| {
+        self.workers.share(machine.executor, tasks.len(), Order::Forward, &|worker, task| {
             schedule
-                .units(task)
+                .units(tasks.start + task)
                 .for_each(|unit| finish_unit(worker, schedule, &unit, sweeps, pass));
         });
     }
@@ -108,15 +112,16 @@ impl<F: Real> Runner<F> {
         &mut self,
         machine: Machine,
         schedule: &Schedule,
+        whole: Range<usize>,
         sweeps: Sweeps,
         pass: &P,
     ) {
-        let (pieces, tasks) = (schedule.pieces, schedule.tasks() * schedule.pieces);
+        let (pieces, tasks) = (schedule.pieces, whole.len() * schedule.pieces);
         let stride = schedule.view.axes.samples * schedule.view.axes.channels;
         let partials = SharedSlice::new(&mut self.partials);
         self.workers.share(machine.executor, tasks, Order::Forward, &|worker, task| {
             let index = task % pieces;
-            for unit in schedule.units(task / pieces) {
+            for unit in schedule.units(whole.start + task / pieces) {
                 if worker.loaded.replace(unit.statistics.start) != Some(unit.statistics.start) {
                     pass.begin(&mut worker.tables, &unit);
                 }
@@ -140,7 +145,7 @@ impl<F: Real> Runner<F> {
         }
 
         let (totals, later) = self.partials[..pieces * stride].split_at_mut(stride);
-        for unit in (0..schedule.tasks()).flat_map(|task| schedule.units(task)) {
+        for unit in whole.clone().flat_map(|task| schedule.units(task)) {
             let slots = pass.slots(&unit);
             for parts in later.chunks(stride) {
                 merge_all::<F, P>(&mut totals[slots.clone()], &parts[slots.clone()]);
@@ -154,7 +159,7 @@ impl<F: Real> Runner<F> {
         // The second sweep loads more, so its marks are distinct from the first's.
         let mark = |unit: &Unit| Some(!unit.statistics.start);
         self.workers.share(machine.executor, tasks, Order::Reverse, &|worker, task| {
-            for unit in schedule.units(task / pieces).rev() {
+            for unit in schedule.units(whole.start + task / pieces) {
                 if std::mem::replace(&mut worker.loaded, mark(&unit)) != mark(&unit) {
                     pass.begin(&mut worker.tables, &unit);
                     pass.complete(&mut worker.tables, &unit, &totals[pass.slots(&unit)]);
@@ -202,6 +207,7 @@ fn first_sweep<F>(
     sweeps: Sweeps,
     pass: &impl Pass<F>,
 ) {
+    pass.make_input(tables, unit, piece);
     if sweeps != Sweeps::Apply {
         pass.reduce(tables, unit, piece, partials);
     }

@@ -2,14 +2,14 @@
 
 use std::array;
 
+use super::parameters::{ParameterStore, SampleParameters};
 use super::pass::Partial;
-use super::pattern::repeat_all;
 use super::{Machine, bits};
 use crate::cpu::kernel::{Memory, SUMS, Walk};
 use crate::cpu::parallel::Workers;
 use crate::cpu::schedule::{Needs, Schedule};
 use crate::cpu::simd::{CACHE_LINE, Real};
-use crate::problem::{Input, Problem, Result, try_resize};
+use crate::problem::{Problem, Result, try_resize};
 
 /// The fewest elements whose cheapest sweep repays waking another thread.
 const ELEMENTS_A_WORKER: usize = 48 * 1024;
@@ -19,7 +19,7 @@ pub fn grow<T: Clone + Default>(values: &mut Vec<T>, len: usize) -> Result<()> {
     if values.len() < len { try_resize(values, len) } else { Ok(()) }
 }
 
-fn bytes<T>(values: &Vec<T>) -> usize {
+pub fn bytes<T>(values: &Vec<T>) -> usize {
     values.capacity() * size_of::<T>()
 }
 
@@ -30,7 +30,7 @@ pub struct Scratch<F> {
     pub(super) parameters: ParameterStore<F>,
     /// The mask, a bit for each position.
     pub(super) positions: Vec<u8>,
-    /// The parameters' gradients, as `[chunk, sum, parameter]`.
+    /// The parameters' gradients, as `[chunk, sum, parameter]`, and room to gather them.
     pub(super) parameter_sums: Vec<f64>,
 }
 
@@ -57,10 +57,8 @@ impl<F: Real> Scratch<F> {
     }
 
     pub fn bytes(&self) -> usize {
-        let ParameterStore { converted, ones, zeros } = &self.parameters;
-        let parameters: usize = converted.iter().chain([ones, zeros]).map(bytes).sum();
         let runner = self.runner.workers.total(WorkerMemory::bytes) + bytes(&self.runner.partials);
-        parameters + runner + bytes(&self.positions) + bytes(&self.parameter_sums)
+        self.parameters.bytes() + runner + bytes(&self.positions) + bytes(&self.parameter_sums)
     }
 }
 
@@ -96,7 +94,7 @@ impl<F: Real> Runner<F> {
         let (entries, columns) = match schedule.walk {
             Walk::Planes => (channels, 0),
             Walk::Rows => (channels, schedule.piece_width()),
-            Walk::Columns => {
+            Walk::Columns | Walk::Positions => {
                 (channels * axes.inner * schedule.fold, channels * axes.inner * schedule.fold)
             }
         };
@@ -104,6 +102,7 @@ impl<F: Real> Runner<F> {
             worker.tables.coefficients.reserve(entries)?;
             worker.tables.totals.reserve(entries)?;
             worker.tables.recent.reserve(columns)?;
+            worker.tables.sample.reserve(problem)?;
             grow(&mut worker.total, channels)?;
             grow(&mut worker.part, channels)?;
             if problem.is_ragged() {
@@ -128,9 +127,9 @@ pub struct WorkerMemory<F> {
 
 impl<F> WorkerMemory<F> {
     fn bytes(&self) -> usize {
-        let Tables { coefficients, totals, recent, live } = &self.tables;
+        let Tables { coefficients, totals, recent, live, sample } = &self.tables;
         let tables = bytes(&coefficients.values) + bytes(&totals.values) + bytes(&recent.values);
-        tables + bytes(live) + bytes(&self.total) + bytes(&self.part)
+        tables + sample.bytes() + bytes(live) + bytes(&self.total) + bytes(&self.part)
     }
 }
 
@@ -143,6 +142,7 @@ pub struct Tables<F> {
     /// All zeros between kernel calls.
     pub recent: Arrays<F, SUMS>,
     pub live: Vec<u8>,
+    pub sample: SampleParameters<F>,
 }
 
 /// `COUNT` arrays in one allocation, each starting on a cache line.
@@ -190,70 +190,4 @@ impl<T: Clone + Default, const COUNT: usize> Arrays<T, COUNT> {
         let mut rest = &mut self.values[first..];
         array::from_fn(|_| rest.split_off_mut(..self.stride).expect("reserved"))
     }
-}
-
-/// Weights, biases and slopes in the arithmetic type, one of each for every parameter.
-#[derive(Clone, Copy)]
-pub struct Parameters<'a, F> {
-    pub weight: &'a [F],
-    pub bias: &'a [F],
-    /// Zeros unless the activation is PReLU.
-    pub slope: &'a [F],
-}
-
-#[derive(Default)]
-pub struct ParameterStore<F> {
-    converted: [Vec<F>; 3],
-    ones: Vec<F>,
-    zeros: Vec<F>,
-}
-
-impl<F: Real> ParameterStore<F> {
-    /// Borrows the parameters that are ready to use, and converts the others. They repeat up to `count`.
-    pub fn prepare<'a>(
-        &'a mut self,
-        problem: &Problem<'a>,
-        count: usize,
-    ) -> Result<Parameters<'a, F>> {
-        if self.ones.len() < count {
-            grow(&mut self.zeros, count)?;
-            grow(&mut self.ones, count)?;
-            self.ones.fill(F::from(1u8));
-        }
-        let [weight, bias, slope] = &mut self.converted;
-        let (ones, zeros) = (&self.ones[..count], &self.zeros[..count]);
-        let slope = convert(problem.slopes.filter(|_| problem.has_slopes()), zeros, slope)?;
-        let Some(noise) = problem.noise else {
-            let weight = convert(problem.weight, ones, weight)?;
-            return Ok(Parameters { weight, bias: convert(problem.bias, zeros, bias)?, slope });
-        };
-        grow(weight, count)?;
-        grow(bias, count)?;
-        for (index, (gain, shift)) in noise.draws().take(problem.view.parameters()).enumerate() {
-            let gamma = problem.weight.map_or(1.0, |weight| weight.get(index));
-            let beta = problem.bias.map_or(0.0, |bias| bias.get(index));
-            (weight[index], bias[index]) =
-                (F::from_f64(gamma * gain), F::from_f64(gamma * shift + beta));
-        }
-        let (weight, bias) = (&mut weight[..count], &mut bias[..count]);
-        repeat_all(weight, problem.view.parameters());
-        repeat_all(bias, problem.view.parameters());
-        Ok(Parameters { weight, bias, slope })
-    }
-}
-
-fn convert<'a, F: Real>(
-    given: Option<Input<'a>>,
-    default: &'a [F],
-    store: &'a mut Vec<F>,
-) -> Result<&'a [F]> {
-    let Some(given) = given else { return Ok(default) };
-    if let Some(ready) = given.as_slice().filter(|values| values.len() == default.len()) {
-        return Ok(ready);
-    }
-    grow(store, default.len())?;
-    let store = &mut store[..default.len()];
-    given.convert_into(&mut store[..given.len()]);
-    repeat_all(store, given.len());
-    Ok(store)
 }

@@ -29,8 +29,8 @@ pub fn plan_large_output<F>(job: &mut Job<F>, level: SimdLevel, size: usize, cac
     // A vector of `f32` is stored in half the bytes as a half type.
     let vector = level.vector_bytes() * size / size_of::<F>();
     let seamless = phase(&output, vector) == [0; 3] && width == output.row_stride;
-    let alike =
-        !job.dresidual.is_present() || phase(&job.dresidual, vector) == phase(&output, vector);
+    let mut others = job.extras.outputs().into_iter().chain([&job.dresidual]);
+    let alike = others.all(|at| !at.is_present() || phase(at, vector) == phase(&output, vector));
     // In place, the lines are in the cache already.
     let fresh = output.is_present() && output.memory.start() != job.x.memory.start();
     job.stream = fresh && alike && (seamless || width * size >= STREAMED_ROW_BYTES);

@@ -3,10 +3,10 @@
 use super::Normalizer;
 use super::scratch::Tables;
 use super::tiles::Tiler;
-use crate::cpu::kernel::Walk;
 use crate::cpu::schedule::Unit;
 use crate::cpu::simd::{Real, vectorized};
 use crate::math::Moments;
+use crate::problem::Problem;
 
 /// The index of each array in [`Tables::coefficients`]. Most are those of
 /// [`Coefficients`](crate::cpu::kernel::Coefficients), with a value for each entry.
@@ -31,9 +31,15 @@ impl From<Table> for usize {
     }
 }
 
+/// The least variance that normalises.
+pub fn floor(problem: &Problem) -> f64 {
+    if problem.eps_is_floor { problem.eps * problem.eps } else { f64::NEG_INFINITY }
+}
+
 impl<F: Real> Tiler<'_, F> {
-    /// Loads a unit's coefficients, if its statistics are known before the pass.
+    /// Loads a unit's parameters and, if its statistics are known before the pass, its coefficients.
     pub fn load_known(&self, tables: &mut Tables<F>, unit: &Unit, statistics: Normalizer) {
+        tables.sample.load(self.problem, self.parameters, unit.sample);
         match statistics {
             Normalizer::Own => {}
             Normalizer::Moments(moments) => {
@@ -57,7 +63,9 @@ impl<F: Real> Tiler<'_, F> {
         moments: impl Iterator<Item = Moments>,
     ) {
         let (pattern, problem) = (self.pattern(unit), self.problem);
-        let (estimator, centred, eps) = (problem.estimator(), problem.remove_mean, problem.eps);
+        let (estimator, centred, floor) =
+            (problem.estimator(), problem.remove_mean, floor(problem));
+        let eps = if problem.eps_is_floor { 0.0 } else { problem.eps };
         let [means, factors, corrections] =
             tables.coefficients.pick([Table::Mean, Table::InverseDeviation, Table::Correction]);
         let [smallest, largest] = F::NORMAL_RANGE.map(F::to_f64);
@@ -70,6 +78,7 @@ impl<F: Real> Tiler<'_, F> {
                 *correction = F::from_f64((mean.to_f64() - high) - low);
                 // Outside the normal range the factor would be finite and wrong.
                 let variance = moments.estimate(estimator) + eps;
+                let variance = if variance < floor { floor } else { variance };
                 let usable =
                     (variance >= smallest) & ((variance <= largest) | (variance == f64::INFINITY));
                 *factor = F::from_f64(if usable { variance } else { f64::NAN });
@@ -88,9 +97,9 @@ impl<F: Real> Tiler<'_, F> {
     }
 
     /// Folds each channel's statistics into its parameters, and spreads the tables over the entries.
-    /// The rows walk reads its parameters where they are.
+    /// A walk that crosses reads its parameters where they are.
     fn load_parameters(&self, tables: &mut Tables<F>, unit: &Unit) {
-        if self.schedule.walk == Walk::Rows {
+        if self.schedule.walk.crosses() {
             return;
         }
         let (pattern, channels) = (self.pattern(unit), || unit.channels.clone());
@@ -102,8 +111,8 @@ impl<F: Real> Tiler<'_, F> {
             Table::Bias,
             Table::Slope,
         ]);
-        let (gammas, betas) =
-            (&self.parameters.weight[channels()], &self.parameters.bias[channels()]);
+        let parameters = tables.sample.or(self.parameters);
+        let (gammas, betas) = (&parameters.weight[channels()], &parameters.bias[channels()]);
         vectorized!(self.level, {
             for ((weight, &gamma), &factor) in weights.iter_mut().zip(gammas).zip(&*factors) {
                 *weight = gamma * factor;

@@ -5,12 +5,13 @@ use std::{mem, slice};
 
 use super::bits::{self, TILE_ROWS};
 use super::operands::{Operand, Operands};
+use super::parameters::Parameters;
 use super::pattern::Pattern;
-use super::scratch::{Parameters, Tables};
+use super::scratch::Tables;
 use super::stores::{STREAM_BYTES, plan_large_output, prefetch_distance};
 use super::tables::Table;
 use crate::cpu::kernel::{
-    self, Coefficients, Grid, Job, Kernel, Memory, SUMS, SoundJob, Sums, Walk,
+    self, Coefficients, Extras, Grid, Job, Kernel, Memory, SUMS, SoundJob, Sums, Walk,
 };
 use crate::cpu::schedule::{Piece, Schedule, Unit};
 use crate::cpu::simd::{Real, SimdLevel};
@@ -30,6 +31,8 @@ pub struct Tiler<'a, F> {
     /// The schedule's fold, or 1 if an operand has gaps.
     pub fold: usize,
     pub frozen: bool,
+    /// The size of all the pass's tensors.
+    pub bytes_touched: usize,
 }
 
 // SAFETY: threads only read through its pointers, but for outputs, where each has its own pieces.
@@ -52,8 +55,11 @@ pub struct Sweep {
     /// How many neighbouring channels make one row of the tile.
     pub joined: usize,
     pub third_sum: bool,
-    /// The parameter sums of the rows walk, for the piece's columns.
-    pub column_sums: Option<[Memory<f64>; SUMS]>,
+    /// In a walk that crosses, the sums for the piece's parameters.
+    pub parameter_sums: Option<[Memory<f64>; SUMS]>,
+    pub has_statistic_sums: bool,
+    /// Whether a large output may bypass the cache.
+    pub streams: bool,
     /// Whether the piece was just read, so that memory is free to fetch some of the next unit.
     pub cached: bool,
 }
@@ -64,7 +70,9 @@ impl Sweep {
         reads_x: true,
         joined: 1,
         third_sum: false,
-        column_sums: None,
+        parameter_sums: None,
+        has_statistic_sums: true,
+        streams: true,
         cached: false,
     };
 }
@@ -103,7 +111,7 @@ impl<F: Real> Tiler<'_, F> {
                 continue;
             }
             let mut job = self.job(tables, unit, &tile, sweep, liveness);
-            if !K::REDUCES && self.bytes_touched() >= 2 * STREAM_BYTES {
+            if !K::REDUCES && sweep.streams && self.bytes_touched >= 2 * STREAM_BYTES {
                 plan_large_output(&mut job, self.level, self.dtype.size(), sweep.cached);
             }
             // Where all values count, counting them needs no kernel.
@@ -118,11 +126,6 @@ impl<F: Real> Tiler<'_, F> {
                     .for_each(|count| *count += job.rows as f64);
             }
         }
-    }
-
-    fn bytes_touched(&self) -> usize {
-        let tensors = self.operands.tensors().into_iter().filter(|at| at.is_present());
-        (self.schedule.view.elements() * self.dtype.size()).saturating_mul(tensors.count())
     }
 
     /// How many of the `rest` of a piece's rows make its next tile, and which of their values count.
@@ -162,7 +165,7 @@ impl<F: Real> Tiler<'_, F> {
     ) -> Job<F> {
         let (walk, channels) = (self.schedule.walk, unit.channels.len());
         let [layers, rows, width] = match walk {
-            Walk::Columns => {
+            Walk::Columns | Walk::Positions => {
                 let joined = self.fold.min(tile.outer.len());
                 [1, tile.outer.len() / joined, joined * channels * tile.inner.len()]
             }
@@ -172,11 +175,12 @@ impl<F: Real> Tiler<'_, F> {
             _ => [tile.outer.len(), channels, tile.inner.len()],
         };
         let grid = |operand: Operand| {
-            let Operand { memory, outer_stride, channel_stride } = operand;
-            let origin = tile.outer.start * outer_stride
+            let Operand { memory, outer_stride, channel_stride, sample_gap } = operand;
+            let origin = unit.sample * sample_gap
+                + tile.outer.start * outer_stride
                 + unit.channels.start * channel_stride
                 + tile.inner.start;
-            let row_stride = if walk == Walk::Columns {
+            let row_stride = if walk.statistics_by_column() {
                 outer_stride * self.fold
             } else {
                 channel_stride * sweep.joined
@@ -192,14 +196,15 @@ impl<F: Real> Tiler<'_, F> {
             (true, _) => grid(Operand {
                 memory: Memory::to_read(self.positions),
                 outer_stride: self.schedule.view.axes.inner,
-                channel_stride: 0,
+                ..Operand::ABSENT
             }),
         };
-        let totals = tables.totals.memory();
-        let columns = match walk {
-            Walk::Columns => totals,
-            _ => sweep.column_sums.unwrap_or([Memory::ABSENT; SUMS]),
-        };
+        let absent = [Memory::ABSENT; SUMS];
+        let totals = if sweep.has_statistic_sums { tables.totals.memory() } else { absent };
+        let mut sums = [totals, sweep.parameter_sums.unwrap_or(absent)];
+        if walk.statistics_by_column() {
+            sums.reverse();
+        }
         let recent = tables.recent.memory();
         let operands = &self.operands;
         let mut signs = grid(operands.signs);
@@ -218,32 +223,46 @@ impl<F: Real> Tiler<'_, F> {
             residual: grid(operands.residual),
             output: grid(operands.output),
             dresidual: grid(operands.dresidual),
+            extras: match operands.extras {
+                Some(extras) => Extras::from_array(extras.to_array().map(grid)),
+                None => Extras::all(Grid::ABSENT),
+            },
             live,
             signs,
-            coefficients: self.coefficients(tables, tile, sweep.centre),
-            sums: Sums { third: sweep.third_sum, rows: totals, columns, recent },
+            coefficients: self.coefficients(tables, unit, tile, sweep.centre),
+            sums: Sums { third: sweep.third_sum, rows: sums[0], columns: sums[1], recent },
             activation: self.problem.activation,
             settings: settings(self.problem.activation).map(F::from_f64),
             frozen: self.frozen,
             stream: false,
             stream_ends: false,
             interleave: false,
-            near: prefetch_distance(self.bytes_touched()) / self.dtype.size(),
-            ahead: if sweep.cached && self.schedule.chains_units {
-                channels * next_input.channel_stride
-            } else {
+            near: prefetch_distance(self.bytes_touched) / self.dtype.size(),
+            ahead: if !(sweep.cached && self.schedule.chains_units) {
                 0
+            } else if walk == Walk::Positions && channels == next_input.outer_stride {
+                self.schedule.view.row_len()
+            } else {
+                channels * next_input.channel_stride
             },
         }
     }
 
-    fn coefficients(&self, tables: &mut Tables<F>, tile: &Piece, centre: Table) -> Coefficients<F> {
-        let tables = tables.coefficients.memory();
-        let table = |table: Table| tables[table as usize];
-        let parameter = |folded: Table, values: &[F]| match self.schedule.walk {
-            Walk::Rows => Memory::to_read(&values[tile.inner.clone()]),
-            _ => table(folded),
+    fn coefficients(
+        &self,
+        tables: &mut Tables<F>,
+        unit: &Unit,
+        tile: &Piece,
+        centre: Table,
+    ) -> Coefficients<F> {
+        let (all, parameters) = (tables.coefficients.memory(), tables.sample.or(self.parameters));
+        let table = |table: Table| all[table as usize];
+        let own = |values: &[F]| Memory::to_read(&values[self.schedule.parameters_of(unit, tile)]);
+        let parameter = |folded: Table, values: &[F]| {
+            if self.schedule.walk.crosses() { own(values) } else { table(folded) }
         };
+        let [shift, gate] =
+            tables.sample.unfolded(self.problem).map(|values| values.map_or(Memory::ABSENT, own));
         Coefficients {
             mean: table(centre),
             inverse_deviation: table(if self.schedule.walk == Walk::Columns {
@@ -254,9 +273,11 @@ impl<F: Real> Tiler<'_, F> {
             correction: table(Table::Correction),
             via_variance: table(Table::ViaVariance),
             via_mean: table(Table::ViaMean),
-            weight: parameter(Table::Weight, self.parameters.weight),
-            bias: parameter(Table::Bias, self.parameters.bias),
-            slope: parameter(Table::Slope, self.parameters.slope),
+            weight: parameter(Table::Weight, parameters.weight),
+            bias: parameter(Table::Bias, parameters.bias),
+            slope: parameter(Table::Slope, parameters.slope),
+            shift,
+            gate,
         }
     }
 

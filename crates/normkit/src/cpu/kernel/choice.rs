@@ -34,11 +34,16 @@ struct ChooseLoop<'a, K, T: Storage> {
 
 impl<K: Kernel, T: Storage> OnIsa for ChooseLoop<'_, K, T> {
     fn run<S: Isa>(self, isa: S) {
-        match self.job.walk {
-            Walk::Planes => self.run_variant::<S, { Walk::Planes as u8 }>(isa),
-            Walk::Columns => self.run_variant::<S, { Walk::Columns as u8 }>(isa),
-            Walk::Rows => self.run_variant::<S, { Walk::Rows as u8 }>(isa),
+        macro_rules! run_in {
+            ($($walk:ident),*) => {$(
+                if const { K::WALKS[Walk::$walk as usize] as u8 == Walk::$walk as u8 }
+                    && K::WALKS[self.job.walk as usize] == Walk::$walk
+                {
+                    return self.run_variant::<S, { Walk::$walk as u8 }>(isa);
+                }
+            )*};
         }
+        run_in!(Planes, Columns, Rows, Positions);
     }
 }
 
@@ -57,18 +62,18 @@ impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
         macro_rules! specialize {
             ($compiled:expr, pack: $pack:literal => $($variant:ident),*) => {$(
                 run_if!(
-                    !cfg!(unoptimized) && S::TUNED && (size_of::<T>() < 8 || $variant == IDENTITY) && $compiled,
+                    !cfg!(unoptimized) && K::SPECIALIZED && S::TUNED && (size_of::<T>() < 8 || $variant == IDENTITY) && $compiled,
                     fastest == $variant && (short || $pack > 1),
                     $variant,
                     $pack
                 );
             )*};
         }
-        specialize!(WALK != Walk::Columns as u8, pack: 1 => IDENTITY);
+        specialize!(!Walk::ALL[WALK as usize].statistics_by_column(), pack: 1 => IDENTITY);
         specialize!(true, pack: 4 => IDENTITY);
         specialize!(K::ACTIVATES && WALK == Walk::Planes as u8, pack: 1 => RELU, OTHER_RELU, SILU);
         // Layer norm is seldom followed by an activation.
-        specialize!(K::ACTIVATES && WALK != Walk::Rows as u8, pack: 4 => RELU, RESIDUAL_RELU, OTHER_RELU, SILU);
+        specialize!(K::ACTIVATES && !Walk::ALL[WALK as usize].crosses(), pack: 4 => RELU, RESIDUAL_RELU, OTHER_RELU, SILU);
         // Narrower packs leave registers for the longer formulas.
         run_if!(K::ACTIVATES, variant::general(&job) == SMOOTH, SMOOTH, 2);
         run_if!(S::TUNED, true, LINEAR, 4);

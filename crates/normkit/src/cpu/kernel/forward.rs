@@ -1,8 +1,8 @@
 //! The two kernels of the forward pass.
 
 use super::place::{Place, Values};
-use super::variant::{IDENTITY, Variant, option};
-use super::{Kernel, RowSums, activation};
+use super::variant::{IDENTITY, Variant, crossing_option, option};
+use super::{Kernel, RowSums, Walk, activation};
 use crate::cpu::simd::{Isa, Storage};
 
 /// Sums `x - pivot`, its square and, if wanted, the count.
@@ -12,6 +12,7 @@ impl Kernel for Measure {
     const REDUCES: bool = true;
     const ACTIVATES: bool = false;
     const BACKWARD: bool = false;
+    const WALKS: [Walk; 4] = Walk::PARALLEL;
 
     #[cfg_attr(not(unoptimized), inline(always))]
     fn step<V: Variant, S: Isa, T: Storage, const N: usize>(
@@ -80,7 +81,31 @@ pub fn activation_input<V: Variant, S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
     c: Values<S, T, N>,
 ) -> Values<S, T, N> {
-    let (job, table) = (at.job, &at.job.coefficients);
-    let z = c.mul_add(at.parameter::<V>(&table.weight), at.parameter::<V>(&table.bias));
+    let job = at.job;
+    let mut z = scaled::<V, S, T, N>(at, affine::<V, S, T, N>(at, c));
+    if crossing_option!(job.extras.shift) {
+        z = z + at.load(&job.extras.shift);
+    } else if crossing_option!(job.coefficients.shift) {
+        z = z + at.parameter::<V>(&job.coefficients.shift);
+    }
     if option!(job.residual.is_present(), or V::RESIDUAL) { z + at.load(&job.residual) } else { z }
+}
+
+#[inline(always)]
+pub fn affine<V: Variant, S: Isa, T: Storage, const N: usize>(
+    at: &Place<'_, S, T, N>,
+    c: Values<S, T, N>,
+) -> Values<S, T, N> {
+    let table = &at.job.coefficients;
+    c.mul_add(at.parameter::<V>(&table.weight), at.parameter::<V>(&table.bias))
+}
+
+/// `values * (1 + scale)`, for a scale that could not be folded into the weight.
+#[inline(always)]
+pub fn scaled<V: Variant, S: Isa, T: Storage, const N: usize>(
+    at: &Place<'_, S, T, N>,
+    values: Values<S, T, N>,
+) -> Values<S, T, N> {
+    let scale = &at.job.extras.scale;
+    if crossing_option!(scale) { values * (at.load(scale) + values.like(1.0)) } else { values }
 }

@@ -1,13 +1,14 @@
 //! The backward pass's second kernel.
 
-use super::forward::{activation_input, centred};
+use super::add::gate;
+use super::forward::{activation_input, affine, centred, scaled};
 use super::place::{Place, Values};
-use super::variant::{IDENTITY, Variant, option};
+use super::variant::{IDENTITY, Variant, crossing_option, option};
 use super::{Kernel, RowSums, activation};
 use crate::cpu::simd::{Isa, PackMask, Storage};
 use crate::problem::Activation;
 
-/// Writes `dx` and the residual's gradient, where they are wanted.
+/// Writes `dx`, and the other gradients that have a value for each element, where they are wanted.
 pub struct GradientApply;
 
 impl Kernel for GradientApply {
@@ -27,19 +28,38 @@ impl Kernel for GradientApply {
         if option!(job.dresidual.is_present(), or V::RESIDUAL) {
             at.store(&job.dresidual, at.masked::<V>(g));
         }
-        if option!(job.output.is_present(), or true) {
-            at.store(&job.output, at.masked::<V>(input_gradient::<V, S, T, N>(at, c, g)));
+        let extras = &job.extras;
+        if crossing_option!(extras.dshift) {
+            at.store(&extras.dshift, g);
+        }
+        if crossing_option!(extras.dscale) {
+            at.store(&extras.dscale, g * affine::<V, S, T, N>(at, c));
+        }
+        let has_dx = option!(job.output.is_present(), or true);
+        if !(has_dx || crossing_option!(extras.dbranch) || crossing_option!(extras.dgate)) {
+            return;
+        }
+        let dx = input_gradient::<V, S, T, N>(at, c, g);
+        if has_dx {
+            at.store(&job.output, at.masked::<V>(dx));
+        }
+        if const { V::WALK.crosses() } && extras.dbranch.is_present() {
+            at.store(&extras.dbranch, dx * gate::<V, S, T, N>(at));
+        }
+        if crossing_option!(extras.dgate) {
+            at.store(&extras.dgate, dx * at.load(&extras.branch));
         }
     }
 }
 
+/// The gradient of what was normalised. After an add, that is the total, which has one of its own.
 #[inline(always)]
-fn input_gradient<V: Variant, S: Isa, T: Storage, const N: usize>(
+pub fn input_gradient<V: Variant, S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
     c: Values<S, T, N>,
     g: Values<S, T, N>,
 ) -> Values<S, T, N> {
-    let table = &at.job.coefficients;
+    let (table, dtotal) = (&at.job.coefficients, &at.job.extras.dtotal);
     let weight = at.parameter::<V>(&table.weight);
     if const { !V::WALK.crosses() } && option!(at.job.frozen) {
         return g * weight;
@@ -49,7 +69,8 @@ fn input_gradient<V: Variant, S: Isa, T: Storage, const N: usize>(
     let via_statistics =
         c.mul_add(at.statistic::<V>(&table.via_variance), at.statistic::<V>(&table.via_mean));
     if const { V::WALK.crosses() } {
-        g.mul_add(weight, via_statistics) * inverse_deviation
+        let dx = scaled::<V, S, T, N>(at, g).mul_add(weight, via_statistics) * inverse_deviation;
+        if dtotal.is_present() { dx + at.load(dtotal) } else { dx }
     } else {
         g.mul_add(weight, via_statistics * inverse_deviation)
     }

@@ -1,6 +1,6 @@
 //! The backward pass's first kernel.
 
-use super::forward::{activation_input, centred};
+use super::forward::{activation_input, centred, scaled};
 use super::gradient_apply::gradient;
 use super::place::Place;
 use super::variant::{SMOOTH, Variant};
@@ -28,9 +28,9 @@ impl Kernel for GradientSums {
             let below = activation_input::<V, S, T, N>(at, c).at_most(c.like(0.0));
             at.add_to_parameter::<V>(sums, 2, at.summed::<V>(below * dy));
         }
-        let (c, mut g) = (at.summed::<V>(c), at.summed::<V>(g));
+        let (c, mut g) = (at.summed::<V>(c), at.summed::<V>(scaled::<V, S, T, N>(at, g)));
         if const { V::WALK.crosses() } {
-            if job.sums.columns[0].is_present() {
+            if const { !V::WALK.parameters_by_column() } || job.sums.columns[0].is_present() {
                 at.add_to_parameter::<V>(sums, 0, g);
                 at.add_to_parameter::<V>(sums, 1, g * c);
             }

@@ -11,13 +11,19 @@ pub enum Walk {
     Columns,
     /// Statistics belong to rows and parameters to columns: layer norm.
     Rows,
+    /// The other way round: layer norm over the channels of a channels-first tensor.
+    Positions,
 }
 
 impl Walk {
-    pub const ALL: [Self; 3] = [Self::Planes, Self::Columns, Self::Rows];
+    pub const ALL: [Self; 4] = [Self::Planes, Self::Columns, Self::Rows, Self::Positions];
+    /// For each of those, the one that does as well where there are no parameters.
+    pub const PARALLEL: [Self; 4] = [Self::Planes, Self::Columns, Self::Planes, Self::Columns];
+    /// And the one that crosses, with the same statistics.
+    pub const CROSSING: [Self; 4] = [Self::Rows, Self::Positions, Self::Rows, Self::Positions];
 
     pub const fn statistics_by_column(self) -> bool {
-        matches!(self, Self::Columns)
+        matches!(self, Self::Columns | Self::Positions)
     }
 
     pub const fn parameters_by_column(self) -> bool {
@@ -137,6 +143,46 @@ pub struct Coefficients<F> {
     pub weight: Memory<F>,
     pub bias: Memory<F>,
     pub slope: Memory<F>,
+    /// Only in a walk that crosses, and absent unless they are needed.
+    pub shift: Memory<F>,
+    pub gate: Memory<F>,
+}
+
+/// The tensors that only a walk that crosses has. A scale, a shift or a gate is here if it has a
+/// value for each element.
+#[derive(Clone, Copy, Debug)]
+pub struct Extras<G> {
+    pub scale: G,
+    pub shift: G,
+    pub gate: G,
+    pub branch: G,
+    pub dtotal: G,
+    pub dscale: G,
+    pub dshift: G,
+    pub dgate: G,
+    pub dbranch: G,
+}
+
+impl<G: Copy> Extras<G> {
+    #[inline(always)]
+    pub const fn all(each: G) -> Self {
+        Self::from_array([each; 9])
+    }
+
+    #[inline(always)]
+    pub const fn from_array(all: [G; 9]) -> Self {
+        let [scale, shift, gate, branch, dtotal, dscale, dshift, dgate, dbranch] = all;
+        Self { scale, shift, gate, branch, dtotal, dscale, dshift, dgate, dbranch }
+    }
+
+    pub fn to_array(self) -> [G; 9] {
+        let Self { scale, shift, gate, branch, dtotal, dscale, dshift, dgate, dbranch } = self;
+        [scale, shift, gate, branch, dtotal, dscale, dshift, dgate, dbranch]
+    }
+
+    pub fn outputs(&self) -> [&G; 4] {
+        [&self.dscale, &self.dshift, &self.dgate, &self.dbranch]
+    }
 }
 
 /// How many sums a kernel can keep.
@@ -147,8 +193,8 @@ pub const SUMS: usize = 3;
 pub struct Sums<F> {
     /// Whether the last sum is wanted: the count of live values, or the gradient of PReLU's slope.
     pub third: bool,
-    /// Each sum for each row, and for each column. In a walk that crosses, the parameters' are
-    /// absent unless they are wanted.
+    /// Each sum for each row, and for each column. In a walk that crosses, those that are not
+    /// wanted are absent.
     pub rows: [Memory<f64>; SUMS],
     pub columns: [Memory<f64>; SUMS],
     /// Zeros, one for each column and up to the end of a cache line. A few rows are summed here
@@ -169,6 +215,7 @@ pub struct Job<F> {
     /// `y` or `dx`.
     pub output: Grid,
     pub dresidual: Grid,
+    pub extras: Extras<Grid>,
     /// A bit map of the values that count. Bit maps are followed by four readable bytes.
     pub live: Grid,
     /// A bit map of where the activation has its second slope. The forward pass writes it, and then

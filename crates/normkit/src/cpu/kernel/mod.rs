@@ -1,7 +1,8 @@
-//! The loops. Four kernels say what happens to a pack of values, and a walk moves a kernel over a
+//! The loops. The kernels say what happens to a pack of values, and a walk moves a kernel over a
 //! tile; a [`Job`] holds everything that they read and write.
 
 mod activation;
+mod add;
 mod choice;
 mod forward;
 mod gradient_apply;
@@ -14,11 +15,12 @@ mod variant;
 #[expect(unsafe_code, reason = "it keeps every place inside its job")]
 mod walk;
 
+pub(super) use add::{Add, LateSums};
 pub(super) use choice::run;
 pub(super) use forward::{Apply, Measure};
 pub(super) use gradient_apply::GradientApply;
 pub(super) use gradient_sums::GradientSums;
-pub(super) use job::{Coefficients, Grid, Job, Memory, SUMS, Sums, Walk};
+pub(super) use job::{Coefficients, Extras, Grid, Job, Memory, SUMS, Sums, Walk};
 pub(super) use turns::{STREAMS, TURN_BYTES};
 pub(super) use walk::SoundJob;
 
@@ -37,6 +39,12 @@ pub(super) trait Kernel: Sized {
     const ACTIVATES: bool = true;
 
     const BACKWARD: bool;
+
+    /// The walk that it takes in place of each of [`Walk::ALL`]. No other is compiled.
+    const WALKS: [Walk; 4] = Walk::ALL;
+
+    /// Whether it has loops beside the general ones.
+    const SPECIALIZED: bool = true;
 
     /// Does one pack.
     fn step<V: Variant, S: Isa, T: Storage, const N: usize>(

@@ -1,7 +1,7 @@
 //! One pack's position in a tile, and all access to memory from there.
 
 use super::RowSums;
-use super::job::{Grid, Job, Memory};
+use super::job::{Grid, Job, Memory, Walk};
 use super::variant::Variant;
 use crate::cpu::simd::{
     CACHE_LINE, Isa, Pack, PackMask, Storage, each, load, load_first, prefetch, store, store_first,
@@ -172,7 +172,11 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         which: usize,
         terms: Values<S, T, N>,
     ) {
-        self.add_folded::<V>(sums, which, terms.fold());
+        if const { matches!(V::WALK, Walk::Positions) } {
+            self.add_to_columns(which, terms);
+        } else {
+            self.add_folded::<V>(sums, which, terms.fold());
+        }
     }
 
     #[inline(always)]
@@ -183,7 +187,11 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         first: Values<S, T, N>,
         second: Values<S, T, N>,
     ) {
-        self.add_folded::<V>(sums, which, first.fold_products(second));
+        if const { matches!(V::WALK, Walk::Positions) } {
+            self.add_to_columns(which, first * second);
+        } else {
+            self.add_folded::<V>(sums, which, first.fold_products(second));
+        }
     }
 
     /// Adds each term to one of its parameter's sums.
@@ -194,8 +202,8 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         which: usize,
         terms: Values<S, T, N>,
     ) {
-        if const { V::WALK.crosses() } {
-            let _ = each!(part => self.add_to_recent(which, part, Pack([terms.0[part]])));
+        if const { matches!(V::WALK, Walk::Rows) } {
+            self.add_to_columns(which, terms);
         } else {
             self.add_folded::<V>(sums, which, terms.fold());
         }
@@ -209,11 +217,17 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         which: usize,
         terms: Values<S, T, 1>,
     ) {
-        if const { V::WALK.statistics_by_column() } {
+        if const { matches!(V::WALK, Walk::Columns) } {
             self.add_to_recent(which, 0, terms);
         } else {
             sums[which] = sums[which] + terms;
         }
+    }
+
+    /// For a pack that lies along a row.
+    #[inline(always)]
+    fn add_to_columns(&self, which: usize, terms: Values<S, T, N>) {
+        let _ = each!(part => self.add_to_recent(which, part, Pack([terms.0[part]])));
     }
 
     #[inline(always)]

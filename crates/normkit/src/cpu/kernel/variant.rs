@@ -6,7 +6,7 @@
 
 use super::Kernel;
 use super::activation::is_smooth;
-use super::job::{Grid, Job, Walk};
+use super::job::{Extras, Grid, Job, Walk};
 use crate::problem::Activation;
 
 /// Any job with a linear activation.
@@ -14,7 +14,7 @@ pub const LINEAR: u8 = 0;
 /// Any job with a smooth activation.
 pub const SMOOTH: u8 = 1;
 // The others have no mask, use the batch's statistics if they go backward, and have no residual
-// unless they say so.
+// unless they say so. Their scale, shift and gate do not differ from element to element.
 pub const IDENTITY: u8 = 2;
 pub const RELU: u8 = 3;
 pub const RESIDUAL_RELU: u8 = 4;
@@ -52,6 +52,14 @@ macro_rules! option {
 }
 pub(super) use option;
 
+/// Likewise for an option that only the general loops of a walk that crosses have.
+macro_rules! crossing_option {
+    ($operand:expr) => {
+        (const { V::GENERAL && V::WALK.crosses() } && $operand.is_present())
+    };
+}
+pub(super) use crossing_option;
+
 pub fn general<F>(job: &Job<F>) -> u8 {
     if is_smooth(job.activation) { SMOOTH } else { LINEAR }
 }
@@ -59,7 +67,9 @@ pub fn general<F>(job: &Job<F>) -> u8 {
 /// The fastest variant that can do the job.
 pub fn fastest<K: Kernel, F>(job: &Job<F>) -> u8 {
     let whole = job.x.is_present() && (K::REDUCES || job.output.is_present());
-    if job.live.is_present() || job.sums.third || (job.frozen && !K::REDUCES) || !whole {
+    let Extras { scale, shift, gate, .. } = &job.extras;
+    let by_element = [&job.live, scale, shift, gate].into_iter().any(Grid::is_present);
+    if by_element || job.sums.third || (job.frozen && !K::REDUCES) || !whole {
         return general(job);
     }
     if !K::ACTIVATES {

@@ -41,7 +41,7 @@ impl<'a, F: Real> SoundJob<'a, F> {
         self,
         isa: S,
     ) {
-        debug_assert!(V::WALK == self.walk && (N > 1 || !self.stream));
+        debug_assert!(V::WALK == K::WALKS[self.walk as usize] && (N > 1 || !self.stream));
         debug_assert!(V::GENERAL || V::KIND == variant::fastest::<K, F>(self.0));
         // The optimiser can see that no store changes a copy.
         let job = &{ *self.0 };
@@ -163,6 +163,9 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
     #[inline(always)]
     fn add_to_row(&self, row: usize, sums: RowSums<S, T::Real>) {
         let totals = &self.job.sums.rows;
+        if const { V::WALK.crosses() } && !totals[0].is_present() {
+            return;
+        }
         // SAFETY: a job that sums rows has an entry for each, which this thread owns.
         unsafe {
             *totals[0].at::<f64>(row, 1) += sums[0].total().to_f64();

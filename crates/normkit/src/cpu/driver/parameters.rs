@@ -1,0 +1,178 @@
+//! Weights and biases in the arithmetic type, with all that can be folded into them.
+
+use super::gradients::{has_late_shift, in_rows, modulations};
+use super::pattern::repeat_all;
+use super::scratch::{bytes, grow};
+use crate::cpu::simd::Real;
+use crate::problem::{Input, Problem, Result, Span};
+
+/// Weights, biases and slopes in the arithmetic type, one of each for every parameter.
+#[derive(Clone, Copy)]
+pub struct Parameters<'a, F> {
+    pub weight: &'a [F],
+    pub bias: &'a [F],
+    /// Zeros unless the activation is PReLU.
+    pub slope: &'a [F],
+}
+
+#[derive(Default)]
+pub struct ParameterStore<F> {
+    converted: [Vec<F>; 3],
+    ones: Vec<F>,
+    zeros: Vec<F>,
+}
+
+impl<F: Real> ParameterStore<F> {
+    pub fn bytes(&self) -> usize {
+        self.converted.iter().chain([&self.ones, &self.zeros]).map(bytes).sum()
+    }
+
+    /// Borrows the parameters that are ready to use, and converts the others. They repeat up to `count`.
+    pub fn prepare<'a>(
+        &'a mut self,
+        problem: &Problem<'a>,
+        count: usize,
+    ) -> Result<Parameters<'a, F>> {
+        if self.ones.len() < count {
+            grow(&mut self.zeros, count)?;
+            grow(&mut self.ones, count)?;
+            self.ones.fill(F::from(1u8));
+        }
+        let [weight, bias, slope] = &mut self.converted;
+        let (ones, zeros) = (&self.ones[..count], &self.zeros[..count]);
+        let slope = convert(problem.slopes.filter(|_| problem.has_slopes()), zeros, slope)?;
+        let Some(noise) = problem.noise else {
+            let weight = if problem.weight_offset == 0.0 {
+                convert(problem.weight, ones, weight)?
+            } else {
+                let sums = copy(problem.weight, ones, weight)?;
+                sums.iter_mut()
+                    .for_each(|at| *at = F::from_f64(at.to_f64() + problem.weight_offset));
+                sums
+            };
+            return Ok(Parameters { weight, bias: convert(problem.bias, zeros, bias)?, slope });
+        };
+        grow(weight, count)?;
+        grow(bias, count)?;
+        for (index, (gain, shift)) in noise.draws().take(problem.view.parameters()).enumerate() {
+            let gamma =
+                problem.weight.map_or(1.0, |weight| weight.get(index)) + problem.weight_offset;
+            let beta = problem.bias.map_or(0.0, |bias| bias.get(index));
+            (weight[index], bias[index]) =
+                (F::from_f64(gamma * gain), F::from_f64(gamma * shift + beta));
+        }
+        let (weight, bias) = (&mut weight[..count], &mut bias[..count]);
+        repeat_all(weight, problem.view.parameters());
+        repeat_all(bias, problem.view.parameters());
+        Ok(Parameters { weight, bias, slope })
+    }
+}
+
+fn convert<'a, F: Real>(
+    given: Option<Input<'a>>,
+    default: &'a [F],
+    store: &'a mut Vec<F>,
+) -> Result<&'a [F]> {
+    let Some(given) = given else { return Ok(default) };
+    if let Some(ready) = given.as_slice().filter(|values| values.len() == default.len()) {
+        return Ok(ready);
+    }
+    Ok(copy(Some(given), default, store)?)
+}
+
+fn copy<'a, F: Real>(
+    given: Option<Input>,
+    default: &[F],
+    store: &'a mut Vec<F>,
+) -> Result<&'a mut [F]> {
+    grow(store, default.len())?;
+    let store = &mut store[..default.len()];
+    match given {
+        Some(given) => {
+            given.convert_into(&mut store[..given.len()]);
+            repeat_all(store, given.len());
+        }
+        None => store.copy_from_slice(default),
+    }
+    Ok(store)
+}
+
+/// A worker's copy of the parameters, with one sample's scale and shift folded in.
+#[derive(Default)]
+pub struct SampleParameters<F> {
+    /// The weight, the bias, the shift and the gate; empty if no modulation has rows.
+    tables: [Vec<F>; 4],
+    sample: Option<usize>,
+}
+
+impl<F: Real> SampleParameters<F> {
+    pub fn reserve(&mut self, problem: &Problem) -> Result<()> {
+        self.sample = None;
+        if has_rows(problem) {
+            self.tables.iter_mut().try_for_each(|table| grow(table, problem.view.parameters()))?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn load(&mut self, problem: &Problem, plain: Parameters<F>, sample: usize) {
+        if has_rows(problem) {
+            let sample = if differs_by_sample(problem) { sample } else { 0 };
+            if self.sample.replace(sample) != Some(sample) {
+                self.fold(problem, plain, sample);
+            }
+        }
+    }
+
+    fn fold(&mut self, problem: &Problem, plain: Parameters<F>, sample: usize) {
+        let count = problem.view.parameters();
+        let [weights, biases, shifts, gates] = self.tables.each_mut().map(|at| &mut at[..count]);
+        let tables = [&mut *weights, &mut *shifts, gates];
+        for (table, modulation) in tables.into_iter().zip(modulations(problem)) {
+            match in_rows(modulation) {
+                Some(rows) => rows.row(&problem.view, sample).convert_into(table),
+                None => table.fill(F::default()),
+            }
+        }
+        if has_late_shift(problem) {
+            weights.copy_from_slice(plain.weight);
+            return biases.copy_from_slice(plain.bias);
+        }
+        let plain = plain.weight.iter().zip(plain.bias).zip(&*shifts);
+        for ((weight, bias), ((&gamma, &beta), &shift)) in weights.iter_mut().zip(biases).zip(plain)
+        {
+            let factor = F::from(1u8) + *weight;
+            (*weight, *bias) = (gamma * factor, beta * factor + shift);
+        }
+    }
+
+    /// The parameters of the sample that was loaded last.
+    #[inline]
+    pub fn or<'a>(&'a self, plain: Parameters<'a, F>) -> Parameters<'a, F> {
+        let [weight, bias, ..] = &self.tables;
+        if self.sample.is_some() { Parameters { weight, bias, ..plain } } else { plain }
+    }
+
+    /// Its shift and its gate, where a kernel must apply them.
+    #[inline]
+    pub fn unfolded(&self, problem: &Problem) -> [Option<&[F]>; 2] {
+        let [.., shift, gate] = &self.tables;
+        [has_late_shift(problem).then_some(&shift[..]), in_rows(problem.gate).map(|_| &gate[..])]
+    }
+}
+
+impl<F> SampleParameters<F> {
+    pub fn bytes(&self) -> usize {
+        self.tables.iter().map(bytes).sum()
+    }
+}
+
+/// Whether some modulation has a value for each parameter.
+#[inline]
+pub fn has_rows(problem: &Problem) -> bool {
+    modulations(problem).into_iter().any(|modulation| in_rows(modulation).is_some())
+}
+
+pub fn differs_by_sample(problem: &Problem) -> bool {
+    modulations(problem).into_iter().flatten().any(|given| given.span == Span::Sample)
+}

@@ -1,0 +1,67 @@
+//! The channel axis, scales and shifts, and the add before a norm.
+
+use normkit::{DType, Operand};
+use normkit_testkit::Operation::{Group, Layer, Rms};
+use normkit_testkit::{
+    Case, CpuCall, Distribution, Failure, Modulation, Outputs, Sharing, random_case,
+    random_modulated_case, random_options,
+};
+
+use crate::harness::{assert_correct, assert_each, cases_over, seeds};
+use crate::threads::assert_repeatable;
+
+/// Shapes that are cut into several pieces, strips, chunks or batches of samples.
+fn split_cases() -> impl Iterator<Item = Case> {
+    let shapes: &[&[usize]] =
+        &[&[1, 2, 70_001], &[2, 600, 150], &[3, 24, 2100], &[150, 2, 600], &[150, 600, 2]];
+    cases_over(60, &[Layer, Rms, Layer, Group], shapes).into_iter().map(random_options)
+}
+
+#[test]
+fn random_cases_are_correct() {
+    assert_correct(seeds(3000).map(|seed| random_modulated_case(seed, 3000)));
+}
+
+#[test]
+fn split_cases_are_correct() {
+    assert_correct(split_cases());
+}
+
+#[test]
+fn split_cases_repeat() {
+    assert_repeatable(split_cases());
+}
+
+#[test]
+fn streamed_outputs_are_correct() {
+    assert_correct([false, true].map(|over_channels| {
+        let of = |sharing| Some(Modulation::new(sharing, DType::F32));
+        Case {
+            over_channels,
+            modulations: [of(Sharing::Element), of(Sharing::Sample), of(Sharing::Sample)],
+            branch: Some(Distribution::STANDARD),
+            dtotal: Some(Distribution::STANDARD),
+            ..Case::new(Layer, &[2, 500, 1001])
+        }
+    }));
+}
+
+#[test]
+fn saved_moments_give_the_same_bits() {
+    let cases =
+        seeds(200).flat_map(|seed| [random_case(seed, 3000), random_modulated_case(seed, 3000)]);
+    let cases = cases.chain(split_cases());
+    assert_each(cases.filter(Case::has_backward), |engine, case, inputs| {
+        let (mut call, mut outputs) = (CpuCall::new(case, inputs)?, Outputs::blank(case, inputs)?);
+        let mut again = outputs.y.clone();
+        call.run(engine, &mut outputs)?;
+        call.norm.with_operands(|operands| {
+            operands.read(Operand::X, outputs.total.as_ref().unwrap_or(&inputs.x).input());
+            if let Some(residual) = &inputs.residual {
+                operands.read(Operand::Residual, residual.input());
+            }
+            operands.write(Operand::Y, again.output()).repeat(engine, &call.saved)
+        })?;
+        (again == outputs.y).then_some(()).ok_or(Failure::Wrong("the bits differ".into()))
+    });
+}
