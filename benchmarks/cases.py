@@ -39,6 +39,12 @@ class Case:
     slot_dim: int = 0
     masked: bool = False
     packed: bool = False
+    over_channels: bool = False
+    """Layer or RMS norm covers axis 1, instead of the last."""
+    modulated: bool = False
+    """Each sample has a scale and a shift."""
+    added: bool = False
+    gated: bool = False
     mode: str = "step"
     dtype: str = "f32"
     layout: str = "first"
@@ -46,6 +52,10 @@ class Case:
     @property
     def operation(self) -> str:
         extras = {
+            "channels": self.over_channels,
+            "add": self.added,
+            "gate": self.gated,
+            "scale": self.modulated,
             "residual": self.residual,
             self.activation or "": self.activation,
             "slots": self.slot_dim,
@@ -63,7 +73,12 @@ class Case:
 
     @property
     def has_layouts(self) -> bool:
-        return len(self.shape) > 2 and self.norm not in ROW_NORMS
+        return len(self.shape) > 2 and (self.over_channels or self.norm not in ROW_NORMS)
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether it has an option that PyTorch's norms lack, and that models write by hand."""
+        return self.over_channels or self.modulated or self.added
 
     @property
     def training(self) -> bool:
@@ -75,7 +90,8 @@ class Case:
 
     @property
     def channels(self) -> int:
-        return self.shape[1]
+        """The length of the weight."""
+        return self.shape[-1 if self.norm in ROW_NORMS and not self.over_channels else 1]
 
     @property
     def elements(self) -> int:
@@ -87,7 +103,9 @@ class Case:
 
     def fewest_tensors(self, cache_bytes: int) -> int:
         """How many tensors must pass through memory, when one thread has this much cache."""
-        if self.given_statistics:
+        if self.norm in ROW_NORMS:
+            passes = 5 + 3 * self.added + 2 * self.gated if self.training else 2 + 2 * self.added
+        elif self.given_statistics:
             passes = 4 if self.training else 2
         elif self.training:
             passes = 5 if 2 * self._group_bytes() <= cache_bytes else 8
@@ -134,6 +152,7 @@ _POINTS = [(1000000, 32), (200000, 32), (200000, 96), (20000, 256)]
 _CLICKS = [(512, 1100), (4096, 1100)]
 _IMAGES = [(2, 320, 64, 64), (1, 128, 512, 512)]
 _TOKENS = [(4096, 768), (2048, 4096), (1, 4096)]
+_PATCHES = [(2, 1024, 1152), (1, 4096, 3072)]
 
 CASES = [
     *_family("resnet", "batch", _RESNET, activation="relu"),
@@ -153,6 +172,12 @@ CASES = [
     *_family("graphs", "instance", [(300000, 64)], packed=True),
     *_family("transformers", "layer", _TOKENS),
     *_family("transformers", "rms", _TOKENS),
+    *_family("transformers", "layer", _TOKENS, added=True),
+    *_family("transformers", "rms", _TOKENS, added=True),
+    *_family("dit", "layer", _PATCHES, modulated=True),
+    *_family("dit", "layer", _PATCHES, modulated=True, added=True, gated=True),
+    *_family("convnext", "layer", [(32, 96, 56, 56), (8, 384, 14, 14)], over_channels=True),
+    *_family("video", "rms", [(1, 96, 4, 240, 416)], over_channels=True, activation="silu"),
     # So little data that the time is all overhead.
     Case("overhead", "batch", (2, 8), mode="inference"),
     Case("overhead", "layer", (1, 16), mode="inference"),

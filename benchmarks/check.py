@@ -16,6 +16,9 @@ from .inputs import Inputs
 _WHOLE_UP_TO = 1 << 20
 """Of a larger input, only the first and the last statistics are checked."""
 
+_TENSORS = ["x", "dy", "residual", "branch", "dtotal", "scale", "shift", "gate"]
+_TENSORS += ["weight", "bias", "mean", "variance"]
+
 _TOLERANCE = {"f64": 1e-9, "f32": 1e-3, "f16": 1e-2, "bf16": 4e-2}
 """Wide enough for peers that round between operators, and so change slopes near a kink."""
 
@@ -23,7 +26,11 @@ _TOLERANCE = {"f64": 1e-9, "f32": 1e-3, "f16": 1e-2, "bf16": 4e-2}
 class Reference:
     def __init__(self, data: Inputs) -> None:
         case = self._case = data.case
-        self._axis = 0 if case.norm in ROW_NORMS else 1
+        self._axis, self._by_rows = 1, case.norm in ROW_NORMS
+        if self._by_rows:
+            covered = 1 if case.over_channels else len(case.shape) - 1
+            others = (axis for axis in range(len(case.shape)) if axis != covered)
+            self._axis = max(others, key=case.shape.__getitem__)
         self._kept = None
         width = case.channels // case.groups if case.groups else case.slot_dim or 1
         size = case.shape[self._axis]
@@ -32,7 +39,7 @@ class Reference:
         # On one channels-last sample, the gradient of PyTorch's instance norm is wrong.
         parts = {
             name: self._part(tensor).double().contiguous()
-            for name in ["x", "dy", "residual", "weight", "bias", "mean", "variance"]
+            for name in _TENSORS
             if (tensor := getattr(data, name)) is not None
         }
         parts["summary"] = torch.stack([self._part(row) for row in data.summary])
@@ -40,14 +47,14 @@ class Reference:
         groups = shape[1] // width if case.groups else 0
         part = replace(data, case=replace(case, shape=shape, groups=groups), **parts)
         self._expected = eager(part.private()).first_call()
-        if self._axis == 0 and self._kept is not None:
-            # These sum over the rows that were left out.
-            self._expected.pop("dweight", None)
-            self._expected.pop("dbias", None)
+        if self._by_rows and self._kept is not None:
+            # The others sum over the rows that were left out.
+            found = self._expected.items()
+            self._expected = {name: value for name, value in found if value.shape == shape}
 
     def _part(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach()
-        if self._kept is None or (tensor.ndim == 1 and self._axis == 0):
+        if self._kept is None or (self._by_rows and tensor.shape != self._case.shape):
             return tensor
         return tensor.index_select(min(self._axis, tensor.ndim - 1), self._kept)
 
@@ -56,7 +63,8 @@ class Reference:
         for name, expected in self._expected.items():
             error, size = (self._part(results[name]) - expected).abs(), expected.abs()
             # A gradient may be far off at a kink, so gradients are judged on average.
-            relative = (error / (size + 1)).max() if name == "y" else error.mean() / size.mean()
+            is_gradient = name.startswith("d")
+            relative = error.mean() / size.mean() if is_gradient else (error / (size + 1)).max()
             if not relative <= _TOLERANCE[self._case.dtype]:
                 return f"{name} is off by {relative:.2g}"
         return None

@@ -11,7 +11,8 @@ from torch.nn import functional
 from .cases import BATCH_NORMS, DATA_DECAY, DATA_EPS, EPS, LEAK, MOMENTUM
 from .inputs import Inputs
 
-Forward = Callable[[], Tensor]
+Forward = Callable[[], Tensor | tuple[Tensor, Tensor]]
+"""It returns `y` and, after an add, the total."""
 
 
 def namesake(library: ModuleType, data: Inputs, x: Tensor, norm: str | None = None) -> partial:
@@ -85,6 +86,25 @@ def _packed_norm(data: Inputs) -> Tensor:
     )
 
 
+def _block(data: Inputs) -> Tensor | tuple[Tensor, Tensor]:
+    """The add and the modulation around a transformer's norm."""
+    total = data.x
+    if data.branch is not None:
+        total = total + (data.branch if data.gate is None else data.gate * data.branch)
+    y = namesake(functional, data, total)()
+    if data.scale is not None:
+        y = y * (1 + data.scale) + data.shift
+    return y if data.branch is None else (y, total)
+
+
+def _over_channels(data: Inputs) -> Tensor:
+    """As torchvision's ConvNeXt and Wan's autoencoder write it."""
+    if data.case.norm == "layer":
+        return namesake(functional, data, data.x.movedim(1, -1))().movedim(-1, 1)
+    weight = data.weight.view(-1, *[1] * (data.x.ndim - 2))
+    return functional.normalize(data.x, dim=1) * data.case.channels**0.5 * weight
+
+
 def _finished(data: Inputs, norm: Forward) -> Forward:
     """Adds the residual and activates, in place unless autograd would then have to copy."""
     name, residual = data.case.activation, data.residual
@@ -112,6 +132,10 @@ def usual(data: Inputs) -> Forward:
         return lambda: _packed_norm(data)
     if data.case.norm == "data":
         return lambda: _data_norm(data)
+    if data.case.over_channels:
+        return _finished(data, lambda: _over_channels(data))
+    if data.case.is_extended:
+        return lambda: _block(data)
     return _finished(data, namesake(functional, data, data.x))
 
 

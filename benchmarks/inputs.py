@@ -20,6 +20,11 @@ class Inputs:
     x: Tensor
     dy: Tensor | None
     residual: Tensor | None
+    branch: Tensor | None
+    dtotal: Tensor | None
+    scale: Tensor | None
+    shift: Tensor | None
+    gate: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
     mean: Tensor
@@ -37,7 +42,7 @@ class Inputs:
     @property
     def differentiable(self) -> dict[str, Tensor]:
         """The tensors that a step has gradients for, under their gradients' names."""
-        names = ["x", "residual", "weight", "bias"]
+        names = ["x", "residual", "weight", "bias", "scale", "shift", "branch", "gate"]
         return {f"d{name}": value for name in names if (value := getattr(self, name)) is not None}
 
     def private(self) -> "Inputs":
@@ -73,9 +78,9 @@ def _seeded() -> torch.Generator:
 def _noise() -> dict[str, Tensor]:
     """Blocks that large inputs repeat, since drawing them would take longer than timing them."""
     prime = 1_000_003
-    x, dy, residual = torch.randn(3, prime, generator=_seeded())
+    x, dy, residual, dtotal = torch.randn(4, prime, generator=_seeded())
     # A dy with a mean and a trend in x makes every term of the backward pass count.
-    return {"x": 2 * x + 0.5, "dy": dy + 0.5 * x + 0.5, "residual": residual}
+    return {"x": 2 * x + 0.5, "dy": dy + 0.5 * x + 0.5, "residual": residual, "dtotal": dtotal}
 
 
 def _like_x(case: Case, name: str) -> Tensor:
@@ -93,6 +98,12 @@ def make_inputs(case: Case) -> Inputs:
     def per_channel(low: float, high: float) -> Tensor:
         values = torch.empty(case.channels).uniform_(low, high, generator=generator)
         return values.to(parameter_type)
+
+    def per_sample(wanted: bool) -> Tensor | None:
+        if not wanted:
+            return None
+        values = torch.empty(case.shape[0], 1, case.channels).uniform_(-1, 1, generator=generator)
+        return values.to(DTYPES[case.dtype])
 
     x = _like_x(case, "x")
     if case.slot_dim:
@@ -115,8 +126,14 @@ def make_inputs(case: Case) -> Inputs:
         x,
         dy=_like_x(case, "dy") if case.training else None,
         residual=_like_x(case, "residual") if case.residual else None,
-        weight=None if case.norm == "data" else per_channel(0.5, 1.5),
-        bias=None if case.norm in ("data", "rms") else per_channel(-0.5, 0.5),
+        branch=_like_x(case, "residual") if case.added else None,
+        dtotal=_like_x(case, "dtotal") if case.added and case.training else None,
+        scale=per_sample(case.modulated),
+        shift=per_sample(case.modulated),
+        gate=per_sample(case.gated),
+        # Diffusion transformers leave the weight and the bias to their modulation.
+        weight=None if case.norm == "data" or case.modulated else per_channel(0.5, 1.5),
+        bias=None if case.norm in ("data", "rms") or case.modulated else per_channel(-0.5, 0.5),
         mean=mean,
         variance=variance,
         summary=1e4 * torch.stack([torch.ones_like(mean), mean, variance]).double(),

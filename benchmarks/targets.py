@@ -44,7 +44,8 @@ def _tiny(row: Row) -> bool:
 
 
 def _step(row: Row) -> bool:
-    return row.case.training and not _tiny(row) and row.case.norm != "data"
+    case = row.case
+    return case.training and not (_tiny(row) or case.is_extended) and case.norm != "data"
 
 
 def _fused_step(row: Row) -> bool:
@@ -64,7 +65,11 @@ def _data_step(row: Row) -> bool:
 
 
 def _inference(row: Row) -> bool:
-    return not row.case.training and not _tiny(row)
+    return not (row.case.training or _tiny(row) or row.case.is_extended)
+
+
+def _extended(row: Row) -> bool:
+    return row.case.is_extended and not _tiny(row)
 
 
 def _could_scale(row: Row) -> bool:
@@ -79,18 +84,21 @@ def _overhead(row: Row) -> bool:
 _TORCH, _RUST = "normkit-torch", "normkit-rust"
 TARGETS = [
     Target("Step with an activation, over PyTorch", _fused_step, _TORCH, PYTORCH, 3, 1.5),
-    Target("Step without one, over PyTorch", _plain_step, _TORCH, PYTORCH, 2, 1.1),
-    Target("BatchNorm step from Rust, over oneDNN", _batch_step, _RUST, ONEDNN, 2, 1.2),
-    Target("Large BatchNorm step, over the floor", _batch_step, _RUST, ("floor",), NEAR_FLOOR),
+    Target("Step without one, over PyTorch", _plain_step, _TORCH, PYTORCH, 2.3, 1.1),
+    Target("BatchNorm step from Rust, over oneDNN", _batch_step, _RUST, ONEDNN, 3, 1.2),
+    Target("Large BatchNorm step, over the floor", _batch_step, _RUST, ("floor",), 0.9, 0.7),
     Target(
         "Inference, over PyTorch and ONNX Runtime",
         _inference,
         _TORCH,
         (*PYTORCH, "onnxruntime"),
-        1.5,
-        0.95,
+        2.2,
+        1,
     ),
-    Target("Large inference, over the floor", _inference, _RUST, ("floor",), 0.9),
+    Target("Large inference, over the floor", _inference, _RUST, ("floor",), 0.95, 0.7),
+    Target("Add, modulation or channel axis, over eager", _extended, _TORCH, ("eager",), 4, 2),
+    Target("The same, over torch.compile", _extended, _TORCH, ("compile",), 1.5, 1),
+    Target("The same, over the floor", _extended, _RUST, ("floor",)),
     Target("All threads over one, off the floor", _could_scale, _RUST, ("normkit-rust-1",), 1.7),
     Target("Tiny call, over PyTorch eager", _tiny, _TORCH, ("eager",), 1.5, 1),
     Target("Overhead from Rust, over 1 µs", _overhead, _RUST, 1e-6, least=1),

@@ -16,6 +16,7 @@ from .base import Results, Runner, UnsupportedError
 
 _Fail = CFUNCTYPE(None, c_char_p)
 _SIZES = ["channels", "channels_last", "training", "groups", "slot_dim", "samples", "threads"]
+_EXTRAS = ["branch", "dtotal", "scale", "shift", "gate"]
 _INPUTS = ["x", "dy", "residual", "weight", "bias", "mean", "variance", "summary", "mask"]
 
 
@@ -30,6 +31,8 @@ class Call(ctypes.Structure):
         *((name, c_double) for name in ["eps", "leak"]),
         *((name, c_void_p) for name in [*_INPUTS, "offsets"]),
         *((name, c_void_p) for name in ["y", "dx", "dresidual", "dweight", "dbias"]),
+        ("over_channels", c_size_t),
+        *((name, c_void_p) for name in [*_EXTRAS, "total", "dbranch", "dscale", "dshift", "dgate"]),
     )
 
 
@@ -64,8 +67,13 @@ def onednn_driver() -> ctypes.CDLL:
 def _runner(time_calls: Callable, data: Inputs, threads: int, refusal: type[Exception]) -> Runner:
     case = data.case
     sources = {"y": data.x} | (data.differentiable if case.training else {})
+    if case.added:
+        sources["total"] = data.x
     outputs = {name: torch.full_like(source, torch.nan) for name, source in sources.items()}
-    buffers = {name: getattr(data, name) for name in _INPUTS} | outputs
+    buffers = {name: getattr(data, name) for name in [*_INPUTS, *_EXTRAS]} | outputs
+    if "dbranch" in outputs and not case.gated:
+        # Without a gate the two gradients are one tensor, as in PyTorch.
+        outputs["dbranch"], buffers["dbranch"] = outputs["dx"], None
     buffers["offsets"] = torch.tensor(data.offsets) if case.packed else None
     type_names = {dtype: name.encode() for name, dtype in DTYPES.items()}
     call = Call(
@@ -77,6 +85,7 @@ def _runner(time_calls: Callable, data: Inputs, threads: int, refusal: type[Exce
         shape=stored_shape(case),
         channels=case.channels,
         channels_last=case.layout == "last",
+        over_channels=case.over_channels,
         training=case.training,
         groups=case.groups,
         slot_dim=case.slot_dim,

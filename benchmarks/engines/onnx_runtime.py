@@ -95,7 +95,7 @@ def _session(data: Inputs, feeds: Arrays) -> onnxruntime.InferenceSession:
 
 def onnx_runtime(data: Inputs) -> Runner | None:
     case = data.case
-    if case.training or case.masked or case.packed or case.norm == "data":
+    if case.training or case.is_extended or case.masked or case.packed or case.norm == "data":
         return None
     feeds = arrays_like_x(data)
     session, y = _session(data, feeds), np.empty_like(feeds["x"])

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -17,8 +18,24 @@ from .base import Runner
 from .pytorch import torch_runner
 
 
+def _extended(library: ModuleType, data: Inputs) -> partial:
+    """The fused form of what `formulas` writes by hand."""
+    case = data.case
+    options = {name: getattr(data, name) for name in ["weight", "bias", "scale", "shift", "gate"]}
+    options |= {"activation": case.activation, "eps": EPS}
+    if case.over_channels:
+        options["axis"] = 1
+    given = {name: value for name, value in options.items() if value is not None}
+    if case.added:
+        function = getattr(library, f"add_{case.norm}_norm")
+        return partial(function, data.x, data.branch, (case.channels,), **given)
+    return partial(getattr(library, f"{case.norm}_norm"), data.x, (case.channels,), **given)
+
+
 def from_torch(data: Inputs) -> Runner:
     case = data.case
+    if case.is_extended:
+        return torch_runner(_extended(normkit.torch.functional, data), data)
     if case.norm == "data":
         layer = normkit.torch.DataNorm(case.channels, DATA_EPS, case.slot_dim or None, DATA_DECAY)
         layer.batch_size, layer.batch_sum, layer.batch_square_sum = data.summary
@@ -39,7 +56,9 @@ def from_torch(data: Inputs) -> Runner:
     return torch_runner(partial(layer.train(case.training), data.x), data)
 
 
-def from_numpy(data: Inputs) -> Runner:
+def from_numpy(data: Inputs) -> Runner | None:
+    if data.case.is_extended:
+        return None
     case, arrays = data.case, arrays_like_x(data)
     x = arrays["x"]
     vectors = {

@@ -125,8 +125,10 @@ def _data_norm(tensors: Arrays, summary: np.ndarray, slot_dim: int) -> Arrays:
     return {"y": np.multiply(y, scale, out=y), "dx": dx}
 
 
-def plain_numpy(data: Inputs) -> Runner:
+def plain_numpy(data: Inputs) -> Runner | None:
     case = data.case
+    if case.is_extended:
+        return None
     arrays = arrays_like_x(data)
     dtype = arrays["x"].dtype
     # NumPy has no fast half arithmetic, so it is best to convert at both ends.

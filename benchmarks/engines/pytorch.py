@@ -9,15 +9,25 @@ from .base import Runner, python_runner
 
 def torch_runner(forward: formulas.Forward, data: Inputs) -> Runner:
     """Runs `forward()` and, for a step, the backward pass to all of `data`'s gradients."""
+    outputs = ["y", "total"] if data.case.added else ["y"]
     if not data.case.training:
-        return python_runner(forward, lambda y: {"y": y})
+        return python_runner(
+            forward, lambda y: dict(zip(outputs, y if data.case.added else [y], strict=True))
+        )
     names, leaves = zip(*data.differentiable.items(), strict=True)
 
     def step() -> tuple[torch.Tensor, ...]:
         y = forward()
         return y, *torch.autograd.grad(y, leaves, data.dy)
 
-    return python_runner(step, lambda values: dict(zip(["y", *names], values, strict=True)))
+    def step_after_add() -> tuple[torch.Tensor, ...]:
+        both = forward()
+        return *both, *torch.autograd.grad(both, leaves, (data.dy, data.dtotal))
+
+    return python_runner(
+        step_after_add if data.case.added else step,
+        lambda values: dict(zip([*outputs, *names], values, strict=True)),
+    )
 
 
 def eager(data: Inputs) -> Runner:

@@ -45,6 +45,14 @@ pub struct Call {
     dresidual: *mut u8,
     dweight: *mut u8,
     dbias: *mut u8,
+    over_channels: usize,
+    branch: *mut u8,
+    dtotal: *mut u8,
+    /// The scale, the shift and the gate, as `[samples, 1, channels]`.
+    modulations: [*mut u8; 3],
+    total: *mut u8,
+    dbranch: *mut u8,
+    dmodulations: [*mut u8; 3],
 }
 
 /// What a runtime would keep between calls.
@@ -123,11 +131,15 @@ unsafe fn time(call: &Call, calls: usize, kept: &mut Kept) -> Result<f64> {
                 "sparse" => Norm::sparse(shape[0], shape[1]),
                 "group" => Norm::group(shape, layout, call.groups),
                 "instance" => Norm::instance(shape, layout),
+                _ if call.over_channels == 1 => {
+                    Norm::channel(shape, layout).map(|norm| norm.remove_mean(name == "layer"))
+                }
                 "layer" => Norm::layer(shape, 1),
                 "rms" => Norm::rms(shape, 1),
                 _ => Norm::batch(shape, layout),
             }?;
-            let norm = norm.eps(call.eps).weight(vectors.input(call.weight));
+            let norm =
+                with(norm.eps(call.eps), call.weight, |norm, at| norm.weight(vectors.input(at)));
             with(norm, call.bias, |norm, bias| norm.bias(vectors.input(bias)))
         }
     };
@@ -135,6 +147,12 @@ unsafe fn time(call: &Call, calls: usize, kept: &mut Kept) -> Result<f64> {
         Activation::LeakyRelu(_) => Activation::LeakyRelu(call.leak),
         other => other,
     });
+    let rows = Buffers(shape[0] * call.channels, tensors.1);
+    for (set, values) in [Norm::scale, Norm::shift, Norm::gate].into_iter().zip(call.modulations) {
+        if !values.is_null() {
+            norm = set(norm, rows.input(values), &[shape[0], 1, call.channels])?;
+        }
+    }
     if !call.mask.is_null() {
         let mut mask_shape = shape.to_vec();
         mask_shape[if call.channels_last == 1 { call.rank - 1 } else { 1 }] = 1;
@@ -160,6 +178,9 @@ unsafe fn time(call: &Call, calls: usize, kept: &mut Kept) -> Result<f64> {
     for _ in 0..calls {
         let mut forward = Forward::new(tensors.input(call.x), tensors.output(call.y));
         forward = with(forward, call.residual, |pass, start| pass.residual(tensors.input(start)));
+        forward = with(forward, call.branch, |pass, branch| {
+            pass.add(tensors.input(branch), tensors.output(call.total))
+        });
         if is_data {
             forward = forward.summary(&summary);
         }
@@ -181,13 +202,22 @@ unsafe fn time(call: &Call, calls: usize, kept: &mut Kept) -> Result<f64> {
             summary.absorb(increment, Summary::DECAY)?;
         }
 
-        let mut backward = Backward::new(tensors.input(call.x), tensors.input(call.dy), saved);
+        let x = if call.total.is_null() { call.x } else { call.total };
+        let mut backward = Backward::new(tensors.input(x), tensors.input(call.dy), saved);
         backward = backward.dx(tensors.output(call.dx));
         backward = with(backward, call.residual, |pass, residual| {
             pass.residual(tensors.input(residual)).dresidual(tensors.output(call.dresidual))
         });
         backward = with(backward, call.dweight, |pass, start| pass.dweight(vectors.output(start)));
         backward = with(backward, call.dbias, |pass, start| pass.dbias(vectors.output(start)));
+        backward = with(backward, call.branch, |pass, branch| {
+            pass.branch(tensors.input(branch)).dtotal(tensors.input(call.dtotal))
+        });
+        backward = with(backward, call.dbranch, |pass, start| pass.dbranch(tensors.output(start)));
+        let setters = [Backward::dscale, Backward::dshift, Backward::dgate];
+        for (set, gradient) in setters.into_iter().zip(call.dmodulations) {
+            backward = with(backward, gradient, |pass, start| set(pass, rows.output(start)));
+        }
         norm.backward(engine, backward)?;
     }
     Ok(start.elapsed().as_secs_f64())
