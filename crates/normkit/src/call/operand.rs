@@ -49,14 +49,26 @@ macro_rules! operands {
             pub const ALL: [Self; [$($name),*].len()] = [$(Self::$operand),*];
 
             /// Its name in errors and in Python.
+            #[inline]
             pub const fn name(self) -> &'static str {
-                [$($name),*][self as usize]
+                match self {
+                    $(Self::$operand => $name,)*
+                }
+            }
+
+            /// The operand with this [name](Self::name).
+            pub fn named(name: &str) -> Option<Self> {
+                match name {
+                    $($name => Some(Self::$operand),)*
+                    _ => None,
+                }
             }
 
             #[inline]
             pub(crate) const fn role(self) -> Role {
-                const ROLES: [Role; Operand::ALL.len()] = [$(Role::$role),*];
-                ROLES[self as usize]
+                match self {
+                    $(Self::$operand => Role::$role,)*
+                }
             }
         }
 
@@ -165,11 +177,6 @@ impl Operand {
     /// The parts of DataNorm's summary.
     pub const SUMMARY: [Self; 3] = [Self::BatchSize, Self::BatchSum, Self::BatchSquareSum];
 
-    /// The operand with this [name](Self::name).
-    pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|operand| operand.name() == name)
-    }
-
     /// Whether it has the shape, the layout and the type of x.
     #[inline]
     pub fn is_like_x(self) -> bool {
@@ -206,8 +213,9 @@ impl Operand {
     /// The operands whose bits are set.
     #[inline]
     pub(super) fn each(mut bits: u64) -> impl Iterator<Item = Self> {
+        static ALL: [Operand; Operand::ALL.len()] = Operand::ALL;
         std::iter::from_fn(move || {
-            let first = Self::ALL.get(bits.trailing_zeros() as usize).copied();
+            let first = ALL.get(bits.trailing_zeros() as usize).copied();
             bits &= bits.wrapping_sub(1);
             first
         })
