@@ -1,33 +1,115 @@
 from collections.abc import Sequence
 from typing import Any, final
 
-from numpy.typing import NDArray
-
-from normkit._call import Call, Fields
+from normkit._call import Fused, Kind
 
 VERSION: str
 HAS_CUDA: bool
+INPUTS: tuple[str, ...]
+"""The order of operands given by position, and of gradients (the first nine have one):
+x, weight, bias, residual, slopes, scale, shift, branch, gate, mask, offsets.
+
+Any operand may be given by name, and `None` means absent. The others, by name only, are
+running_mean, running_var, num_batches_tracked, batch_size, batch_sum, batch_square_sum,
+increment and out."""
+
+@final
+class Spec:
+    """What a call computes. It is checked when made, immutable, hashable and can be pickled.
+
+    Each argument reads back as an attribute. One that the kind has no use for is an error.
+    """
+
+    def __new__(
+        cls,
+        kind: Kind,  # batch, sparse, folded, data, group, instance, layer, rms
+        *,
+        eps: float | None = None,  # None is the kind's default; for rms it goes by the type
+        activation: Fused | None = None,
+        training: bool = True,  # False: normalise by the running statistics, update nothing
+        momentum: float | None = None,  # None averages by the counter. DataNorm: its decay
+        num_groups: int | None = None,
+        normalized_shape: int | Sequence[int] | None = None,  # reads back as a tuple
+        axis: int | None = None,  # layer and rms: normalized_shape is then that axis's size
+        channel_axis: int = 1,
+        slot_dim: int | None = None,
+        per_step: bool = False,
+        weight_offset: float = 0.0,
+        eps_is_floor: bool = False,  # rms
+        noise: tuple[float, int] | None = None,
+    ) -> Spec: ...
+    def replace(self, **changes: Any) -> Spec: ...
+    def check(self, **operands: tuple[Sequence[int], Any] | None) -> None:
+        """Raises what a forward pass would, for operands given as (sizes, dtype).
+
+        Sizes are plain ints (pass hints for symbolic ones). A dtype is anything whose `str` ends in
+        float16, bfloat16, float32, float64, bool, int32 or int64. Devices and values are not seen.
+        """
+
+    def strides(self, shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+        """The strides of y, total and dx for such an x."""
 
 @final
 class Record:
+    """It holds no tensor: later passes take the mask and the offsets again."""
+
+    @property
+    def spec(self) -> Spec: ...
     @property
     def needs_residual(self) -> bool: ...
+    @property
+    def needs_bias(self) -> bool:
+        """False if it has its own copy. The bias that later passes get then only shapes dbias."""
+
+    @property
+    def had_residual(self) -> bool: ...
+    @property
+    def exchange(self) -> Any: ...
+    def kept_bias(self) -> list[float] | None: ...
     def resident_statistics(self) -> tuple[Any, int] | None: ...
     def statistics(self) -> tuple[list[float], list[float]]: ...
 
-def torch_forward(call: Fields, /) -> Any: ...
+def torch_forward(spec: Spec, grad_enabled: bool, /, *inputs: Any, **operands: Any) -> Any:
+    """Returns y; or (y, record) if autograd needs a record; or None to decline.
+
+    With a branch it returns (y, record or None, total). It declines subclasses, other devices, state
+    that requires grad, a residual or branch of another type than x, and a scale, shift or gate that
+    the engine cannot walk: expand that to x's shape and type, and call again. No pass asks PyTorch
+    about modes, tracers or recomputation.
+
+    Three more keywords: `exchange` (the other ranks); `save` (True or False overrides what autograd needs);
+    `overwrite=True` says that nobody reads x again, so that y (or the total) may be x itself. That
+    is ignored where a record is made or x's memory does not suit.
+    """
+
 def torch_backward(
     record: Record,
-    tensors: tuple[Any, ...],
-    dy: Any,
-    wanted: tuple[bool, ...],
-    constant: bool = False,
+    inputs: tuple[Any, ...],  # in INPUTS' order; may stop short. After an add, x is the total.
+    dy: Any,  # The residual is needed if record.needs_residual, the branch for the gate's gradient.
+    wanted: tuple[bool, ...],  # in that order; may stop short; the result has its length
+    dtotal: Any = None,
+    constant: bool = False,  # no other rank takes part
 ) -> tuple[Any, ...] | None: ...
-def numpy_forward(call: Call, save: bool) -> tuple[NDArray[Any], Record | None]: ...
+def torch_repeat(record: Record, inputs: tuple[Any, ...]) -> Any:
+    """y again, with the same bits, whoever observes; None if it cannot read the tensors.
+
+    It needs the residual, if there was one. After an add, x is the total.
+    """
+
+def numpy_forward(
+    spec: Spec, inputs: tuple[Any, ...], operands: dict[str, Any], /
+) -> tuple[Any, Record | None, Any]: ...
 def numpy_backward(
-    record: Record, arrays: tuple[Any, ...], dy: Any, wanted: tuple[bool, ...], out: Any
+    record: Record,
+    inputs: tuple[Any, ...],
+    wanted: tuple[bool, ...],
+    /,
+    *,
+    dy: Any,
+    dtotal: Any,
+    dx: Any,
 ) -> tuple[Any, ...]: ...
-def absorb(summary: Sequence[Any], increment: Any, decay: float) -> None: ...
+def absorb(summary: Sequence[Any], increment: Sequence[Any], decay: float) -> None: ...
 def fold(layer: Sequence[Any], eps: float, pair: Sequence[Any]) -> None: ...
 def fold_into_weights(
     pair: Sequence[Any], layer: Sequence[Any], layout: str, groups: int

@@ -10,6 +10,10 @@ They share these keywords:
 - `channel_axis`: the axis of the channels, such as -1 for NHWC.
 - `out`: the array to write, which may be `x` or some columns of a wider matrix.
 - `saved`: a `Saved` to fill, for `backward`.
+
+Layer and RMS norm compute `act(((weight + weight_offset) * xh + bias) * (1 + scale) + shift +
+residual)`, where `scale` and `shift` broadcast against `x`. With `axis` they normalise over that
+one axis, whose size is then `normalized_shape`.
 """
 
 import secrets
@@ -23,8 +27,7 @@ from normkit import _native
 from normkit._call import (
     DEFAULT_DECAY,
     PRELU,
-    Call,
-    Fields,
+    SUMMARY,
     Fused,
     bad_type,
     bad_value,
@@ -32,12 +35,14 @@ from normkit._call import (
     named_activation,
     slot_size,
 )
-from normkit._native import set_num_threads
+from normkit._native import INPUTS, Spec, set_num_threads
 
 __all__ = [
     "Gradients",
     "Saved",
     "Summary",
+    "add_layer_norm",
+    "add_rms_norm",
     "backward",
     "batch_norm",
     "data_norm",
@@ -58,14 +63,29 @@ Activation = str | tuple[Any, ...] | None
 _SETTING_COUNTS = {"leaky_relu": 1, "clamped_relu": 1, "elu": 1, "hardsigmoid": 2, "prelu": 1}
 
 
-class Gradients(NamedTuple):
-    """What `backward` returns. A gradient is `None` if its input was absent or not wanted."""
+_GRADIENTS = tuple(f"d{name}" for name in INPUTS[: INPUTS.index("mask")])
+_X, _RESIDUAL, _MASK = map(INPUTS.index, ("x", "residual", "mask"))
+_MODULATIONS = tuple(map(INPUTS.index, ("scale", "shift", "gate")))
 
+
+class _Common(NamedTuple):
     dx: Array | None
     dweight: Array | None
     dbias: Array | None
     dresidual: Array | None
     dslopes: Array | None
+
+
+class Gradients(_Common):
+    """What `backward` returns. A gradient is `None` if its input was absent or not wanted.
+
+    It is a tuple of the five that every norm can have. The others are only attributes.
+    """
+
+    dscale: Array | None = None
+    dshift: Array | None = None
+    dbranch: Array | None = None
+    dgate: Array | None = None
 
 
 class Saved:
@@ -74,12 +94,13 @@ class Saved:
     It refers to `x` and the parameters without copying them, so leave those unchanged until then.
     """
 
-    __slots__ = ("_arrays", "_present", "_record")
+    __slots__ = ("_arrays", "_present", "_record", "_unexpanded")
 
     def __init__(self) -> None:
         self._record: _native.Record | None = None
         self._arrays: tuple[Array | None, ...] = ()
         self._present: tuple[bool, ...] = ()
+        self._unexpanded: dict[int, Array] = {}
 
 
 class Summary(NamedTuple):
@@ -109,7 +130,15 @@ class Summary(NamedTuple):
         sums = np.asarray(increment, np.float64)
         if sums.shape != (3, len(self.batch_size)):
             raise bad_value("increment", f"the shape {[3, len(self.batch_size)]}", list(sums.shape))
-        _native.absorb(self, sums, decay)
+        for name, part in zip(SUMMARY, self, strict=True):
+            if not (isinstance(part, np.ndarray) and part.dtype.kind == "f" and part.itemsize == 8):
+                raise bad_type(name, "an array of float64", getattr(part, "dtype", type(part)))
+            if not part.flags.writeable:
+                raise bad_value(name, "an array that can be written", "a read-only one")
+        updated = [part.astype(np.float64).ravel() for part in self]
+        _native.absorb(updated, list(np.array(sums)), decay)
+        for part, values in zip(self, updated, strict=True):
+            part[...] = values.reshape(part.shape)
 
 
 def batch_norm(
@@ -131,9 +160,16 @@ def batch_norm(
 ) -> Array:
     """BatchNorm. Training uses the batch's statistics and updates the running ones in place."""
     fused, slopes = _resolve(activation)
-    settings = (None, training, momentum, running_mean, running_var, None, channel_axis, out)
-    call = Call(x, weight, bias, residual, slopes, mask, None, "batch", eps, fused, *settings)
-    return _run(call, saved)
+    spec = Spec(
+        "batch",
+        eps=eps,
+        activation=fused,
+        training=training,
+        momentum=momentum,
+        channel_axis=channel_axis,
+    )
+    state = _running(spec, running_mean, running_var)
+    return _run(spec, (x, weight, bias, residual, slopes), saved, mask=mask, out=out, **state)[0]
 
 
 def instance_norm(
@@ -156,9 +192,16 @@ def instance_norm(
 ) -> Array:
     """InstanceNorm: statistics for each sample and channel."""
     fused, slopes = _resolve(activation)
-    settings = (None, use_input_stats, momentum, running_mean, running_var, None, channel_axis, out)
-    call = Call(x, weight, bias, residual, slopes, mask, offsets, "instance", eps, fused, *settings)
-    return _run(call, saved)
+    spec = Spec(
+        "instance",
+        eps=eps,
+        activation=fused,
+        training=use_input_stats,
+        momentum=momentum,
+        channel_axis=channel_axis,
+    )
+    inputs, state = (x, weight, bias, residual, slopes), _running(spec, running_mean, running_var)
+    return _run(spec, inputs, saved, mask=mask, offsets=offsets, out=out, **state)[0]
 
 
 def group_norm(
@@ -168,6 +211,8 @@ def group_norm(
     bias: ArrayLike | None = None,
     eps: float = 1e-5,
     *,
+    scale: ArrayLike | None = None,
+    shift: ArrayLike | None = None,
     activation: Activation = None,
     residual: ArrayLike | None = None,
     mask: ArrayLike | None = None,
@@ -178,9 +223,11 @@ def group_norm(
 ) -> Array:
     """GroupNorm: statistics for each sample and each of `num_groups` runs of channels."""
     fused, slopes = _resolve(activation)
-    arrays = (x, weight, bias, residual, slopes, mask, offsets)
-    call = Call(*arrays, "group", eps, fused, num_groups, channel_axis=channel_axis, out=out)
-    return _run(call, saved)
+    spec = Spec(
+        "group", eps=eps, activation=fused, num_groups=num_groups, channel_axis=channel_axis
+    )
+    inputs = (x, weight, bias, residual, slopes, scale, shift)
+    return _run(spec, inputs, saved, mask=mask, offsets=offsets, out=out)[0]
 
 
 def layer_norm(
@@ -190,6 +237,10 @@ def layer_norm(
     bias: ArrayLike | None = None,
     eps: float = 1e-5,
     *,
+    axis: int | None = None,
+    weight_offset: float = 0.0,
+    scale: ArrayLike | None = None,
+    shift: ArrayLike | None = None,
     activation: Activation = None,
     residual: ArrayLike | None = None,
     out: Array | None = None,
@@ -197,8 +248,16 @@ def layer_norm(
 ) -> Array:
     """LayerNorm over the last axes, whose sizes are `normalized_shape`."""
     fused, slopes = _resolve(activation)
-    arrays = (x, weight, bias, residual, slopes, None, None)
-    return _run(Call(*arrays, "layer", eps, fused, normalized_shape, out=out), saved)
+    spec = Spec(
+        "layer",
+        eps=eps,
+        activation=fused,
+        normalized_shape=normalized_shape,
+        axis=axis,
+        weight_offset=weight_offset,
+    )
+    inputs = (x, weight, bias, residual, slopes, scale, shift)
+    return _run(spec, inputs, saved, out=out)[0]
 
 
 def rms_norm(
@@ -207,6 +266,11 @@ def rms_norm(
     weight: ArrayLike | None = None,
     eps: float | None = None,
     *,
+    axis: int | None = None,
+    weight_offset: float = 0.0,
+    eps_is_floor: bool = False,
+    scale: ArrayLike | None = None,
+    shift: ArrayLike | None = None,
     activation: Activation = None,
     residual: ArrayLike | None = None,
     out: Array | None = None,
@@ -214,8 +278,82 @@ def rms_norm(
 ) -> Array:
     """RMSNorm. The default `eps` is float64's machine epsilon for float64, else float32's."""
     fused, slopes = _resolve(activation)
-    arrays = (x, weight, None, residual, slopes, None, None)
-    return _run(Call(*arrays, "rms", eps, fused, normalized_shape, out=out), saved)
+    spec = Spec(
+        "rms",
+        eps=eps,
+        activation=fused,
+        normalized_shape=normalized_shape,
+        axis=axis,
+        weight_offset=weight_offset,
+        eps_is_floor=eps_is_floor,
+    )
+    inputs = (x, weight, None, residual, slopes, scale, shift)
+    return _run(spec, inputs, saved, out=out)[0]
+
+
+def add_layer_norm(
+    x: ArrayLike,
+    branch: ArrayLike,
+    normalized_shape: int | Sequence[int],
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+    *,
+    gate: ArrayLike | None = None,
+    axis: int | None = None,
+    weight_offset: float = 0.0,
+    scale: ArrayLike | None = None,
+    shift: ArrayLike | None = None,
+    activation: Activation = None,
+    residual: ArrayLike | None = None,
+    out: Array | None = None,
+    saved: Saved | None = None,
+) -> tuple[Array, Array]:
+    """`layer_norm` of `total = x + gate * branch`. Returns the output and the total."""
+    fused, slopes = _resolve(activation)
+    spec = Spec(
+        "layer",
+        eps=eps,
+        activation=fused,
+        normalized_shape=normalized_shape,
+        axis=axis,
+        weight_offset=weight_offset,
+    )
+    inputs = (x, weight, bias, residual, slopes, scale, shift, _required(branch), gate)
+    return _run(spec, inputs, saved, out=out)
+
+
+def add_rms_norm(
+    x: ArrayLike,
+    branch: ArrayLike,
+    normalized_shape: int | Sequence[int],
+    weight: ArrayLike | None = None,
+    eps: float | None = None,
+    *,
+    gate: ArrayLike | None = None,
+    axis: int | None = None,
+    weight_offset: float = 0.0,
+    eps_is_floor: bool = False,
+    scale: ArrayLike | None = None,
+    shift: ArrayLike | None = None,
+    activation: Activation = None,
+    residual: ArrayLike | None = None,
+    out: Array | None = None,
+    saved: Saved | None = None,
+) -> tuple[Array, Array]:
+    """`rms_norm` of `total = x + gate * branch`. Returns the output and the total."""
+    fused, slopes = _resolve(activation)
+    spec = Spec(
+        "rms",
+        eps=eps,
+        activation=fused,
+        normalized_shape=normalized_shape,
+        axis=axis,
+        weight_offset=weight_offset,
+        eps_is_floor=eps_is_floor,
+    )
+    inputs = (x, weight, None, residual, slopes, scale, shift, _required(branch), gate)
+    return _run(spec, inputs, saved, out=out)
 
 
 def sparse_batch_norm(
@@ -240,9 +378,12 @@ def sparse_batch_norm(
     `noise` perturbs each plane in training, by draws that `seed` decides; the default is fresh.
     """
     draws = (noise, secrets.randbits(64) if seed is None else seed) if noise and training else None
-    arrays = (x, weight, bias, residual, None, None, None)
-    settings = (leaky_activation(leakiness), None, training, momentum, running_mean, running_var)
-    return _run(Call(*arrays, "sparse", eps, *settings, out=out, noise=draws), saved)
+    fused = leaky_activation(leakiness)
+    spec = Spec(
+        "sparse", eps=eps, activation=fused, training=training, momentum=momentum, noise=draws
+    )
+    state = _running(spec, running_mean, running_var)
+    return _run(spec, (x, weight, bias, residual), saved, out=out, **state)[0]
 
 
 def data_norm(
@@ -270,11 +411,19 @@ def data_norm(
     With `increment`, a float64 `[3, channels]` array, the batch's increment goes there instead.
     """
     fused, slopes = _resolve(activation)
-    arrays = (x, weight, bias, residual, slopes, None, None)
-    settings = (slot_size(slot_dim), training, decay, None, None, None, channel_axis, out)
-    summary = (batch_size, batch_sum, batch_square_sum)
-    fields: Fields = (*arrays, "data", eps, fused, *settings, summary, increment, per_step)
-    return _run(Call(*fields), saved)
+    spec = Spec(
+        "data",
+        eps=eps,
+        activation=fused,
+        training=training,
+        momentum=decay,
+        slot_dim=slot_size(slot_dim),
+        per_step=per_step,
+        channel_axis=channel_axis,
+    )
+    inputs = (x, weight, bias, residual, slopes)
+    summary = dict(zip(SUMMARY, (batch_size, batch_sum, batch_square_sum), strict=True))
+    return _run(spec, inputs, saved, increment=increment, out=out, **summary)[0]
 
 
 def folded_batch_norm(
@@ -291,29 +440,44 @@ def folded_batch_norm(
 ) -> Array:
     """`act(scale * x + offset + residual)`, with a scale and an offset for each channel."""
     fused, slopes = _resolve(activation)
-    arrays = (x, scale, offset, residual, slopes, mask, None)
-    return _run(Call(*arrays, "folded", 0.0, fused, channel_axis=channel_axis, out=out), saved)
+    spec = Spec("folded", activation=fused, channel_axis=channel_axis)
+    return _run(spec, (x, scale, offset, residual, slopes), saved, mask=mask, out=out)[0]
 
 
 def backward(
-    saved: Saved, dy: ArrayLike, *, wanted: Collection[str] | None = None, out: Array | None = None
+    saved: Saved,
+    dy: ArrayLike,
+    *,
+    dtotal: ArrayLike | None = None,
+    wanted: Collection[str] | None = None,
+    out: Array | None = None,
 ) -> Gradients:
     """The gradients of the call that filled `saved`, given `dy`, that of its output.
 
-    `wanted` names the fields of `Gradients` to compute, by default all. `dx` goes to `out`.
+    After an add, `dtotal` is that of the total. `wanted` names the gradients to compute, by default
+    all. `dx` goes to `out`.
     """
     if not isinstance(saved, Saved) or saved._record is None:
         raise bad_value("saved", "a Saved that a forward call has filled", "none")
     flags = saved._present
     if wanted is not None:
         names = {wanted} if isinstance(wanted, str) else set(wanted)
-        if not names <= set(Gradients._fields):
-            raise bad_value("wanted", f"some of {', '.join(Gradients._fields)}", wanted)
-        flags = tuple(f and name in names for f, name in zip(flags, Gradients._fields, strict=True))
+        if not names <= set(_GRADIENTS):
+            raise bad_value("wanted", f"some of {', '.join(_GRADIENTS)}", wanted)
+        flags = tuple(f and name in names for f, name in zip(flags, _GRADIENTS, strict=False))
     if out is not None and not flags[0]:
         raise bad_value("wanted", "dx, which `out` is for", wanted)
-    dy = dy if type(dy) is np.ndarray else _array("dy", dy)
-    return Gradients(*_native.numpy_backward(saved._record, saved._arrays, dy, flags, out))
+    dy, dtotal = _array("dy", dy), _array("dtotal", dtotal)
+    found = _native.numpy_backward(
+        saved._record, saved._arrays, flags, dy=dy, dtotal=dtotal, dx=out
+    )
+    gradients = Gradients(*(*found, None)[:5])
+    for index, gradient in enumerate(found[5:], 5):
+        if gradient is not None:
+            original = saved._unexpanded.get(index)
+            summed = gradient if original is None else _summed_like(gradient, original)
+            setattr(gradients, _GRADIENTS[index], summed)
+    return gradients
 
 
 def fold(
@@ -325,7 +489,7 @@ def fold(
 ) -> tuple[Array, Array]:
     """A trained BatchNorm's `scale` and `offset`, in float32 unless an argument is float64."""
     given = {"running_mean": running_mean, "running_var": running_var, "weight": weight}
-    layer = [_array(name, values) for name, values in {**given, "bias": bias}.items()]
+    layer = [_copy(name, values) for name, values in {**given, "bias": bias}.items()]
     double = any(values is not None and values.itemsize == 8 for values in layer)
     scale, offset = np.empty((2, np.size(layer[0])), np.float64 if double else np.float32)
     _native.fold(layer, eps, (scale, offset))
@@ -346,9 +510,9 @@ def fold_into_weights(
     `layout` is `"output_first"` for `[out, ...]` (linear, OIHW), `"output_last"` for `[..., out]`
     (HWIO), or `"transposed"` for a transposed convolution's `[in, out / groups, ...]`.
     """
-    pair = _array("scale", scale), _array("offset", offset)
-    weight = _array("weight", weight).copy()
-    bias = np.zeros(np.size(pair[0]), weight.dtype) if bias is None else _array("bias", bias).copy()
+    pair = _copy("scale", scale), _copy("offset", offset)
+    weight = _copy("weight", weight)
+    bias = np.zeros(np.size(pair[0]), weight.dtype) if bias is None else _copy("bias", bias)
     _native.fold_into_weights(pair, (weight, bias), layout, groups)
     return weight, bias
 
@@ -371,38 +535,91 @@ def _resolve(activation: Activation) -> tuple[Fused | None, Any]:
 
 def _array(name: str, values: Any) -> Any:
     """Sequences become arrays; of float64, unless they are the mask or the offsets."""
+    if values is None or type(values) is np.ndarray:
+        return values
     if isinstance(values, np.ma.MaskedArray):
         raise bad_type(name, "a plain array, with any mask passed as `mask`", "a masked array")
-    if values is None or hasattr(values, "dtype") or name in ("mask", "offsets"):
-        return None if values is None else np.asarray(values)
+    if hasattr(values, "dtype") or name in ("mask", "offsets"):
+        return np.asarray(values)
     return np.asarray(values, np.float64)
 
 
-def _run(call: Call, saved: Saved | None) -> Array:
-    for values in call[:7]:
-        if values is not None and type(values) is not np.ndarray:
-            arrays = map(_array, call._fields[:7], call)
-            call = Call._make((*arrays, *call[7:]))
-            break
-    if not call.training and not type(call.running_mean) is type(call.running_var) is np.ndarray:
-        mean, var = (
-            _array("running_mean", call.running_mean),
-            _array("running_var", call.running_var),
-        )
-        call = call._replace(running_mean=mean, running_var=var)
-    if saved is None:
-        return _native.numpy_forward(call, False)[0]
-    if not isinstance(saved, Saved):
-        raise bad_type("saved", "a Saved", type(saved).__name__)
+def _copy(name: str, values: Any) -> Any:
+    """A dense copy, in this machine's byte order."""
+    array = _array(name, values)
+    return None if array is None else array.astype(array.dtype.newbyteorder("="), order="C")
 
-    inputs = call[:5]
-    if call.out is not None:
-        # The backward pass needs the values that `out` is about to replace.
-        inputs = tuple(v.copy() if np.may_share_memory(v, call.out) else v for v in inputs)
-    y, record = _native.numpy_forward(call, True)
-    assert record is not None
-    x, weight, bias, residual, slopes = inputs
-    saved._record = record
-    saved._arrays = x, weight, bias, residual if record.needs_residual else None, slopes
-    saved._present = tuple([values is not None for values in inputs])
-    return y
+
+def _required(branch: ArrayLike | None) -> ArrayLike:
+    if branch is None:
+        raise bad_type("branch", "an array like x", None)
+    return branch
+
+
+def _running(spec: Spec, mean: Any, var: Any) -> dict[str, Any]:
+    """Training writes to the running statistics, so only evaluation takes any sequence."""
+    if not spec.training:
+        mean, var = _array("running_mean", mean), _array("running_var", var)
+    return {"running_mean": mean, "running_var": var}
+
+
+def _run(
+    spec: Spec,
+    inputs: tuple[Any, ...],
+    saved: Saved | None,
+    mask: Any = None,
+    offsets: Any = None,
+    **operands: Any,
+) -> tuple[Array, Array]:
+    """Returns the output and, after an add, the total. `inputs` are the first of `INPUTS`."""
+    if mask is not None or offsets is not None:
+        inputs += (*[None] * (_MASK - len(inputs)), mask, offsets)
+    for values in inputs:
+        if values is not None and type(values) is not np.ndarray:
+            inputs = tuple(map(_array, INPUTS, inputs))
+            break
+    if saved is not None:
+        if not isinstance(saved, Saved):
+            raise bad_type("saved", "a Saved", type(saved).__name__)
+        operands["save"] = True
+        if (out := operands["out"]) is not None or len(inputs) > _MASK:
+            # The backward pass needs the values that `out` replaces, and the mask as it is now.
+            inputs = tuple(
+                v.copy("K") if v is not None and (at >= _MASK or np.may_share_memory(v, out)) else v
+                for at, v in enumerate(inputs)
+            )
+    unexpanded: dict[int, Array] = {}
+    try:
+        y, record, total = _native.numpy_forward(spec, inputs, operands)
+    except NotImplementedError:
+        unexpanded = {at: v for at, v in enumerate(inputs) if at in _MODULATIONS and v is not None}
+        inputs = tuple(
+            _expanded(spec, INPUTS[at], v, inputs[_X]) if at in unexpanded else v
+            for at, v in enumerate(inputs)
+        )
+        y, record, total = _native.numpy_forward(spec, inputs, operands)
+    if saved is not None and record is not None:
+        kept = list(inputs)
+        kept[_X] = inputs[_X] if total is None else total
+        kept[_RESIDUAL] = inputs[_RESIDUAL] if record.needs_residual else None
+        saved._record, saved._arrays, saved._unexpanded = record, tuple(kept), unexpanded
+        saved._present = tuple([values is not None for values in inputs[:_MASK]])
+    return y, total
+
+
+def _expanded(spec: Spec, name: str, values: Array, x: Array) -> Array:
+    """A scale, shift or gate that broadcasts in a way of its own, in one that the engine walks."""
+    if spec.kind != "group":
+        return np.broadcast_to(values, x.shape).astype(x.dtype)
+    whole = (0, spec.channel_axis % x.ndim)
+    shape = [size if axis in whole else 1 for axis, size in enumerate(x.shape)]
+    if list(np.broadcast_shapes(values.shape, tuple(shape))) != shape:
+        raise bad_value(name, f"a shape that broadcasts to {shape}", list(values.shape))
+    return np.broadcast_to(values, shape)
+
+
+def _summed_like(gradient: Array, original: Array) -> Array:
+    sizes = (1,) * (gradient.ndim - original.ndim) + original.shape
+    axes = tuple(axis for axis, size in enumerate(sizes) if size == 1)
+    summed = gradient.sum(axes, np.float64)
+    return np.asarray(summed).reshape(original.shape).astype(original.dtype)

@@ -16,26 +16,25 @@ pub struct Exchange {
 /// An exchange in use, with the exception that it raised, if any.
 pub struct Link<'a> {
     exchange: &'a Exchange,
-    raised: Option<PyErr>,
+    pub raised: Option<PyErr>,
 }
 
 impl Exchange {
-    pub fn read(object: &Object) -> Result<Option<Self>> {
-        if object.is_none() {
-            return Ok(None);
-        }
+    pub fn read(object: &Object) -> Result<Self> {
         let ranks = object.getattr(intern!(object.py(), "ranks"))?.extract()?;
-        Ok(Some(Self { object: object.clone().unbind(), ranks }))
+        Ok(Self { object: object.clone().unbind(), ranks })
     }
 
-    /// Runs a pass. If the collective fails, its own exception is the one raised.
-    pub fn serve<T>(&self, pass: impl FnOnce(&mut Link) -> normkit::Result<T>) -> Result<T> {
-        let mut link = Link { exchange: self, raised: None };
-        pass(&mut link).map_err(|error| link.raised.map_or_else(|| error.into(), Into::into))
+    pub fn clone_ref(&self, py: Python) -> Self {
+        Self { object: self.object.clone_ref(py), ranks: self.ranks }
     }
 }
 
-impl Link<'_> {
+impl<'a> Link<'a> {
+    pub fn to(exchange: &'a Exchange) -> Self {
+        Self { exchange, raised: None }
+    }
+
     fn call(&mut self, method: &str, part: &[f64], len: usize) -> normkit::Result<Vec<f64>> {
         let reply = Python::attach(|py| -> PyResult<Vec<f64>> {
             let part = PyArray1::from_slice(py, part);

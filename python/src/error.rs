@@ -2,46 +2,85 @@
 
 use std::fmt::Display;
 
-use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyTypeError, PyValueError};
+use normkit::Error;
+use pyo3::conversion::FromPyObjectOwned;
+use pyo3::exceptions::{
+    PyMemoryError, PyNotImplementedError, PyRuntimeError, PyTypeError, PyValueError,
+};
 use pyo3::prelude::*;
 
 pub enum Stop {
     /// The engine cannot serve these tensors, and PyTorch's own operators must.
     Declined,
-    Raised(PyErr),
+    /// Likewise, for a sound call of a form that it lacks.
+    Unsupported(Box<Error>),
+    Raised(Box<PyErr>),
 }
 
 pub type Result<T> = std::result::Result<T, Stop>;
 
+#[cold]
 pub fn bad_value(argument: &str, expected: impl Display, found: impl Display) -> Stop {
     PyValueError::new_err(format!("{argument}: expected {expected}, found {found}")).into()
 }
 
+#[cold]
 pub fn bad_type(argument: &str, expected: impl Display, found: impl Display) -> Stop {
     PyTypeError::new_err(format!("{argument}: expected {expected}, found {found}")).into()
 }
 
-/// The outcome as Python sees it, where a declined call gives `None`.
-pub fn to_python<T>(outcome: Result<T>) -> PyResult<Option<T>> {
+pub fn decline_if(condition: bool) -> Result<()> {
+    if condition { Err(Stop::Declined) } else { Ok(()) }
+}
+
+/// The outcome as Python sees it, where a call that the engine cannot serve gives `None`.
+pub fn or_none<T>(outcome: Result<T>) -> PyResult<Option<T>> {
     match outcome {
         Ok(value) => Ok(Some(value)),
-        Err(Stop::Declined) => Ok(None),
-        Err(Stop::Raised(error)) => Err(error),
+        Err(Stop::Raised(error)) => Err(*error),
+        Err(_) => Ok(None),
     }
+}
+
+pub fn extract<'py, T: FromPyObjectOwned<'py>>(
+    name: &str,
+    expected: &str,
+    object: &Bound<'py, PyAny>,
+) -> Result<T> {
+    object.extract().map_err(|_| bad_type(name, expected, format!("{object:?}")))
+}
+
+pub fn count(name: &str, object: &Bound<PyAny>) -> Result<usize> {
+    let value: i64 = extract(name, "an integer", object)?;
+    value.try_into().map_err(|_| bad_value(name, "an integer of at least 0", value))
 }
 
 impl From<PyErr> for Stop {
+    #[cold]
     fn from(error: PyErr) -> Self {
-        Self::Raised(error)
+        Self::Raised(error.into())
     }
 }
 
-impl From<normkit::Error> for Stop {
-    fn from(error: normkit::Error) -> Self {
-        Self::Raised(match error {
-            normkit::Error::OutOfMemory { .. } => PyMemoryError::new_err(error.to_string()),
-            normkit::Error::Device(message) => PyRuntimeError::new_err(message),
-            _ => PyValueError::new_err(error.to_string()),
-        })
+impl From<Stop> for PyErr {
+    fn from(stop: Stop) -> Self {
+        match stop {
+            Stop::Declined => PyNotImplementedError::new_err("the engine cannot read these arrays"),
+            Stop::Unsupported(error) => PyNotImplementedError::new_err(error.to_string()),
+            Stop::Raised(error) => *error,
+        }
+    }
+}
+
+impl From<Error> for Stop {
+    #[cold]
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Unsupported(_) => Self::Unsupported(error.into()),
+            Error::OutOfMemory { .. } => PyMemoryError::new_err(error.to_string()).into(),
+            Error::Device(message) => PyRuntimeError::new_err(message).into(),
+            Error::Invalid { argument: "y", expected, found } => bad_value("out", expected, found),
+            _ => PyValueError::new_err(error.to_string()).into(),
+        }
     }
 }

@@ -1,34 +1,42 @@
-//! The native half of the Python package: it turns a `Call` on tensors or arrays into one pass of
-//! the engine. Everything but the reading and making of arrays is shared by PyTorch and NumPy.
+//! The native half of the Python package: it binds tensors or arrays as the operands of a `Spec`.
+//! Everything but the reading and making of arrays is shared by PyTorch and NumPy.
 
-mod arrangement;
 mod array;
-mod backward;
-mod buffer;
-mod call;
+mod binder;
 mod collective;
 mod error;
-mod fold;
-mod forward;
 mod numpy;
-mod plan;
-mod state;
+mod outline;
+mod passes;
+mod spec;
 mod threads;
 mod torch;
 
 #[pyo3::pymodule]
 mod _native {
+    use pyo3::prelude::*;
+    use pyo3::types::PyTuple;
+
     #[pymodule_export]
     use crate::numpy::{
         absorb, fold, fold_into_weights, numpy_backward, numpy_forward, set_num_threads,
     };
     #[pymodule_export]
-    use crate::plan::Record;
+    use crate::passes::Record;
     #[pymodule_export]
-    use crate::torch::{torch_backward, torch_forward};
+    use crate::spec::Spec;
+    #[pymodule_export]
+    use crate::torch::{torch_backward, torch_forward, torch_repeat};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
     const HAS_CUDA: bool = cfg!(feature = "cuda");
+
+    #[pymodule_init]
+    fn init(module: &Bound<PyModule>) -> PyResult<()> {
+        crate::threads::watch_forks();
+        let names = crate::passes::INPUTS.map(normkit::Operand::name);
+        module.add("INPUTS", PyTuple::new(module.py(), names)?)
+    }
 }

@@ -20,18 +20,14 @@ pub struct Torch {
     pub current_stream: dlpk::sys::DLPackCurrentWorkStream,
     pub pool: Pool,
     pub plain_types: [Py<PyAny>; 2],
-    /// Each returns a true value while something must see every operator that runs.
-    pub observers: [Py<PyAny>; 3],
-    pub has_function_mode: Py<PyAny>,
-    pub pre_dispatch_modes: Py<PyAny>,
-    pub forward_ad: Py<PyAny>,
-    pub is_grad_enabled: Py<PyAny>,
-    pub data_ptr: Py<PyAny>,
     pub is_neg: Py<PyAny>,
-    pub graph_task: Py<PyAny>,
-    /// What compiled graphs allocate with. It skips the dispatcher, which halves its cost.
     pub empty_strided: Py<PyAny>,
     pub increment_version: Py<PyAny>,
+}
+
+/// Something that PyTorch keeps private, from the one module that knows where.
+pub fn private(py: Python, name: &str) -> PyResult<Py<PyAny>> {
+    py.import("normkit.torch._private")?.getattr(name).map(Bound::unbind)
 }
 
 impl Torch {
@@ -70,20 +66,9 @@ impl Torch {
             current_stream: table.current_work_stream,
             pool,
             plain_types: [find("Tensor")?, find("nn.Parameter")?],
-            observers: [
-                find("_C._are_functorch_transforms_active")?,
-                find("_C._len_torch_dispatch_stack")?,
-                find("_C._is_tracing")?,
-            ],
-            has_function_mode: find("_C._is_torch_function_mode_enabled")?,
-            pre_dispatch_modes: find("_ops._len_torch_dispatch_stack_pre_dispatch")?,
-            forward_ad: find("autograd.forward_ad")?,
-            is_grad_enabled: find("is_grad_enabled")?,
-            data_ptr: find("Tensor.data_ptr")?,
             is_neg: find("Tensor.is_neg")?,
-            graph_task: find("_C._current_graph_task_id")?,
-            empty_strided: find("_C._dynamo.guards._empty_strided_cpu")?,
-            increment_version: find("_C._increment_version")?,
+            empty_strided: private(py, "empty_strided_cpu")?,
+            increment_version: private(py, "increment_version")?,
         })
     }
 

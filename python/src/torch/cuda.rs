@@ -1,30 +1,23 @@
 //! PyTorch's CUDA tensors: the passes run on their device's current stream, in PyTorch's memory.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::ptr;
 use std::sync::Arc;
-use std::thread::LocalKey;
 
 use dlpk::sys::{DLDevice, DLDeviceType};
 use normkit::backend::Owner;
-use normkit::{Backward, DType, Engine, Error, Forward, Norm};
-use normkit_gpu::Extras;
+use normkit::{DType, Error, Operands};
 use normkit_gpu::cuda::{Device, add_search_path};
 use normkit_gpu::{Block, Collective, Gpu, Tensor};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
-use super::api::Torch;
-use super::decline_if;
-use crate::array::{Array, Host, Object, Scalar};
-use crate::call::{Call, Field};
+use super::api::{Torch, private};
+use crate::array::{Array, Host, Object, Pass};
 use crate::collective::Exchange;
-use crate::error::{Result, Stop};
-use crate::forward::forward;
-use crate::plan::Record;
+use crate::error::{Result, Stop, decline_if};
 
 /// The functions that only CUDA calls use, looked up at the first.
 struct Functions {
@@ -33,7 +26,6 @@ struct Functions {
     byte_type: Py<PyAny>,
     exchange_device: Py<PyAny>,
     restore_device: Py<PyAny>,
-    autocast_widens: Py<PyAny>,
 }
 
 impl Functions {
@@ -48,13 +40,11 @@ impl Functions {
                     add_search_path(root?.extract::<PathBuf>()?);
                 }
             }
-            let guards = find("torch._C", "_dynamo")?.getattr(py, "guards")?;
             Ok(Self {
-                empty_strided: guards.getattr(py, "_empty_strided_cuda")?,
+                empty_strided: private(py, "empty_strided_cuda")?,
                 byte_type: find("torch", "uint8")?,
-                exchange_device: find("torch.cuda", "_exchange_device")?,
-                restore_device: find("torch.cuda", "_maybe_exchange_device")?,
-                autocast_widens: find("normkit.torch._decomposition", "autocast_widens")?,
+                exchange_device: private(py, "exchange_device")?,
+                restore_device: private(py, "restore_device")?,
             })
         })
     }
@@ -66,7 +56,6 @@ pub struct Cuda<'py> {
     functions: &'static Functions,
     device: &'static Device,
     ordinal: i32,
-    x_is_half: bool,
     previous: Object<'py>,
 }
 
@@ -79,9 +68,9 @@ impl Drop for Cuda<'_> {
 
 impl<'py> Cuda<'py> {
     /// Enters the device of a call's input, or declines if that is no CUDA device.
-    pub fn enter(torch: &'static Torch, call: &Call<'_, 'py>) -> Result<Self> {
-        let (py, ordinal) = (call.py(), Cell::new(0));
-        let x = torch.describe("x", &call.get(Field::X), |device| {
+    pub fn enter(torch: &'static Torch, x: &Object<'py>) -> Result<Self> {
+        let (py, ordinal) = (x.py(), Cell::new(0));
+        torch.describe(x, |device| {
             ordinal.set(device.device_id);
             decline_if(device.device_type != DLDeviceType::kDLCUDA).map(|()| None)
         })?;
@@ -91,36 +80,23 @@ impl<'py> Cuda<'py> {
             functions,
             device: Device::get(ordinal as usize)?,
             ordinal,
-            x_is_half: matches!(x.scalar, Scalar::Float(DType::F16 | DType::BF16)),
             previous: functions.exchange_device.bind(py).call1((ordinal,))?,
         })
     }
 
-    /// Declines a call whose input Python must first widen, as autocast would.
-    pub fn forward_unless_widened(
-        &self,
-        call: &Call<'_, 'py>,
-        save: bool,
-    ) -> Result<(Object<'py>, Option<Record>)> {
-        let question = (call.get(Field::Kind), intern!(call.py(), "cuda"));
-        let widens = self.functions.autocast_widens.bind(call.py());
-        decline_if(self.x_is_half && widens.call1(question)?.is_truthy()?)?;
-        forward(self, call, save)
-    }
-
-    fn run(&self, pass: impl FnOnce(&Gpu) -> normkit::Result<()>) -> Result<()> {
+    fn on_stream(&self, pass: impl FnOnce(&Gpu) -> normkit::Result<()>) -> Result<()> {
         let (py, mut stream) = (self.previous.py(), ptr::null_mut());
         let current_stream = self.torch.current_stream.ok_or(Stop::Declined)?;
         // SAFETY: it writes only `stream`, and this thread is attached to the interpreter.
         if unsafe { current_stream(DLDeviceType::kDLCUDA, self.ordinal, &raw mut stream) } != 0 {
             return Err(PyErr::fetch(py).into());
         }
-        let (Functions { empty_strided, byte_type, .. }, data_ptr) =
-            (self.functions, &self.torch.data_ptr);
+        let Functions { empty_strided, byte_type, .. } = self.functions;
         let allocate = |bytes: usize| {
             let block = |py: Python| -> PyResult<Block> {
                 let tensor = empty_strided.call1(py, ((bytes,), (1,), byte_type))?;
-                let address = data_ptr.call1(py, (&tensor,))?.extract(py)?;
+                let address =
+                    tensor.call_method0(py, pyo3::intern!(py, "data_ptr"))?.extract(py)?;
                 Ok(Block { owner: Arc::new(tensor), address })
             };
             // PyTorch's own error is the one that callers catch, so it is left for below.
@@ -131,18 +107,16 @@ impl<'py> Cuda<'py> {
         // only in the order of that stream.
         match pass(&unsafe { self.device.on_stream(stream, &allocate) }) {
             Ok(()) => Ok(()),
-            Err(Error::Unsupported(_)) => Err(Stop::Declined),
             Err(error) => Err(PyErr::take(py).map_or_else(|| error.into(), Stop::from)),
         }
     }
 }
 
 impl<'py> Host<'py> for Cuda<'py> {
-    const SHARES_GRADIENTS: bool = Torch::SHARES_GRADIENTS;
-    const ENGINE: &'static LocalKey<RefCell<Engine>> = Torch::ENGINE;
+    const HAS_AUTOGRAD: bool = true;
 
-    fn read(&self, name: &'static str, object: &Object<'py>) -> Result<Array<'py>> {
-        self.torch.describe(name, object, |DLDevice { device_type, device_id }| {
+    fn read(&self, _: &'static str, object: &Object<'py>) -> Result<Array<'py>> {
+        self.torch.describe(object, |DLDevice { device_type, device_id }| {
             decline_if((device_type, device_id) != (DLDeviceType::kDLCUDA, self.ordinal))?;
             Ok(Some(self.device as &Owner))
         })
@@ -152,40 +126,27 @@ impl<'py> Host<'py> for Cuda<'py> {
         self.torch.empty_by(&self.functions.empty_strided, like, strides)
     }
 
-    fn assign(&self, destination: &Array<'py>, source: &Array<'py>) -> Result<()> {
+    fn assign(&self, destination: &Object<'py>, source: &Object<'py>) -> Result<()> {
         self.torch.assign(destination, source)
     }
 
-    fn mark_changed(&self, array: &Array<'py>) -> Result<()> {
-        self.torch.mark_changed(array)
+    fn mark_changed(&self, arrays: &[Object<'py>]) -> Result<()> {
+        self.torch.mark_changed(arrays)
     }
 
-    fn forward<'a>(
+    fn run(
         &self,
-        _: &Array<'py>,
-        norm: &Norm<'a>,
-        pass: Forward<'a>,
-        extras: Extras<'a>,
-        exchange: Option<&Exchange>,
-    ) -> Result<Option<u64>> {
-        self.run(|gpu| match exchange {
-            None => gpu.forward(norm, pass, extras),
-            Some(exchange) => gpu.forward_across(norm, pass, extras, &mut Ranks(exchange)),
-        })?;
-        Ok(None)
-    }
-
-    fn backward<'a>(
-        &self,
-        _: &Array<'py>,
-        norm: &Norm<'a>,
-        pass: Backward<'a>,
-        extras: Extras<'a>,
+        _: Python<'py>,
+        operands: &mut Operands,
+        pass: Pass,
         exchange: Option<&Exchange>,
     ) -> Result<()> {
-        self.run(|gpu| match exchange {
-            None => gpu.backward(norm, pass, extras),
-            Some(exchange) => gpu.backward_across(norm, pass, extras, &mut Ranks(exchange)),
+        let mut ranks = exchange.map(Ranks);
+        let ranks = ranks.as_mut().map(|ranks| ranks as &mut dyn Collective);
+        self.on_stream(|gpu| match pass {
+            Pass::Forward(saved) => gpu.run_forward(operands, saved, ranks),
+            Pass::Backward(saved) => gpu.run_backward(operands, saved, ranks),
+            Pass::Repeat(saved) => gpu.run_repeat(operands, saved),
         })
     }
 }
@@ -204,7 +165,7 @@ impl Ranks<'_> {
             let arguments = PyTuple::new(py, tables.iter().map(describe))?;
             self.0.object.call_method1(py, method, arguments).map(drop)
         };
-        // As for an allocation, the exception is left for `Cuda::run`.
+        // As for an allocation, the exception is left for `Cuda::on_stream`.
         Python::attach(|py| call(py).map_err(|error| error.restore(py)))
             .map_err(|()| Error::Collective(method.into()))
     }

@@ -1,4 +1,4 @@
-//! The passes on PyTorch tensors, and when they must leave a call to Python.
+//! The passes on PyTorch tensors. Each returns `None` where it must leave the call to Python.
 
 mod api;
 #[cfg(feature = "cuda")]
@@ -6,137 +6,125 @@ mod cuda;
 mod pool;
 mod tensor;
 
+use normkit::Operand;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};
 
 use self::api::Torch;
 use crate::array::Object;
-use crate::backward::{Each, backward};
-use crate::call::{Call, Field};
-use crate::error::{Result, Stop, bad_value, to_python};
-use crate::forward::forward;
-use crate::plan::Record;
+use crate::error::{Result, bad_value, decline_if, or_none};
+use crate::passes::{Given, INPUTS, Record, backward, forward, repeat};
+use crate::spec::Spec;
 
-fn decline_if(condition: bool) -> Result<()> {
-    if condition { Err(Stop::Declined) } else { Ok(()) }
+/// Evaluates `$pass` with `$host` for the CPU and, if that declines, for the GPU that x is on.
+macro_rules! on_device {
+    ($torch:expr, $given:expr, |$host:ident| $pass:expr) => {{
+        let $host = $torch;
+        match $pass {
+            #[cfg(feature = "cuda")]
+            Err(crate::error::Stop::Declined) => {
+                let $host = &cuda::Cuda::enter($torch, $given.x()?)?;
+                $pass
+            }
+            outcome => outcome,
+        }
+    }};
 }
 
 impl Torch {
-    /// Declines under a transform, a dispatch mode, a tracer or forward-mode differentiation.
-    fn require_eager(&self, py: Python) -> Result<()> {
-        let holds = |question: &Py<PyAny>| question.bind(py).call0()?.is_truthy();
-        decline_if(holds(&self.has_function_mode)? && holds(&self.pre_dispatch_modes)?)?;
-        self.observers.iter().try_for_each(|observer| decline_if(holds(observer)?))?;
-        let dual_level = self.forward_ad.bind(py).getattr(intern!(py, "_current_level"))?;
-        decline_if(dual_level.extract::<i64>()? >= 0)
-    }
-
-    /// Declines a call that Python must first change: to promote its types, or because
-    /// checkpointing is recomputing it and it must not update the running statistics again.
-    fn require_final(&self, call: &Call) -> Result<()> {
-        let (py, x, residual) = (call.py(), call.get(Field::X), call.get(Field::Residual));
-        if self.is_plain_type(&residual) && self.is_plain_type(&x) {
-            let dtype = intern!(py, "dtype");
-            decline_if(!x.getattr(dtype)?.is(residual.getattr(dtype)?))?;
-        }
-        let tracks = !call.get(Field::RunningMean).is_none() && call.flag(Field::Training)?;
-        decline_if(tracks && self.graph_task.bind(py).call0()?.extract::<i64>()? != -1)
-    }
-
     fn requires_grad(&self, tensor: &Object) -> PyResult<bool> {
         let flag = intern!(tensor.py(), "requires_grad");
         Ok(self.is_plain_type(tensor) && tensor.getattr(flag)?.is_truthy()?)
     }
 
     /// Whether autograd must record the call.
-    fn needs_gradient(&self, call: &Call) -> Result<bool> {
-        use Field::{
-            Bias, Mask, Offsets, Out, Residual, RunningMean, RunningVar, Slopes, Weight, X,
-        };
-        let py = call.py();
-        if !self.is_grad_enabled.bind(py).call0()?.is_truthy()? {
-            return Ok(false);
-        }
-        let any_requires_grad = |fields: &[Field]| {
-            let check = |any, &field| PyResult::Ok(any || self.requires_grad(&call.get(field))?);
-            fields.iter().try_fold(false, check)
-        };
-        // The engine takes statistics as constants.
-        decline_if(any_requires_grad(&[RunningMean, RunningVar])?)?;
-        if let Ok(summary) = call.get(Field::Summary).cast::<PyTuple>() {
-            summary.iter().try_for_each(|part| decline_if(self.requires_grad(&part)?))?;
-        }
-        if !any_requires_grad(&[X, Weight, Bias, Residual, Slopes, Out])? {
-            return Ok(false);
-        }
-        if [RunningMean, Field::Summary, Out].iter().all(|&field| call.get(field).is_none()) {
-            return Ok(true);
-        }
-        // Autograd would refuse these too, but only once the call had changed something.
-        for field in [X, Weight, Bias, Slopes, Mask, Offsets, Residual, Out] {
-            let (tensor, question) = (call.get(field), intern!(py, "is_inference"));
-            if self.is_plain_type(&tensor) && tensor.call_method0(question)?.is_truthy()? {
-                let (name, found) =
-                    (format!("{field:?}").to_lowercase(), "one made in inference mode");
-                return Err(bad_value(&name, "a tensor that autograd can use", found));
+    fn needs_gradient(&self, given: &Given) -> Result<bool> {
+        let (mut needs, mut may_change) = (false, false);
+        for &(operand, ref tensor) in &given.arrays {
+            let is_input = INPUTS.contains(&operand);
+            may_change |= !is_input;
+            if is_input || operand == Operand::Y {
+                needs = needs || self.requires_grad(tensor)?;
+            } else {
+                // The engine takes statistics as constants.
+                decline_if(self.requires_grad(tensor)?)?;
             }
         }
-        Ok(true)
+        // Autograd would refuse these too, but only once the call had changed something.
+        for &(operand, ref tensor) in given.arrays.iter().filter(|_| needs && may_change) {
+            let question = intern!(tensor.py(), "is_inference");
+            let is_saved = INPUTS.contains(&operand) || operand == Operand::Y;
+            if is_saved
+                && self.is_plain_type(tensor)
+                && tensor.call_method0(question)?.is_truthy()?
+            {
+                let name = if operand == Operand::Y { "out" } else { operand.name() };
+                return Err(bad_value(
+                    name,
+                    "a tensor that autograd can use",
+                    "one made in inference mode",
+                ));
+            }
+        }
+        Ok(needs)
     }
 }
 
-/// Returns the output, or the output and a record if autograd needs one, or `None` to decline.
+/// Returns the output; with a record if autograd needs one; and after an add, with the total too.
 #[pyfunction]
-#[pyo3(signature = (call, /))]
-pub fn torch_forward<'py>(call: &Bound<'py, PyTuple>) -> PyResult<Option<Object<'py>>> {
-    let (py, call) = (call.py(), Call::new(call));
+#[pyo3(signature = (spec, grad_enabled, /, *inputs, **operands))]
+pub fn torch_forward<'py>(
+    spec: &Bound<'py, Spec>,
+    grad_enabled: bool,
+    inputs: &Bound<'py, PyTuple>,
+    operands: Option<&Bound<'py, PyDict>>,
+) -> PyResult<Option<Object<'py>>> {
+    let py = spec.py();
     let torch = Torch::get(py)?;
     let run = || {
-        torch.require_eager(py)?;
-        torch.require_final(&call)?;
-        let save = torch.needs_gradient(&call)?;
-        let outcome = match forward(torch, &call, save) {
-            #[cfg(feature = "cuda")]
-            Err(Stop::Declined) => {
-                cuda::Cuda::enter(torch, &call)?.forward_unless_widened(&call, save)
-            }
-            outcome => outcome,
-        };
-        Ok(match outcome? {
-            (y, None) => y,
-            recorded => recorded.into_bound_py_any(py)?,
+        let mut given = Given::new(inputs, operands)?;
+        if grad_enabled && given.save.is_none() {
+            given.save = Some(torch.needs_gradient(&given)?);
+        }
+        given.overwrite = given.overwrite && !torch.requires_grad(given.x()?)?;
+        Ok(match on_device!(torch, given, |host| forward(host, spec, &given))? {
+            (y, None, None) => y,
+            (y, record, None) => (y, record).into_bound_py_any(py)?,
+            all => all.into_bound_py_any(py)?,
         })
     };
-    to_python(run())
+    or_none(run())
 }
 
-/// Returns the gradients, or `None` to decline. With `constant`, the caller takes them as constants,
-/// which nothing need see computed, and no other rank takes part.
+/// Returns the gradients that are `wanted`. With `constant`, no other rank takes part.
 #[pyfunction]
-#[pyo3(signature = (record, tensors, dy, wanted, constant = false))]
+#[pyo3(signature = (record, inputs, dy, wanted, dtotal = None, constant = false))]
 pub fn torch_backward<'py>(
     record: &Record,
-    tensors: &Bound<'py, PyTuple>,
-    dy: &Object<'py>,
-    wanted: Each<bool>,
+    inputs: &Bound<'py, PyTuple>,
+    dy: Object<'py>,
+    wanted: &Bound<'py, PyTuple>,
+    dtotal: Option<Object<'py>>,
     constant: bool,
-) -> PyResult<Option<Each<Option<Object<'py>>>>> {
-    let py = dy.py();
-    let (torch, no_out) = (Torch::get(py)?, py.None().into_bound(py));
+) -> PyResult<Option<Bound<'py, PyTuple>>> {
+    let (torch, exchange) = (Torch::get(dy.py())?, record.exchange.as_ref().filter(|_| !constant));
     let run = || {
-        if !constant {
-            torch.require_eager(py)?;
-            decline_if(torch.is_grad_enabled.bind(py).call0()?.is_truthy()?)?;
-        }
-        let (tensors, exchange) =
-            (Call::new(tensors), record.plan.exchange.as_ref().filter(|_| !constant));
-        #[cfg(feature = "cuda")]
-        if record.saved.is_on_device() {
-            let device = cuda::Cuda::enter(torch, &tensors)?;
-            return backward(&device, record, &tensors, dy, wanted, &no_out, exchange);
-        }
-        backward(torch, record, &tensors, dy, wanted, &no_out, exchange)
+        let mut given = Given::new(inputs, None)?;
+        given.arrays.push((Operand::Dy, dy));
+        given.arrays.extend(dtotal.map(|dtotal| (Operand::Dtotal, dtotal)));
+        on_device!(torch, given, |host| backward(host, record, &given, wanted, exchange))
     };
-    to_python(run())
+    or_none(run())
+}
+
+/// Returns the output of the pass that made `record` again, with the same bits.
+#[pyfunction]
+pub fn torch_repeat<'py>(
+    record: &Record,
+    inputs: &Bound<'py, PyTuple>,
+) -> PyResult<Option<Object<'py>>> {
+    let torch = Torch::get(inputs.py())?;
+    let run = |given: Given<'py>| on_device!(torch, given, |host| repeat(host, record, &given));
+    or_none(Given::new(inputs, None).and_then(run))
 }

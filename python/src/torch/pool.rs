@@ -1,13 +1,11 @@
 //! PyTorch's own threads, through the stable C interface of the library that it has loaded.
 
-use std::any::Any;
 use std::ffi::c_void;
-use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
-use std::sync::OnceLock;
 
 use libloading::{Library, library_filename};
 use normkit::Executor;
+use normkit::backend::ForeignJobs;
 
 type Callback = extern "C" fn(begin: i64, end: i64, context: *mut c_void);
 
@@ -36,19 +34,9 @@ impl Pool {
     }
 }
 
-struct Work<'a> {
-    job: &'a (dyn Fn(usize) + Sync),
-    /// A panic must not unwind through C++, so it waits here for the calling thread.
-    panic: OnceLock<std::sync::Mutex<Box<dyn Any + Send>>>,
-}
-
 extern "C" fn run_range(begin: i64, end: i64, context: *mut c_void) {
-    // SAFETY: `run` passes its `Work`, which outlives the parallel loop.
-    let work = unsafe { &*context.cast::<Work>() };
-    let jobs = AssertUnwindSafe(|| (begin as usize..end as usize).for_each(work.job));
-    if let Err(payload) = panic::catch_unwind(jobs) {
-        work.panic.get_or_init(|| payload.into());
-    }
+    // SAFETY: the loop passes on the context that it was given.
+    unsafe { ForeignJobs::call(context, begin as usize..end as usize) }
 }
 
 impl Executor for Pool {
@@ -60,13 +48,9 @@ impl Executor for Pool {
     }
 
     fn run(&self, jobs: usize, job: &(dyn Fn(usize) + Sync)) {
-        let work = Work { job, panic: OnceLock::new() };
-        let context = (&raw const work).cast_mut().cast();
-        // SAFETY: the loop returns only when every callback has, and `Work` is `Sync`.
-        let status = unsafe { (self.parallel_for)(0, jobs as i64, 1, run_range, context) };
-        if let Some(payload) = work.panic.into_inner() {
-            panic::resume_unwind(payload.into_inner().expect("never locked"));
-        }
+        // SAFETY: the loop returns only when every callback has.
+        let run = |context| unsafe { (self.parallel_for)(0, jobs as i64, 1, run_range, context) };
+        let status = ForeignJobs::lend(job, run);
         assert_eq!(status, 0, "PyTorch could not run a parallel loop");
     }
 }

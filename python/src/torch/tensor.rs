@@ -2,21 +2,21 @@
 
 use std::cell::RefCell;
 use std::mem::MaybeUninit;
+use std::slice;
 use std::sync::atomic::AtomicU32;
-use std::thread::LocalKey;
-use std::{ptr, slice};
 
-use dlpk::sys::{DLDataType, DLDataTypeCode, DLDevice, DLDeviceType, DLTensor};
-use normkit::backend::Owner;
-use normkit::{DType, Engine};
+use dlpk::sys::{DLDevice, DLDeviceType, DLTensor};
+use normkit::backend::{Owner, Stored};
+use normkit::{Engine, Operands};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::api::{TORCH, Torch};
-use crate::array::{Array, Description, Host, Object, Scalar, Strides};
+use crate::array::{Array, Host, Object, Pass};
+use crate::collective::Exchange;
 use crate::error::{Result, Stop};
-use crate::threads::ForkSafe;
+use crate::threads::{ForkSafe, run_on};
 
 static POOL_OWNER: AtomicU32 = AtomicU32::new(0);
 
@@ -27,24 +27,12 @@ thread_local! {
     };
 }
 
-fn scalar(dtype: DLDataType) -> Scalar {
-    match (dtype.code, dtype.bits) {
-        (DLDataTypeCode::kDLFloat, 16) => Scalar::Float(DType::F16),
-        (DLDataTypeCode::kDLFloat, 32) => Scalar::Float(DType::F32),
-        (DLDataTypeCode::kDLFloat, 64) => Scalar::Float(DType::F64),
-        (DLDataTypeCode::kDLBfloat, 16) => Scalar::Float(DType::BF16),
-        (DLDataTypeCode::kDLBool, 8) => Scalar::Bool,
-        (DLDataTypeCode::kDLInt, 32) => Scalar::Int32,
-        (DLDataTypeCode::kDLInt, 64) => Scalar::Int64,
-        _ => Scalar::Other,
-    }
-}
-
 /// Faulting a large fresh output in by small pages takes several times as long as the pass.
 #[cfg(target_os = "linux")]
 fn advise_huge_pages(array: &Array) {
     const HUGE_PAGE: usize = 2 << 20;
-    let (bytes, skipped) = (array.len() * array.scalar.size(), array.data.align_offset(HUGE_PAGE));
+    let (bytes, skipped) =
+        (array.len() * array.stored.map_or(0, Stored::size), array.data.align_offset(HUGE_PAGE));
     if bytes >= 2 * HUGE_PAGE {
         let whole_pages = (bytes - skipped) / HUGE_PAGE * HUGE_PAGE;
         // SAFETY: the range lies within the tensor, and the advice changes no contents.
@@ -56,7 +44,6 @@ impl Torch {
     /// Describes a tensor, if `locate` knows its device: as the CPU (`None`), or as a GPU.
     pub fn describe<'py>(
         &self,
-        name: &'static str,
         object: &Object<'py>,
         locate: impl FnOnce(DLDevice) -> Result<Option<&'static Owner>>,
     ) -> Result<Array<'py>> {
@@ -64,6 +51,15 @@ impl Torch {
             return Err(Stop::Declined);
         }
         let negated = self.is_neg.bind(object.py()).call1((object,))?.is_truthy()?;
+        self.describe_memory(object.clone(), !negated, locate)
+    }
+
+    fn describe_memory<'py>(
+        &self,
+        object: Object<'py>,
+        plain: bool,
+        locate: impl FnOnce(DLDevice) -> Result<Option<&'static Owner>>,
+    ) -> Result<Array<'py>> {
         let mut tensor = MaybeUninit::uninit();
         // SAFETY: the object is a tensor, and this thread is attached to the interpreter.
         if unsafe { (self.describe)(object.as_ptr().cast(), tensor.as_mut_ptr()) } != 0 {
@@ -78,21 +74,19 @@ impl Torch {
             // SAFETY: sizes and strides have `ndim` entries, which last until Python runs again.
             rank => unsafe { slice::from_raw_parts(values, rank as usize) },
         };
-        let data = tensor.data.cast::<u8>().wrapping_add(tensor.byte_offset as usize);
-        let scalar = scalar(tensor.dtype);
-        let array = Array::new(Description {
-            name,
-            object: object.clone(),
-            data,
+        if tensor.data.is_null() && !axes(tensor.shape).contains(&0) {
+            return Err(Stop::Declined);
+        }
+        Ok(Array {
+            object,
+            data: tensor.data.cast::<u8>().wrapping_add(tensor.byte_offset as usize),
             device: locate(tensor.device)?,
-            scalar,
+            stored: Stored::from_dlpack(tensor.dtype.code as u8, tensor.dtype.bits),
             shape: axes(tensor.shape).iter().map(|&size| size as usize).collect(),
             strides: axes(tensor.strides).iter().map(|&stride| stride as isize).collect(),
-            plain: !negated && data.addr().is_multiple_of(scalar.size()),
+            plain,
             writable: true,
-        });
-        let has_memory = !data.is_null() || array.len() == 0;
-        if has_memory { Ok(array) } else { Err(Stop::Declined) }
+        })
     }
 
     /// A fresh tensor from `allocate`, which takes sizes, strides and a type.
@@ -105,25 +99,15 @@ impl Torch {
         let py = like.object.py();
         let dtype = like.object.getattr(intern!(py, "dtype"))?;
         let arguments = (PyTuple::new(py, &like.shape)?, PyTuple::new(py, strides)?, dtype);
-        let object = allocate.bind(py).call1(arguments)?;
-        let address = self.data_ptr.bind(py).call1((&object,))?.extract()?;
-        Ok(Array::new(Description {
-            object,
-            data: ptr::with_exposed_provenance_mut(address),
-            shape: like.shape.clone(),
-            strides: Strides::from_slice(strides),
-            plain: true,
-            ..**like
-        }))
+        self.describe_memory(allocate.bind(py).call1(arguments)?, true, |_| Ok(like.device))
     }
 }
 
 impl<'py> Host<'py> for Torch {
-    const SHARES_GRADIENTS: bool = true;
-    const ENGINE: &'static LocalKey<RefCell<Engine>> = &ENGINE;
+    const HAS_AUTOGRAD: bool = true;
 
-    fn read(&self, name: &'static str, object: &Object<'py>) -> Result<Array<'py>> {
-        self.describe(name, object, |device| match device.device_type {
+    fn read(&self, _: &'static str, object: &Object<'py>) -> Result<Array<'py>> {
+        self.describe(object, |device| match device.device_type {
             DLDeviceType::kDLCPU => Ok(None),
             _ => Err(Stop::Declined),
         })
@@ -136,15 +120,26 @@ impl<'py> Host<'py> for Torch {
         Ok(array)
     }
 
-    fn assign(&self, destination: &Array<'py>, source: &Array<'py>) -> Result<()> {
-        let py = source.object.py();
-        let detached = |array: &Array<'py>| array.object.call_method0(intern!(py, "detach"));
+    fn assign(&self, destination: &Object<'py>, source: &Object<'py>) -> Result<()> {
+        let py = source.py();
+        let detached = |tensor: &Object<'py>| tensor.call_method0(intern!(py, "detach"));
         detached(destination)?.call_method1(intern!(py, "copy_"), (detached(source)?,))?;
         Ok(())
     }
 
-    fn mark_changed(&self, array: &Array<'py>) -> Result<()> {
-        self.increment_version.bind(array.object.py()).call1(((&array.object,),))?;
+    fn mark_changed(&self, arrays: &[Object<'py>]) -> Result<()> {
+        let py = arrays[0].py();
+        self.increment_version.bind(py).call1((PyTuple::new(py, arrays)?,))?;
         Ok(())
+    }
+
+    fn run(
+        &self,
+        py: Python<'py>,
+        operands: &mut Operands,
+        pass: Pass,
+        exchange: Option<&Exchange>,
+    ) -> Result<()> {
+        run_on(&ENGINE, py, operands, pass, exchange)
     }
 }

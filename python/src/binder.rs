@@ -1,0 +1,130 @@
+//! Arrays as the operands of one pass, through a copy where their memory leaves no other way.
+
+use normkit::backend::Stored;
+use normkit::{Operand, Operands, Plan};
+use smallvec::SmallVec;
+
+use crate::array::{Array, Host, Object, Pass};
+use crate::collective::Exchange;
+use crate::error::{Result, bad_value, decline_if};
+
+pub struct Binder<'a, 'py, H> {
+    host: &'a H,
+    x: &'a Array<'py>,
+    pub operands: Operands<'a>,
+    /// Each copy, with the caller's array that it stands in for if the pass writes it.
+    copies: Vec<(Object<'py>, Option<Object<'py>>)>,
+    /// The caller's arrays that the pass writes, and where each starts.
+    written: SmallVec<[Object<'py>; 4]>,
+    starts: SmallVec<[(Operand, *mut u8); 4]>,
+}
+
+impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
+    #[inline]
+    pub fn new(host: &'a H, plan: &'a Plan, x: &'a Array<'py>) -> Self {
+        let (copies, written, starts) = Default::default();
+        Self { host, x, operands: Operands::new(plan), copies, written, starts }
+    }
+
+    pub fn read(&self, operand: Operand, object: &Object<'py>) -> Result<Array<'py>> {
+        self.host.read(self.name(operand), object)
+    }
+
+    fn name(&self, operand: Operand) -> &'static str {
+        if matches!(operand, Operand::Y | Operand::Dx) {
+            "out"
+        } else {
+            self.operands.plan().name(operand)
+        }
+    }
+
+    /// Binds one of the caller's arrays, which must outlive the pass. Inputs come before outputs.
+    pub fn bind(&mut self, operand: Operand, array: &Array<'py>) -> Result<()> {
+        let written = self.operands.writes(operand);
+        if written {
+            self.claim(operand, array)?;
+        }
+        if self.try_bind(operand, array)? {
+            return Ok(());
+        }
+        let copy = self.fresh(operand, array)?;
+        self.host.assign(&copy, &array.object)?;
+        self.copies.push((copy, written.then(|| array.object.clone())));
+        Ok(())
+    }
+
+    /// Binds a fresh array with the shape and type of `like`, which must outlive the pass.
+    pub fn fresh(&mut self, operand: Operand, like: &Array<'py>) -> Result<Object<'py>> {
+        let plan = self.operands.plan();
+        // Axes of size 1 can have any stride, and PyTorch reads a memory format from them.
+        let array = if operand.is_like_x() && plan.is_dense(&like.strides) {
+            self.host.empty(like, &like.strides)?
+        } else {
+            self.host.empty(like, &plan.strides(operand, &like.shape))?
+        };
+        let bound = self.try_bind(operand, &array)?;
+        assert!(bound, "a fresh array has the plan's strides");
+        Ok(array.object)
+    }
+
+    /// Binds the memory of x as an output, if it suits.
+    pub fn overwrite(&mut self, operand: Operand) -> Result<Option<Object<'py>>> {
+        let x = self.x;
+        if !(x.writable
+            && self.operands.plan().is_dense(&x.strides)
+            && self.try_bind(operand, x)?)
+        {
+            return Ok(None);
+        }
+        self.written.push(x.object.clone());
+        Ok(Some(x.object.clone()))
+    }
+
+    fn claim(&mut self, operand: Operand, array: &Array<'py>) -> Result<()> {
+        let name = self.name(operand);
+        if !array.writable {
+            return Err(bad_value(name, "an array that can be written", "a read-only one"));
+        }
+        // The engine cannot see that two outputs are one, once either has been copied.
+        let is_same = |&&(_, start): &&(Operand, *mut u8)| start == array.data && array.len() > 0;
+        if let Some(&(other, _)) = self.starts.iter().find(is_same) {
+            return Err(bad_value(
+                name,
+                "memory of its own",
+                format!("that of {}", self.name(other)),
+            ));
+        }
+        self.starts.push((operand, array.data));
+        self.written.push(array.object.clone());
+        Ok(())
+    }
+
+    fn try_bind(&mut self, operand: Operand, array: &Array<'py>) -> Result<bool> {
+        let stored = self.stored(operand, array)?;
+        // SAFETY: the array is plain, and stays alive until the pass has run or been queued on the
+        // stream in whose order its memory is freed. One that is written was found writable.
+        Ok(array.plain && unsafe { self.operands.bind(operand, array.strided(stored)) }?)
+    }
+
+    fn stored(&self, operand: Operand, array: &Array<'py>) -> Result<Stored> {
+        let Some(stored) = array.stored.filter(|&stored| operand.takes(stored)) else {
+            return Err(array.wrong_type(self.name(operand), operand.types()));
+        };
+        match self.x.stored {
+            Some(ours) if ours != stored && operand.is_like_x() => {
+                decline_if(H::HAS_AUTOGRAD && !self.operands.writes(operand))?;
+                Err(array.wrong_type(self.name(operand), &format!("the type of x, {ours}")))
+            }
+            _ => Ok(stored),
+        }
+    }
+
+    /// Runs the pass, and delivers what it wrote to copies.
+    pub fn run(&mut self, pass: Pass, exchange: Option<&Exchange>) -> Result<()> {
+        self.host.run(self.x.object.py(), &mut self.operands, pass, exchange)?;
+        for (copy, original) in &self.copies {
+            original.iter().try_for_each(|original| self.host.assign(original, copy))?;
+        }
+        if self.written.is_empty() { Ok(()) } else { self.host.mark_changed(&self.written) }
+    }
+}
