@@ -1,6 +1,6 @@
-"""One call to a norm, as the native module and the decomposition both take it."""
+"""The names and the errors that the NumPy and PyTorch interfaces share."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 Kind = Literal["batch", "sparse", "folded", "data", "group", "instance", "layer", "rms"]
 
@@ -27,43 +27,6 @@ ACTIVATIONS: dict[str, Fused | None] = {
     "gelu": ("gelu", 0.0, 0.0),
     "gelu_tanh": ("gelu_tanh", 0.0, 0.0),
 }
-
-
-class Call(NamedTuple):
-    """`Field` in `src/call.rs` lists these in the same order. Gradients go to the first five."""
-
-    x: Any
-    weight: Any
-    bias: Any
-    residual: Any
-    slopes: Any
-    mask: Any
-    offsets: Any
-    kind: Kind
-    eps: float | None
-    activation: Fused | None
-    size: Any = None
-    """The number of groups, the normalised shape or the slot size."""
-    training: bool = True
-    momentum: float | None = None
-    """DataNorm's decay too. `None` averages over the batches that `counter` counts."""
-    running_mean: Any = None
-    running_var: Any = None
-    counter: Any = None
-    channel_axis: int = 1
-    out: Any = None
-    summary: Any = None
-    increment: Any = None
-    """A `[3, channels]` array that takes DataNorm's increment, in place of the summary."""
-    per_step: bool = False
-    noise: tuple[float, int] | None = None
-    """The strength and the seed."""
-    exchange: Any = None
-    """The way to the other ranks, where BatchNorm takes its statistics over theirs too."""
-
-
-# A `Call`, or a plain tuple of its first fields, which is ten times quicker to make.
-Fields = tuple[Any, ...]
 
 
 def bad_value(argument: str, expected: object, found: object) -> ValueError:

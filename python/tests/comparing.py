@@ -64,6 +64,14 @@ def operators():
     )
 
 
+def held_bytes(function):
+    """The result, and the bytes that were allocated and not freed."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        result = function()
+    events = profile.profiler.kineto_results.events()
+    return result, sum(event.nbytes() for event in events if event.name() == "[memory]")
+
+
 def statuses(model):
     return {entry.name: entry.status for entry in nt.report(model)}
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from normkit.torch import _autograd, _dispatch, _operators
+from normkit.torch import _autograd, _dispatch
 
 
 class Watching(TorchDispatchMode):
@@ -22,11 +22,10 @@ def seeded():
 @pytest.fixture
 def engine_only(monkeypatch):
     def refuse(call):
-        pytest.fail(f"an ordinary {call.kind} call took the decomposition")
+        pytest.fail(f"an ordinary {call.settings.kind} call took the decomposition")
 
     monkeypatch.setattr(_dispatch, "decompose", refuse)
     monkeypatch.setattr(_autograd, "decompose", refuse)
-    monkeypatch.setattr(_operators, "decompose", refuse)
 
 
 @pytest.fixture(params=["engine", "decomposition"])

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as nt
 from comparing import assert_same, converted_pair, image, randomized, step
+from normkit.torch._operators import CALL_LENGTH
 from test_convert import stack
 from test_convert_flow import FUSING, name
 
@@ -36,6 +37,10 @@ class Calls(nn.Module):
             keywords["mask"] = x[:, :1] > -1
         if "offsets" in self.keywords:
             keywords["offsets"] = torch.arange(3).clamp(max=1) * x.size(0)
+        if "scale" in self.keywords:
+            keywords["scale"], keywords["shift"] = x[:, :1].sin(), x.tanh()
+        if "branch" in self.keywords:
+            return torch.mul(*self.layer(x, branch=x.sin(), gate=x[:, :1].cos(), **keywords))
         return self.layer(x, **keywords)
 
 
@@ -47,6 +52,8 @@ LAYERS = {
     "packed": (Calls(nt.GroupNorm(2, 4, activation="silu"), "offsets", "residual"), (6, 4)),
     "layer": (Calls(nt.LayerNorm(5, activation="gelu")), (3, 4, 5)),
     "rms": (Calls(nt.RMSNorm(5)), (3, 4, 5)),
+    "modulated": (Calls(nt.RMSNorm(5, weight_offset=1.0), "scale", "branch"), (3, 4, 5)),
+    "axis": (Calls(nt.LayerNorm(4, axis=1)), (3, 4, 5)),
     "sparse": (Calls(nt.BatchNormLeakyReLU(4)), (6, 4)),
     "data": (Calls(nt.DataNorm(4, decay=0.5, slot_dim=2, affine=True)), (6, 4)),
 }
@@ -97,8 +104,8 @@ def test_opcheck(kind, training):
 
     with torch.no_grad():
         y, ticket, *_ = operator(*arguments)
-    tensors = [x.detach() if torch.is_tensor(x) else x for x in arguments[:16]]
-    wanted = [x is not None for x in arguments[:5]]
+    tensors = [x.detach() if torch.is_tensor(x) else x for x in arguments[:CALL_LENGTH]]
+    wanted = [x is not None for x in arguments[:7]]
     torch.library.opcheck(torch.ops.normkit.norm_backward, (*tensors, ticket, y.sin(), wanted))
 
 

@@ -11,6 +11,7 @@ from normkit._call import bad_value
 class Affine(nn.Module):
     weight: nn.Parameter | None
     bias: nn.Parameter | None
+    normkit_save_memory = False
 
     def __init__(self, channels: int, affine: bool, device: Any, dtype: torch.dtype | None) -> None:
         super().__init__()

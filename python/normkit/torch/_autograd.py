@@ -6,54 +6,86 @@ The forward pass comes first because it may decline, which an autograd function 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
-from torch.utils._python_dispatch import _disable_current_modes
 
-from normkit._call import Call, Fields
-from normkit._native import Record, torch_backward
+from normkit._native import Record, torch_backward, torch_repeat
 from normkit.torch._decomposition import decompose
+from normkit.torch._description import DIFFERENTIABLE, Call, Settings
 from normkit.torch._exchange import resident
+from normkit.torch._private import is_intercepted, keeps_graph, without_dispatch_modes
 
 _Gradients = tuple[Tensor | None, ...]
+_BRANCH, _GATE = map(Call._fields.index, ("branch", "gate"))
 
 
 class Normalize(Function):
-    """Takes x, the weight, the bias, the residual, the slopes and the finished call.
+    """Takes the finished pass, and then the engine's inputs, which may stop short.
 
-    That is a tuple of the call, its output and its record, so the output is no input to autograd.
+    The pass is a tuple of the output and the record, so that the output is no input to autograd.
+    It saves a copy of whatever PyTorch's own operators would leave the caller free to change.
     """
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        fields, y, record = inputs[5]
-        x, weight, bias, residual, slopes, mask, offsets = fields[:7]
-        ctx.record = record, fields[7:], residual is not None
-        if residual is not None and not record.needs_residual:
-            residual = None
-        ctx.save_for_backward(x, weight, bias, residual, slopes, mask, offsets)
-        result: Tensor = y
-        return result
+    def forward(ctx: Any, finished: Any, *inputs: Any) -> Any:
+        y, record = finished
+        x, weight, bias, residual, *more = inputs
+        ctx.record, ctx.bias = record, bias
+        if not (x.requires_grad or ctx.needs_input_grad[2] or ctx.needs_input_grad[3]):
+            x, weight = x.clone(), None if weight is None else weight.clone()
+        ctx.save_for_backward(
+            x,
+            weight,
+            bias.clone() if bias is not None and record.needs_bias else None,
+            residual if residual is not None and record.needs_residual else None,
+            *more,
+        )
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> _Gradients:
-        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[:5]
-        gradients = torch_backward(ctx.record[0], tensors, dy, wanted)
-        return *(gradients or _differentiate(ctx, tensors, dy, wanted)), None
+        return None, *_gradients(ctx, dy, ctx.needs_input_grad[1:])
+
+
+class AddAndNormalize(Function):
+    """The pass also has the total, which is a second output and the x of the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, finished: Any, *inputs: Any) -> Any:
+        y, record, total = finished
+        _, weight, bias, residual, slopes, scale, shift, branch, gate = inputs[:DIFFERENTIABLE]
+        wanted = ctx.needs_input_grad[1:]
+        ctx.record, ctx.bias, kept = record, bias, total
+        ctx.set_materialize_grads(False)
+        if not (wanted[0] or wanted[_BRANCH] or wanted[_GATE]):
+            ctx.mark_non_differentiable(total)
+            kept = total if wanted[1] or wanted[2] else total.clone()
+        ctx.save_for_backward(
+            kept,
+            weight,
+            bias.clone() if bias is not None and record.needs_bias else None,
+            residual if record.needs_residual else None,
+            *(slopes, scale, shift, branch if wanted[_GATE] else None, gate),
+        )
+        return y, total
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> _Gradients:
+        return None, *_gradients(ctx, dy, ctx.needs_input_grad[1:], dtotal)
 
 
 class NormalizeIntoColumns(Function):
-    """Also takes a matrix, and the columns of it that the call wrote.
+    """Takes a matrix and the columns of it that the pass wrote, after the first four inputs.
 
     It stands for a change to the whole matrix. PyTorch's way with a changed view would copy the
     matrix's gradient, and then the columns'.
     """
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        matrix: Tensor = inputs[6]
-        columns: range = inputs[7]
-        Normalize.forward(ctx, *inputs)
+    def forward(ctx: Any, finished: Any, *inputs: Any) -> Tensor:
+        matrix: Tensor = inputs[4]
+        columns: range = inputs[5]
+        Normalize.forward(ctx, finished, *inputs[:4])
         # The columns whose gradient anything upstream reads, or None if that is not known.
         upstream = getattr(matrix.grad_fn, "read", None) if matrix.requires_grad else frozenset()
         ctx.hides_nothing = upstream is not None and upstream.isdisjoint(columns)
@@ -64,46 +96,94 @@ class NormalizeIntoColumns(Function):
 
     @staticmethod
     def backward(ctx: Any, dmatrix: Tensor) -> _Gradients:
-        gradients = list(Normalize.backward(ctx, dmatrix[:, ctx.columns]))
-        if not ctx.needs_input_grad[6]:
-            return *gradients, None, None
+        gradients = _gradients(ctx, dmatrix[:, ctx.columns], ctx.needs_input_grad[1:5])
+        if not ctx.needs_input_grad[5]:
+            return None, *gradients, None, None
         if not ctx.hides_nothing:
             dmatrix = dmatrix.clone()
             dmatrix[:, ctx.columns] = 0
-        return *gradients, dmatrix, None
+        return None, *gradients, dmatrix, None
+
+
+def _gradients(ctx: Any, dy: Any, wanted: tuple[bool, ...], dtotal: Any = None) -> _Gradients:
+    tensors, record, bias = ctx.saved_tensors, ctx.record, ctx.bias
+    if not keeps_graph():
+        # The node lasts as long as the loss does, and a record may hold a bit for each value.
+        ctx.record = ctx.bias = None
+    if bias is not None and tensors[2] is None:
+        tensors = (tensors[0], tensors[1], bias, *tensors[3:])
+    if dy is None:
+        dy = torch.zeros_like(tensors[0])
+    if not (is_grad_enabled() or is_intercepted()):
+        gradients = torch_backward(record, tensors, dy, wanted, dtotal)
+        if gradients is not None:
+            return gradients
+    found = _differentiate(record, Call(*tensors), bias, dy, dtotal, wanted)
+    return found[: len(wanted)] + (None,) * (len(wanted) - DIFFERENTIABLE)
 
 
 def _differentiate(
-    ctx: Any, tensors: tuple[Any, ...], dy: Tensor, wanted: tuple[bool, ...]
+    record: Record, saved: Call, bias: Any, dy: Tensor, dtotal: Any, wanted: tuple[bool, ...]
 ) -> _Gradients:
     """The gradients through the decomposition, so that they have gradients of their own."""
-    create_graph, (record, settings, had_residual) = torch.is_grad_enabled(), ctx.record
+    create_graph = is_grad_enabled()
+    wanted = (*wanted, *[False] * DIFFERENTIABLE)[:DIFFERENTIABLE]
     with torch.enable_grad():
-        # Aliases keep the inputs apart when one was computed from another, or is another.
-        inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors[:5]]
-        fields: Fields = (*inputs, *tensors[5:], *settings)
-        call = _as_it_ran(Call(*fields), record)
-        if had_residual and call.residual is None:
-            # Only the signs were kept. They fix the activation's slopes, which leaves a sum.
-            if call.activation is not None:
-                dy = dy * _activation_slopes(record, tensors)
-            inputs[3] = torch.zeros_like(call.x, requires_grad=True)
-            call = call._replace(residual=inputs[3], activation=None)
-        sources: Any = [tensor for tensor, flag in zip(inputs, wanted, strict=True) if flag]
-        if not sources:
-            return (None,) * 5
-        found = iter(torch.autograd.grad(decompose(call), sources, dy, create_graph=create_graph))
-    return tuple(next(found) if flag else None for flag in wanted)
+        call = _as_it_ran(saved._replace(branch=None, gate=None), record)
+        if bias is not None:
+            call = call._replace(bias=_first_bias(record, saved) + (bias - bias.detach()))
+        slopes = _constant_slopes(record, saved)
+        if slopes is not None:
+            # A slope of 0 stops even an infinite gradient.
+            dy = torch.where(slopes == 0, 0.0, dy) * slopes
+            call = call.having(activation=None)
+        if wanted[3] and call.residual is None:
+            call = call._replace(residual=torch.zeros_like(call.x, requires_grad=True))
+        of_total = wanted[0] or wanted[_BRANCH] or wanted[_GATE]
+        found = differentiate(call, dy, (of_total, *wanted[1:_BRANCH]), create_graph)
+    dx, dbranch, dgate = found[0], None, None
+    if of_total and dtotal is not None:
+        dx = dx + dtotal
+    if wanted[_BRANCH]:
+        dbranch = dx if saved.gate is None else (dx * saved.gate).to(dx.dtype)
+    if wanted[_GATE]:
+        wide = torch.promote_types(dx.dtype, torch.float32)
+        dgate = (dx.to(wide) * saved.branch).sum_to_size(saved.gate.shape).to(saved.gate.dtype)
+    return dx if wanted[0] else None, *found[1:], dbranch, dgate
+
+
+def differentiate(call: Call, dy: Tensor, wanted: tuple[bool, ...], create_graph: bool) -> Any:
+    """The gradients of the decomposition for the call's first inputs."""
+    # Aliases keep the inputs apart when one was computed from another, or is another.
+    inputs = [t.view_as(t) if flag else t for t, flag in zip(call, wanted, strict=False)]
+    sources = [tensor for tensor, flag in zip(inputs, wanted, strict=True) if flag]
+    if not sources:
+        return [None] * len(wanted)
+    y = decompose(Call(*inputs, *call[len(wanted) :]))
+    found = iter(torch.autograd.grad(y, sources, dy, create_graph=create_graph))
+    return [next(found) if flag else None for flag in wanted]
+
+
+def _first_bias(record: Record, saved: Call) -> Any:
+    """The bias as the forward pass read it, wherever the backward pass depends on that."""
+    kept, bias = record.kept_bias(), saved.bias.detach()
+    return bias if kept is None else bias.new_tensor(kept).view(bias.shape)
 
 
 def _as_it_ran(call: Call, record: Record) -> Call:
     """The call with the statistics of its time, and with nothing to update."""
-    if call.training and call.kind != "data":
-        return call._replace(running_mean=None, running_var=None, counter=None)
+    spec = record.spec
+    size = spec.normalized_shape or spec.num_groups or spec.slot_dim
+    rows = (spec.axis, spec.weight_offset, spec.eps_is_floor)
+    settings = Settings(spec.kind, spec.eps, spec.activation, size, spec.training, None, *rows)
+    call = call._replace(settings=settings, exchange=record.exchange)
+    if spec.training and spec.kind != "data":
+        return call
     mean, variance = _statistics(record, call.x)
-    summary = torch.ones_like(mean), mean, variance
-    frozen = call._replace(training=False, increment=None, summary=summary)
-    return frozen._replace(running_mean=mean, running_var=variance)
+    if spec.kind == "data":
+        frozen = call.having(training=False, momentum=spec.momentum)
+        return frozen._replace(summary=(torch.ones_like(mean), mean, variance))
+    return call._replace(running_mean=mean, running_var=variance)
 
 
 def _statistics(record: Record, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,14 +197,23 @@ def _statistics(record: Record, x: Tensor) -> tuple[Tensor, Tensor]:
     return high + low, variance
 
 
-def _activation_slopes(record: Record, tensors: tuple[Any, ...]) -> Tensor:
-    """The residual's gradient when the output's is 1."""
-    only_residual = (False, False, False, True, False)
-    with _disable_current_modes():
-        gradients = torch_backward(
-            record, tensors, torch.ones_like(tensors[0]), only_residual, True
-        )
-    if gradients is None:
+def _constant_slopes(record: Record, saved: Call) -> Tensor | None:
+    """The slopes of an activation made of straight pieces, on the side that the engine took."""
+    family, setting, _ = record.spec.activation or ("", 0.0, 0.0)
+    if family not in ("relu", "clamped_relu", "leaky_relu"):
+        return None
+    with without_dispatch_modes(), torch.no_grad():
+        if record.had_residual:
+            # Only the signs were kept. They are the residual's gradient when the output's is 1.
+            wanted, ones = (False, False, False, True), torch.ones_like(saved.x)
+            found = torch_backward(record, saved[:11], ones, wanted, None, True)
+            slopes: Tensor | None = None if found is None else found[3]
+        elif family == "leaky_relu":
+            return None
+        else:
+            y = torch_repeat(record, saved._replace(branch=None)[:11])
+            limit = setting if family == "clamped_relu" else torch.nan
+            slopes = None if y is None else (~((y <= 0) | (y >= limit))).to(y.dtype)
+    if slopes is None:
         raise RuntimeError("normkit cannot read the tensors that its forward pass saved")
-    slopes: Tensor = gradients[3]
     return slopes

@@ -10,8 +10,10 @@ from normkit._call import DEFAULT_DECAY, SUMMARY, slot_size
 from normkit.torch import functional
 from normkit.torch._activation import Activation
 from normkit.torch._affine import Affine
-from normkit.torch._checks import check_data_settings, check_divisor
-from normkit.torch._fused import FusedNorm, member
+from normkit.torch._description import spec_of
+from normkit.torch._fused import FusedNorm
+from normkit.torch._memory.recording import note_layer
+from normkit.torch._private import activation_of, affine_of, buffers_of
 
 
 class _Summarized(Affine):
@@ -89,30 +91,30 @@ class DataNorm(FusedNorm, _Summarized):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(num_features, affine, device, dtype, activation=activation)
-        check_data_settings(eps, decay)
         self.slot_dim = slot_size(slot_dim)
-        if self.slot_dim is not None:
-            check_divisor("slot_dim", self.slot_dim, num_features)
+        summary = dict.fromkeys(SUMMARY, ((num_features,), torch.float64))
+        spec = spec_of("data", eps, None, self.slot_dim, True, decay)
+        spec.check(x=((1, num_features), torch.float32), **summary)
         self.num_features, self.eps, self.decay = num_features, eps, decay
         self.per_step, self.sync_stats = per_step, sync_stats
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
-        return functional.data_norm(
+        y = functional.data_norm(
             input,
-            member(self, self._buffers, "batch_size"),
-            member(self, self._buffers, "batch_sum"),
-            member(self, self._buffers, "batch_square_sum"),
-            member(self, self._parameters, "weight"),
-            member(self, self._parameters, "bias"),
+            *buffers_of(self, *SUMMARY),
+            *affine_of(self),
             self.training,
             self.decay,
             self.eps,
             slot_dim=self.slot_dim,
             per_step=self.per_step,
             sync_stats=self.sync_stats,
-            activation=member(self, self._modules, "activation"),
+            activation=activation_of(self),
             residual=residual,
         )
+        if self.normkit_save_memory:
+            note_layer(y, residual)
+        return y
 
     def extra_repr(self) -> str:
         return (

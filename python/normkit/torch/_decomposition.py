@@ -6,14 +6,16 @@ differentiated any number of times.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from normkit._call import Call
-from normkit.torch._checks import check, normalized_shape
+from normkit.torch._checks import check
+from normkit.torch._description import DIFFERENTIABLE, Call
 from normkit.torch._exchange import WhitenAcross
+from normkit.torch._private import autocasts, has_duals, is_transformed
 
 _ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "relu": lambda z, _: F.relu(z),
@@ -32,46 +34,65 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
 
 # The kinds whose namesakes autocast runs in float32, by device type. On the CPU there are none.
 _AUTOCAST_TO_SINGLE = {
-    device: tuple(
-        kind
-        for kind in ("group", "layer", "rms")
-        if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{kind}_norm", key)
-    )
-    for device, key in (("cuda", "AutocastCUDA"), ("mps", "AutocastMPS"), ("xpu", "AutocastXPU"))
+    device: tuple(kind for kind in ("group", "layer", "rms") if autocasts(f"{kind}_norm", device))
+    for device in ("cuda", "mps", "xpu")
 }
 
 
-def decompose(call: Call) -> Tensor:
+def decompose(call: Call) -> Any:
+    """Returns y, or `(y, total)` after an add."""
     check(call)
-    x = call.x
+    x, settings = call.x if call.branch is None else add_branch(call), call.settings
     wide = torch.promote_types(x.dtype, torch.float32)
     live = _live_positions(call, wide)
     values = _keep(live, x.to(wide))
 
-    weight, bias = call.weight, call.bias
-    if call.kind == "layer" and x.is_nested:
+    weight, bias = (None if p is None else p.to(wide) for p in (call.weight, call.bias))
+    if weight is not None and settings.weight_offset:
+        weight = weight + settings.weight_offset
+    if settings.kind == "layer" and x.is_nested:
         # `nn.TransformerEncoder` makes these, and they have neither reductions nor broadcasting.
-        ones = torch.ones(normalized_shape(call), dtype=wide, device=x.device)
+        ones = torch.ones(settings.size, dtype=wide, device=x.device)
         gamma, beta = ones if weight is None else weight, ones * 0 if bias is None else bias
-        z = F.layer_norm(values, ones.shape, gamma.to(wide), beta.to(wide), call.eps or 0.0)
+        z = F.layer_norm(values, ones.shape, gamma, beta, settings.eps or 0.0)
         weight = bias = None
-    elif call.kind in ("layer", "rms"):
+    elif settings.kind in ("layer", "rms"):
         z = _whiten_rows(call, values)
+        after = [1] * (-1 - call.normalized_axes()[-1])
+        if after:
+            weight, bias = (None if p is None else p.reshape(-1, *after) for p in (weight, bias))
     else:
         z = _whiten_channels(call, values, live)
         weight, bias = (None if p is None else _by_channel(p, x) for p in (weight, bias))
     if weight is not None:
-        z = z * weight.to(wide)
+        z = z * weight
     if bias is not None:
-        z = z + bias.to(wide)
-    if call.residual is not None:
-        z = z + _keep(live, call.residual.to(wide))
+        z = z + bias
+    y = finish(call, z, live).to(x.dtype)
+    return y if call.branch is None else (y, x)
+
+
+def add_branch(call: Call) -> Tensor:
+    """The total, rounded once to the stored type."""
+    x: Tensor = call.x
+    if call.gate is None:
+        return x.add(call.branch)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return torch.addcmul(x.to(wide), call.gate.to(wide), call.branch.to(wide)).to(x.dtype)
+
+
+def finish(call: Call, z: Tensor, live: Tensor | None = None) -> Tensor:
+    """What follows the weight and the bias."""
+    if call.scale is not None:
+        z = z * (1 + _keep(live, call.scale.to(z.dtype)))
+    for added in (call.shift, call.residual):
+        if added is not None:
+            z = z + _keep(live, added.to(z.dtype))
     if call.slopes is not None:
         z = prelu(z, call.slopes)
-    elif call.activation is not None:
-        z = _ACTIVATIONS[call.activation[0]](z, call.activation[1])
-
-    return _keep(live, z).to(wide if autocast_widens(call.kind, x.device.type) else x.dtype)
+    elif call.settings.activation is not None:
+        z = _ACTIVATIONS[call.settings.activation[0]](z, call.settings.activation[1])
+    return _keep(live, z)
 
 
 def autocast_widens(kind: str, device: str) -> bool:
@@ -106,9 +127,9 @@ def _by_channel(vector: Tensor, x: Tensor) -> Tensor:
 
 
 def _live_positions(call: Call, wide: torch.dtype) -> Tensor | None:
-    if call.kind == "data" and call.size is not None:
-        dead: Tensor = call.x[:, :: call.size].to(wide).abs() < 1e-7
-        return ~dead.repeat_interleave(call.size, 1)
+    if call.settings.kind == "data" and call.settings.size is not None:
+        dead: Tensor = call.x[:, :: call.settings.size].to(wide).abs() < 1e-7
+        return ~dead.repeat_interleave(call.settings.size, 1)
     mask: Tensor | None = call.mask
     return mask
 
@@ -119,13 +140,40 @@ def _inverse_deviation(variance: Tensor, eps: float | None) -> Tensor:
     return torch.rsqrt(variance + (torch.finfo(variance.dtype).eps if eps is None else eps))
 
 
+def _divide_by_deviation(
+    x: Tensor,
+    variance: Tensor,
+    eps: float | None,
+    mean: Callable[[Tensor], Tensor],
+    spread: Callable[[Tensor], Tensor] = lambda statistic: statistic,
+) -> Tensor:
+    """`x / sqrt(variance + eps)`, where the variance is `mean(x^2)`, or 1 if x is empty."""
+    if not (x.requires_grad or has_duals() or is_transformed()):
+        return x * spread(_inverse_deviation(variance, eps))
+    # The derivative of the scale is its cube, which leaves float32 long before the values do. So
+    # derivatives go through the mean square of the scaled values, in a factor whose value is 1.
+    x = x * spread(_inverse_deviation(variance.detach(), eps))
+    squares = mean(x.square())
+    return x * spread(torch.rsqrt(1 + (squares - squares.detach())))
+
+
 def _whiten_rows(call: Call, x: Tensor) -> Tensor:
-    axes = tuple(range(-len(normalized_shape(call)), 0))
-    if call.kind == "layer":
+    axes, eps = call.normalized_axes(), call.settings.eps
+
+    def mean(values: Tensor) -> Tensor:
+        return values.mean(axes, keepdim=True)
+
+    if call.settings.kind == "layer":
         # The second mean is what rounding took from the first.
-        x = x - x.detach().mean(axes, keepdim=True)
-        x = x - x.mean(axes, keepdim=True)
-    return x * _inverse_deviation(x.square().mean(axes, keepdim=True), call.eps)
+        x = x - mean(x.detach())
+        x = x - mean(x)
+    variance = mean(x.square())
+    if not call.settings.eps_is_floor:
+        return _divide_by_deviation(x, variance, eps, mean)
+    floor = (torch.finfo(x.dtype).eps if eps is None else eps) ** 2
+    return _divide_by_deviation(
+        x, variance.clamp(min=floor), 0.0, lambda squares: mean(squares) * (variance >= floor)
+    )
 
 
 class _Pooling:
@@ -133,9 +181,9 @@ class _Pooling:
 
     def __init__(self, call: Call, live: Tensor | None) -> None:
         x = call.x
-        per_sample = call.kind in ("group", "instance")
+        per_sample = call.settings.kind in ("group", "instance")
         self.axes = [*([] if per_sample else [0]), *range(2, x.dim())]
-        self.groups = call.size if call.kind == "group" else None
+        self.groups = call.settings.size if call.settings.kind == "group" else None
         self.samples: Tensor | None = None
         if call.offsets is not None:
             self.sample_count = call.offsets.size(0) - 1
@@ -143,7 +191,7 @@ class _Pooling:
             # Leaving out the last entry keeps the indices in bounds, whatever the offsets hold.
             self.samples = torch.bucketize(rows, call.offsets[1:-1].contiguous(), right=True)
         counted = x.new_ones((), dtype=torch.int64) if live is None else live.to(torch.int64)
-        columns = x.size(1) if call.kind == "data" and live is not None else 1
+        columns = x.size(1) if call.settings.kind == "data" and live is not None else 1
         self.count = self._over_positions(counted.expand(x.size(0), columns, *x.shape[2:]))
         if self.groups is not None:
             self.count = self.count * (x.size(1) // self.groups)
@@ -172,13 +220,13 @@ class _Pooling:
 
 
 def _whiten_channels(call: Call, x: Tensor, live: Tensor | None) -> Tensor:
-    if call.kind == "folded":
+    if call.settings.kind == "folded":
         return x
-    if call.kind == "data":
+    if call.settings.kind == "data":
         return _whiten_by_summary(call, x, live)
-    if not call.training:
+    if not call.settings.training:
         variance = call.running_var.to(torch.promote_types(call.running_var.dtype, x.dtype))
-        return _whiten_by(x, call.running_mean, torch.rsqrt(variance + call.eps))
+        return _whiten_by(x, call.running_mean, 1 / (variance + call.settings.eps).sqrt())
 
     pool = _Pooling(call, live)
     if call.exchange is not None:
@@ -187,7 +235,7 @@ def _whiten_channels(call: Call, x: Tensor, live: Tensor | None) -> Tensor:
     if call.running_mean is not None:
         _track(call, pool.count, (pivot + shift).detach(), variance.detach())
     variance = torch.where(pool.count > 0, variance, 1.0)
-    return x * pool.spread(_inverse_deviation(variance, call.eps))
+    return _divide_by_deviation(x, variance, call.settings.eps, pool.mean, pool.spread)
 
 
 def _centre(pool: _Pooling, x: Tensor, live: Tensor | None) -> tuple[Tensor, ...]:
@@ -204,10 +252,12 @@ def _whiten_across(call: Call, pool: _Pooling, x: Tensor, live: Tensor | None) -
     count, high, low, variance = call.exchange.merge(pool.count, *ours)
     if call.running_mean is not None:
         _track(call, count, high + low, variance)
-    scale = _inverse_deviation(torch.where(count > 0, variance, 1.0).to(x.dtype), call.eps)
+    scale = _inverse_deviation(torch.where(count > 0, variance, 1.0).to(x.dtype), call.settings.eps)
     pivot = high.to(x.dtype)
     centred = _keep(live, x - pivot - (high - pivot + low).to(x.dtype))
-    whitened: Tensor = WhitenAcross.apply(centred, scale, count, call.exchange, *call[1:5])[0]
+    whitened: Tensor = WhitenAcross.apply(
+        centred, scale, count, call.exchange, *call[1:DIFFERENTIABLE]
+    )[0]
     return whitened
 
 
@@ -222,11 +272,18 @@ def _whiten_by(x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
 def _track(call: Call, count: Tensor, mean: Tensor, variance: Tensor) -> None:
     """Blends each channel's average over the samples into the running statistics."""
     count, mean, variance = count.flatten(1), mean.flatten(1), variance.flatten(1)
-    if call.momentum is None:
-        new = 1 / (call.counter + 1).to(mean.dtype)
+    if call.settings.momentum is None:
+        new = 1 / (call.num_batches_tracked + 1).to(mean.dtype)
     else:
-        new = 1 - call.momentum if call.kind == "sparse" else call.momentum
+        new = (
+            1 - call.settings.momentum if call.settings.kind == "sparse" else call.settings.momentum
+        )
     finite = (mean.isfinite() & variance.isfinite()).all(0)
+    is_counted = (count > 0).any()
+    if call.settings.momentum is None:
+        # A cumulative average has one counter for all channels.
+        finite = finite.all()
+        is_counted = is_counted & finite
     unbiased = variance * count / (count - 1).clamp(min=1)
     for running, batch, fewest in ((call.running_mean, mean, 1), (call.running_var, unbiased, 2)):
         counted = count >= fewest
@@ -238,8 +295,8 @@ def _track(call: Call, count: Tensor, mean: Tensor, variance: Tensor) -> None:
         _overwrite(
             running, torch.where(finite & (samples > 0), blend.clamp(-largest, largest), old)
         )
-    if call.counter is not None:
-        call.counter.add_((count > 0).any().to(call.counter.dtype))
+    if call.num_batches_tracked is not None:
+        call.num_batches_tracked.add_(is_counted)
 
 
 def _whiten_by_summary(call: Call, x: Tensor, live: Tensor | None) -> Tensor:
@@ -249,17 +306,19 @@ def _whiten_by_summary(call: Call, x: Tensor, live: Tensor | None) -> Tensor:
     scale = torch.where((size > 0) & (squares > 0), size / squares, math.nan).sqrt()
     if call.increment is not None:
         call.increment.copy_(_increment(call, x.detach(), live, mean.detach()))
-    elif call.training:
+    elif call.settings.training:
         increment = _increment(call, x.detach(), live, mean.detach())
-        absorb(call.summary, increment, call.momentum or 0.0)
+        absorb(call.summary, increment, call.settings.momentum or 0.0)
     return _whiten_by(x, mean, scale)
 
 
 def _increment(call: Call, x: Tensor, live: Tensor | None, old_mean: Tensor) -> Tensor:
-    pool, x, eps = _Pooling(call, live), x.double(), call.eps or 0.0
+    pool, x, eps = _Pooling(call, live), x.double(), call.settings.eps or 0.0
     mean = pool.mean(x).flatten()
     spread = pool.mean(_keep(live, x - _by_channel(old_mean, x)).square()).flatten()
     count = pool.count.flatten().double().expand_as(mean)
-    spread = spread + (eps if call.size is None else count * eps)
-    steps = count.clamp(max=1) if call.per_step or call.size is not None else count
+    spread = spread + (eps if call.settings.size is None else count * eps)
+    steps = (
+        count.clamp(max=1) if call.settings.per_step or call.settings.size is not None else count
+    )
     return torch.stack([steps, steps * mean, steps * spread])

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
+from torch.nn import functional as F
 
-from normkit._call import Call, Fields, bad_value
-from normkit._native import Record, torch_forward
-from normkit.torch._autograd import Normalize, NormalizeIntoColumns
+from normkit._call import SUMMARY, bad_value
+from normkit._native import torch_forward
+from normkit.torch._autograd import AddAndNormalize, Normalize, NormalizeIntoColumns
 from normkit.torch._checkpoint import (
     is_repeat,
     may_repeat,
@@ -19,69 +20,170 @@ from normkit.torch._checkpoint import (
     recall_summary,
     same_route,
 )
-from normkit.torch._checks import check, check_like, check_tensor, check_vector, normalized_shape
-from normkit.torch._decomposition import absorb, autocast_widens, decompose, prelu
+from normkit.torch._checks import check, check_tensors
+from normkit.torch._decomposition import absorb, autocast_widens, decompose, finish, prelu
+from normkit.torch._description import INPUTS, Call, describe, spec_of
+from normkit.torch._memory import recording
 from normkit.torch._operators import compiled_noise, has_operator, run_compiled
 from normkit.torch._private import bare_apply, base_of, is_intercepted, without_dispatch_modes
 
-_attach = bare_apply(Normalize)
+NO_STATE: dict[str, Any] = {}
+HALVES = (torch.float16, torch.bfloat16)
+
+_normalize, _add_and_normalize = bare_apply(Normalize), bare_apply(AddAndNormalize)
 
 
-def run(fields: Fields) -> Tensor:
-    """Runs a call that has no `out`. An ordinary one goes no further than this function."""
-    if fields[4] is None and not (is_dynamo_compiling() or may_repeat()):
-        y: Tensor | tuple[Tensor, Record] | None = torch_forward(fields)
-        if isinstance(y, tuple):
-            y = _attach(fields[0], fields[1], fields[2], fields[3], None, (fields, *y))
-        if y is not None:
-            return y
-    call = Call(*fields)
+def run(
+    settings: tuple[Any, ...], inputs: tuple[Any, ...], state: dict[str, Any] = NO_STATE
+) -> Any:
+    """Returns y, or `(y, total)` after an add. `inputs` has at least the first five."""
+    if not (is_dynamo_compiling() or is_intercepted() or may_repeat()):
+        result = run_directly(settings, inputs, state)
+        if result is not None:
+            return result
+    return run_call(describe(settings, inputs, state))
+
+
+def run_directly(settings: tuple[Any, ...], inputs: tuple[Any, ...], state: dict[str, Any]) -> Any:
+    """The engine's result for a call that needs no preparation, and `None` for any other."""
+    x = inputs[0]
+    try:
+        if inputs[4] is not None or (x.is_cuda and _widens(settings[0], x)):
+            return None
+        result = torch_forward(spec_of(*settings), is_grad_enabled(), *inputs, **state)
+    except (AttributeError, TypeError, ValueError):
+        # The general route mends what PyTorch allows, and raises the rest.
+        return None
+    return _attach(result, inputs) if type(result) is tuple else result
+
+
+def _attach(finished: tuple[Any, ...], inputs: tuple[Any, ...]) -> Any:
+    """Gives a finished pass its node in the graph."""
+    if len(finished) == 2:
+        result = y = _normalize(finished, *inputs)
+    elif finished[1] is None:
+        return finished[0], finished[2]
+    else:
+        result = y, _ = _add_and_normalize(finished, *inputs)
+    if recording.state.is_on:
+        recording.note_norm(y, inputs[3])
+    return result
+
+
+def run_call(call: Call, engine_only: bool = False) -> Any:
+    """Any call. With `engine_only`, one that the engine declines gives `None`."""
     if isinstance(call.x, Proxy):
-        return _record(run, call)
-    return _run_any(call) if call.slopes is None else _run_prelu(call)
+        return _record(run_call, call)
+    check_tensors(call)
+    counter = call.num_batches_tracked
+    if counter is not None and counter.dtype != torch.int64:
+        # Casting a model may have cast its counter.
+        whole = counter.detach().to(torch.int64)
+        result = run_call(call._replace(num_batches_tracked=whole), engine_only)
+        counter.detach().add_((whole - counter.detach().to(torch.int64)).to(counter.dtype))
+        return result
+    call = _with_common_type(call)
+    return (_run_any if call.slopes is None else _run_prelu)(call, engine_only)
 
 
-def _run_any(call: Call) -> Tensor:
+def _run_any(call: Call, engine_only: bool = False) -> Any:
+    if is_dynamo_compiling():
+        result = run_compiled(call) if has_operator(call) else decompose(call)
+        return result if call.out is None else call.out.copy_(result)
+    if call.running_mean is not None and call.settings.training and is_repeat(call.running_mean):
+        call = _with_spare_statistics(call)
+    result, intercepted = None, is_intercepted()
+    if same_route(not intercepted, "engine"):
+        with without_dispatch_modes() if intercepted else contextlib.nullcontext():
+            result = _run_engine(call)
+            if result is None and (expanded := _with_whole_modulation(call)) is not None:
+                result = _run_engine(expanded)
+    if result is not None or engine_only:
+        return result
+    result = _run_namesake(call) if _has_own_functions(call) else decompose(call)
+    return result if call.out is None else call.out.copy_(result)
+
+
+def _run_engine(call: Call) -> Any:
+    inputs, operands = call[:INPUTS], call.named_operands()
+    spec = spec_of(*call.settings)
+    result = torch_forward(spec, is_grad_enabled(), *inputs, **operands, exchange=call.exchange)
+    if type(result) is not tuple:
+        return result
+    return _attach(result, inputs) if call.out is None else _attach_out(call, result)
+
+
+def _with_spare_statistics(call: Call) -> Call:
+    """A repeat updates copies, since selective checkpointing expects the same operators."""
+    if not is_intercepted():
+        return call.untracked()
+    names = ("running_mean", "running_var", "num_batches_tracked")
+    with without_dispatch_modes():
+        spares = {name: getattr(call, name) for name in names}
+        return call._replace(**{n: t if t is None else t.clone() for n, t in spares.items()})
+
+
+def _with_whole_modulation(call: Call) -> Call | None:
+    """The call with a scale, shift and gate of x's own shape and type, if that loses nothing."""
     x = call.x
-    is_half = isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16)
-    if is_half and autocast_widens(call.kind, x.device.type):
-        call = call._replace(x=x.float())
-    if call.residual is not None:
-        call = _with_common_type(call)
-    y: Tensor | tuple[Tensor, Record] | None = None
-    if not is_dynamo_compiling():
-        if call.running_mean is not None and call.training and is_repeat(call.running_mean):
-            call = call._replace(running_mean=None, running_var=None, counter=None)
-        if same_route(not is_intercepted(), "engine"):
-            with without_dispatch_modes() if is_intercepted() else contextlib.nullcontext():
-                y = torch_forward(call)
-    if isinstance(y, tuple):
-        y = _attach(*call[:5], (call, *y)) if call.out is None else _attach_out(call, y)
-    if y is None:
-        y = run_compiled(call) if is_dynamo_compiling() and has_operator(call) else decompose(call)
-        if call.out is not None:
-            y = _copied(call, y)
-    return y
+    parts = {name: getattr(call, name) for name in ("scale", "shift", "gate")}
+    parts = {name: part for name, part in parts.items() if part is not None}
+    plain = all(type(part) in (Tensor, nn.Parameter) for part in (x, *parts.values()))
+    if not (parts and plain and all(_fits(part, x) for part in parts.values())):
+        return None
+    shape = x.shape
+    if call.settings.kind == "group":
+        shape = (*shape[:2], *[1] * (x.dim() - 2))
+        if any(torch.broadcast_shapes(part.shape, shape) != shape for part in parts.values()):
+            return None
+    return call._replace(**{name: part.to(x.dtype).expand(shape) for name, part in parts.items()})
 
 
-def run_sparse(call: Call, noise: float) -> Tensor:
+def _fits(part: Tensor, x: Tensor) -> bool:
+    return torch.promote_types(part.dtype, x.dtype) == x.dtype
+
+
+def _has_own_functions(call: Call) -> bool:
+    """Whether a parameter only knows PyTorch's norms by name, as per-sample gradients' do."""
+    known = (Tensor.__torch_function__.__func__, nn.Parameter.__torch_function__)  # type: ignore[attr-defined]
+    handlers = (getattr(p, "__torch_function__", None) for p in (call.weight, call.bias))
+    return (
+        call.settings.kind in ("group", "instance", "layer", "rms")
+        and (call.settings.axis, call.settings.weight_offset) == (None, 0)
+        and not call.settings.eps_is_floor
+        and all(part is None for part in (call.mask, call.offsets, call.branch))
+        and any(h is not None and getattr(h, "__func__", h) not in known for h in handlers)
+    )
+
+
+def _run_namesake(call: Call) -> Tensor:
+    x, weight, bias = call[:3]
+    kind, eps, _, size, training, momentum = call.settings[:6]
+    if kind == "instance":
+        running = (call.running_mean, call.running_var)
+        z = F.instance_norm(x, *running, weight, bias, training, momentum, eps)
+    elif kind == "rms":
+        z = F.rms_norm(x, size, weight, eps)
+    else:
+        z = (F.group_norm if kind == "group" else F.layer_norm)(x, size, weight, bias, eps)
+    return finish(call, z).to(z.dtype)
+
+
+def run_sparse(call: Call, noise: float) -> Any:
     if isinstance(call.x, Proxy):
         return _record(run_sparse, call, noise)
-    if noise and call.training:
+    if noise and call.settings.training:
         call = _with_noise(call, noise)
     if call.out is None:
-        return run(call)
+        return run_call(call)
     out = call.out
-    check_tensor("x", call.x, call.x)
-    check_like("out", out, call.x)
-    if call.residual is not None:
-        check_like("residual", call.residual, call.x)
+    check(call)
     if any(step == 0 and size > 1 for step, size in zip(out.stride(), out.shape, strict=True)):
         raise bad_value("out", "elements that do not overlap", f"the strides {list(out.stride())}")
     inputs = call[:4]
-    if is_dynamo_compiling() or not torch.is_grad_enabled():
+    if is_dynamo_compiling() or not is_grad_enabled():
         return _run_any(call)
-    if not any(getattr(tensor, "requires_grad", False) for tensor in (*inputs, out)):
+    if not any(tensor is not None and tensor.requires_grad for tensor in (*inputs, out)):
         return _run_any(call)
 
     matrix = base_of(out)
@@ -89,68 +191,82 @@ def run_sparse(call: Call, noise: float) -> Tensor:
         raise bad_value("out", "a tensor that autograd lets change", "a leaf that requires grad")
     # The backward pass needs the inputs as they are now, and all views share one version.
     x, weight, bias, residual = (
-        tensor.clone() if _is_view_of(tensor, matrix) else tensor for tensor in inputs
+        tensor.clone() if tensor is not None and _shares_memory(tensor, matrix) else tensor
+        for tensor in inputs
     )
     call = call._replace(x=x, weight=weight, bias=bias, residual=residual)
     if _columns(out) is None:
-        return _copied(call, run(call._replace(out=None)))
+        return out.copy_(run_call(call._replace(out=None)))
     return _run_any(call)
 
 
-def run_data(call: Call, sync_stats: bool) -> Tensor:
-    if isinstance(call.x, Proxy):
-        return _record(run_data, call, sync_stats)
-    summary, first = call.summary, recall_summary(call.x, call.summary, call.training)
-    if first is not None:
-        return run(call._replace(summary=first, training=False))
-    if not (
-        call.training and sync_stats and distributed.is_available() and distributed.is_initialized()
-    ):
-        return run(call)
+def run_data(
+    settings: tuple[Any, ...], inputs: tuple[Any, ...], summary: tuple[Any, ...], sync_stats: bool
+) -> Any:
+    x, training = inputs[0], settings[4]
+    if isinstance(x, Proxy):
+        return x.tracer.create_proxy(
+            "call_function", run_data, (settings, inputs, summary, sync_stats), {}
+        )
+    first = recall_summary(x, summary, training)
+    is_shared = (
+        training and sync_stats and distributed.is_available() and distributed.is_initialized()
+    )
+    if not (first or is_shared or is_dynamo_compiling() or is_intercepted() or may_repeat()):
+        result = run_directly(settings, inputs, dict(zip(SUMMARY, summary, strict=True)))
+        if result is not None:
+            return result
+    call = describe(settings, inputs, {"summary": first or summary})
+    if first or not is_shared:
+        return run_call(call.having(training=False) if first else call)
     check(call)
     increment = summary[0].new_empty(3, summary[0].numel())
-    y = run(call._replace(increment=increment))
+    y = run_call(call._replace(increment=increment))
     distributed.all_reduce(increment)
-    absorb(summary, increment, call.momentum or 0.0)
+    absorb(summary, increment, call.settings.momentum or 0.0)
     return y
 
 
-def _record(function: Callable[..., Tensor], call: Call, *arguments: Any) -> Tensor:
+def _record(function: Callable[..., Any], call: Call, *arguments: Any) -> Any:
     """Under `torch.fx`, the whole call is one node."""
-    y: Tensor = call.x.tracer.create_proxy("call_function", function, (call, *arguments), {})
-    return y
+    result = call.x.tracer.create_proxy("call_function", function, (call, *arguments), {})
+    return result if call.branch is None else (result[0], result[1])
 
 
-def _copied(call: Call, y: Tensor) -> Tensor:
-    out: Tensor = call.out
-    return out.copy_(y)
-
-
-def _run_prelu(call: Call) -> Tensor:
+def _run_prelu(call: Call, engine_only: bool) -> Any:
     x, slopes = call.x, call.slopes
-    check_tensor("x", x, x)
-    check_vector("slopes", slopes, x, 1 if slopes.numel() == 1 or x.dim() < 2 else x.size(1))
+    channels = x.size(1) if x.dim() > 1 else 1
+    if slopes.numel() not in (1, channels):
+        raise bad_value("slopes", f"{channels} values", slopes.numel())
     # PReLU's slopes run along axis 1, and the engine's along the weight.
-    along_weight = call.kind not in ("layer", "rms") or slopes.numel() == 1
-    if along_weight or (x.dim() == 2 and len(normalized_shape(call)) == 1):
-        y = _run_any(call)
-    else:
-        y = prelu(run(call._replace(slopes=None, activation=None)), slopes)
+    along_weight = call.settings.kind not in ("layer", "rms") or slopes.numel() == 1
+    is_fused = along_weight or call.normalized_axes() == (1 - x.dim(),)
+    first = call if is_fused else call._replace(slopes=None).having(activation=None)
+    result = _run_any(first, engine_only)
+    if result is None:
+        return None
+    y, *total = result if call.branch is not None else (result,)
+    y = y if is_fused else prelu(y, slopes)
     device = y.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and y.dtype != torch.float64:
-        return y.to(torch.get_autocast_dtype(device))
-    return y
+        y = y.to(torch.get_autocast_dtype(device))
+    return (y, *total) if total else y
+
+
+def _widens(kind: str, x: Tensor) -> bool:
+    return x.dtype in HALVES and autocast_widens(kind, x.device.type)
 
 
 def _with_common_type(call: Call) -> Call:
-    """Promotes x and the residual as `+` does, since autocast often leaves them different."""
-    x, residual = call.x, call.residual
-    if not (isinstance(x, Tensor) and isinstance(residual, Tensor)) or x.dtype == residual.dtype:
+    """Promotes x and what is added to it as `+` does, since autocast often leaves them unlike."""
+    added = {name: getattr(call, name) for name in ("x", "residual", "branch")}
+    added = {name: part for name, part in added.items() if part is not None}
+    if not all(part.is_floating_point() for part in added.values()):
         return call
-    check_tensor("x", x, x)
-    check_tensor("residual", residual, x)
-    dtype = torch.promote_types(x.dtype, residual.dtype)
-    return call._replace(x=x.to(dtype), residual=residual.to(dtype))
+    dtype = torch.float32 if _widens(call.settings.kind, call.x) else call.x.dtype
+    for part in added.values():
+        dtype = torch.promote_types(dtype, part.dtype)
+    return call._replace(**{n: part.to(dtype) for n, part in added.items() if part.dtype != dtype})
 
 
 def _with_noise(call: Call, strength: float) -> Call:
@@ -162,17 +278,20 @@ def _with_noise(call: Call, strength: float) -> Call:
         2, x.size(1), device=x.device, dtype=torch.promote_types(x.dtype, torch.float32)
     )
     layer = call.weight if call.running_var is None else call.running_var
-    is_compiled = is_dynamo_compiling() and has_operator(call)
-    gain, shift = strength * (compiled_noise if is_compiled else recall_noise)(
-        x.detach(), layer, fresh
-    )
+    if is_dynamo_compiling() and has_operator(call):
+        draws = compiled_noise(x.detach(), None if layer is None else layer.detach(), fresh)
+    else:
+        draws = recall_noise(x, layer, fresh)
+    gain, shift = strength * draws
     weight = 1 if call.weight is None else call.weight.flatten()
     bias = 0 if call.bias is None else call.bias.flatten()
     return call._replace(weight=weight * (1 + gain), bias=bias + weight * shift)
 
 
-def _is_view_of(tensor: Any, matrix: Tensor) -> bool:
-    return isinstance(tensor, Tensor) and bool(torch._C._is_alias_of(tensor, matrix))  # type: ignore[attr-defined]
+def _shares_memory(tensor: Tensor, matrix: Tensor) -> bool:
+    if is_intercepted():
+        return base_of(tensor) is matrix
+    return tensor.untyped_storage() is matrix.untyped_storage()
 
 
 def _columns(out: Tensor) -> range | None:
@@ -187,10 +306,8 @@ def _columns(out: Tensor) -> range | None:
     return range(first, first + out.size(1)) if 0 <= first <= matrix.size(1) - out.size(1) else None
 
 
-def _attach_out(call: Call, result: tuple[Any, ...]) -> Tensor:
-    out, columns = call.out, _columns(call.out)
+def _attach_out(call: Call, finished: tuple[Any, ...]) -> Tensor:
+    out, columns, matrix = call.out, _columns(call.out), base_of(call.out)
     assert columns is not None
-    matrix = base_of(out)
-    finished = (call._replace(out=None), *result)
-    written: Tensor = NormalizeIntoColumns.apply(*call[:5], finished, matrix, columns)
+    written: Tensor = NormalizeIntoColumns.apply(finished, *call[:4], matrix, columns)
     return written if matrix is out else written[:, columns.start : columns.stop]

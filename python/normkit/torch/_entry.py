@@ -4,7 +4,8 @@ Each function computes what PyTorch's own code would, fused with what follows it
 the engine does not take, or on which PyTorch would raise, it changes nothing and returns `None`,
 and the caller runs the original code. With a `branch` the result is `(y, total)`.
 
-`overwrite` says that nothing reads x again, so that the output may take its memory.
+The caller has seen that nothing observes it. `overwrite` says that nothing reads x again, so
+that the output may take its memory.
 """
 
 from typing import Any
@@ -13,14 +14,15 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional as F
 
-from normkit._call import Call
 from normkit.torch._activation import Resolved
-from normkit.torch._dispatch import run
+from normkit.torch._checkpoint import may_repeat
+from normkit.torch._description import describe
+from normkit.torch._dispatch import HALVES, NO_STATE, run_call, run_directly
 from normkit.torch._operators import DEVICES
+from normkit.torch._private import affine_of, buffers_of, running_of, weight_of
 
 _PLAIN = (Tensor, nn.Parameter)
-_HALVES = (torch.bfloat16, torch.float16)
-_FLOATS = (torch.float32, torch.float64, *_HALVES)
+_FLOATS = (torch.float32, torch.float64, *HALVES)
 _NEED_ONLY_SIGNS = ("relu", "leaky_relu", "clamped_relu")
 
 # Each layer's kind, and the ranks that it takes as a batch.
@@ -55,32 +57,40 @@ def run_layer(
     kind, ranks = _LAYERS.get(type(module), (None, ()))
     if type(x) not in _PLAIN or x.dim() not in ranks:
         return None
-    weight, bias = module.weight, None if kind == "rms" else module.bias
-    rest = (module.eps, activation, residual, overwrite, more)
-    if kind in ("layer", "rms"):
-        return _run(kind, x, weight, bias, *rest, module.normalized_shape)
-    if kind == "group":
-        return _run(kind, x, weight, bias, *rest, module.num_groups)
-    training, tracks = module.training, module.track_running_stats
-    mean, variance, momentum = module.running_mean, module.running_var, module.momentum
+    weight, bias = (weight_of(module), None) if kind == "rms" else affine_of(module)
+    if kind in ("layer", "rms", "group"):
+        size = module.num_groups if kind == "group" else module.normalized_shape
+        return _run(kind, x, weight, bias, module.eps, size, activation, residual, overwrite, more)
+    training, tracks, momentum = module.training, module.track_running_stats, module.momentum
     if kind == "instance":
-        if x.size(1) != module.num_features:
+        if x.is_nested or x.size(1) != module.num_features:
             return None
-        state = (training or not tracks, momentum or 0.0, mean, variance, None)
-        return _run(kind, x, weight, bias, *rest, None, *state)
-    counter = module.num_batches_tracked if training and tracks else None
-    if training and type(module) is nn.SyncBatchNorm:
-        synchronises = distributed.is_available() and distributed.is_initialized()
-        if synchronises or (tracks and counter is None):
+        (mean, variance), counter = running_of(module), None
+        training = training or not tracks
+    else:
+        mean, variance, counter = buffers_of(
+            module, "running_mean", "running_var", "num_batches_tracked"
+        )
+        if not training:
+            training, counter = mean is None and variance is None, None
+        elif type(module) is nn.SyncBatchNorm and (
+            _is_distributed() or (tracks and counter is None)
+        ):
             return None
-    if training and not tracks:
-        mean = variance = None
-    if counter is not None and (counter.dtype != torch.int64 or mean is None):
-        return None
+        elif not tracks:
+            mean = variance = counter = None
+        elif mean is None:
+            return None
     if momentum is None and counter is None:
         momentum = 0.0
-    state = (training or (mean is None and variance is None), momentum, mean, variance, counter)
-    return _run("batch", x, weight, bias, *rest, None, *state)
+    tracking = (training, momentum, mean, variance, counter)
+    return _run(
+        kind, x, weight, bias, module.eps, None, activation, residual, overwrite, more, tracking
+    )
+
+
+def _is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
 
 
 def _batch_norm(
@@ -145,12 +155,13 @@ def run_function(
 ) -> Any:
     """`function(x, *args, **kwargs)`, for the norms of `torch.nn.functional`."""
     try:
-        kind, weight, bias, eps, *settings = FUNCTIONS[function](*args, **kwargs)
+        kind, weight, bias, eps, size, *given = FUNCTIONS[function](*args, **kwargs)
     except (KeyError, TypeError):
         return None
-    if len(settings) > 1 and (type(settings[1]) is not bool or settings[2] is None):
+    if given and (type(given[0]) is not bool or given[1] is None):
         return None
-    return _run(kind, x, weight, bias, eps, activation, residual, overwrite, more, *settings)
+    tracking = (*given, None) if given else None
+    return _run(kind, x, weight, bias, eps, size, activation, residual, overwrite, more, tracking)
 
 
 def run_rows(
@@ -169,10 +180,10 @@ def run_rows(
     **more: Any,
 ) -> Any:
     """A hand-written layer or RMS norm. The output has the type of x."""
-    if weight_offset or eps_is_floor or (bias is not None and not remove_mean):
-        return None
     kind = "layer" if remove_mean else "rms"
-    return _run(kind, x, weight, bias, eps, activation, residual, overwrite, more, size)
+    size = tuple(size) if isinstance(size, list) else size
+    more.update(weight_offset=weight_offset, eps_is_floor=eps_is_floor)
+    return _run(kind, x, weight, bias, eps, size, activation, residual, overwrite, more)
 
 
 def run_frozen(
@@ -191,9 +202,8 @@ def run_frozen(
     if type(x) in _PLAIN and x.requires_grad and torch.is_grad_enabled() and not overwrite:
         # The original code keeps no x for its backward pass, so the model is free to change it.
         x = x.clone()
-    more: dict[str, Any] = {}
-    rest = (eps, activation, residual, overwrite, more)
-    return _run("batch", x, weight, bias, *rest, None, False, 0.0, mean, variance)
+    tracking = (False, 0.0, mean, variance, None)
+    return _run("batch", x, weight, bias, eps, None, activation, residual, overwrite, {}, tracking)
 
 
 def prepare(x: Any, kind: str) -> Tensor | None:
@@ -237,47 +247,95 @@ def _run(
     weight: Any,
     bias: Any,
     eps: Any,
+    size: Any,
     activation: Resolved | None,
     residual: Any,
     overwrite: bool,
     more: dict[str, Any],
-    size: Any,
-    training: bool = True,
-    momentum: float | None = None,
-    mean: Any = None,
-    variance: Any = None,
-    counter: Any = None,
+    tracking: tuple[Any, ...] | None = None,
 ) -> Any:
-    x = prepare(x, kind)
-    if x is None or x.numel() == 0 or any(value is not None for value in more.values()):
+    """`tracking` is whether it trains, the momentum, the running statistics and the counter."""
+    if type(x) not in _PLAIN or x.layout is not torch.strided or x.is_nested:
         return None
-    types = set()
-    for vector in (weight, bias, mean, variance):
-        if vector is not None:
-            if type(vector) not in _PLAIN or (kind not in ("layer", "rms") and vector.dim() != 1):
-                return None
-            types.add(vector.dtype)
-    if len(types) > 1 or not (
-        types <= {x.dtype} or (x.dtype in _HALVES and torch.float32 in types)
-    ):
-        return None
-    if training and kind in ("batch", "instance", "group"):
-        statistics = x.size(1) * (x.size(0) if kind == "instance" else 1) if x.dim() > 1 else 0
-        if x.numel() == (size if kind == "group" else statistics) or not (kind == "group" or eps):
+    # Over one axis, the output keeps x's layout.
+    if not (x.is_contiguous() or more.get("axis") is not None):
+        x = prepare(x, kind)
+        if x is None:
             return None
+    dtype, count = x.dtype, x.numel()
+    of_vectors = getattr(bias if weight is None else weight, "dtype", None)
     fused, slopes = activation or (None, None)
-    if residual is not None:
-        if type(residual) not in _PLAIN or residual.is_nested or residual.dtype != x.dtype:
+    state = NO_STATE
+    if tracking is None:
+        settings: tuple[Any, ...] = (kind, eps, fused, size)
+        if count == 0 or (kind == "group" and count == size):
             return None
-        if residual.layout != x.layout or residual.shape != x.shape:
+    else:
+        training, momentum, mean, variance, counter = tracking
+        settings = (kind, eps, fused, None, training, momentum)
+        state = {"running_mean": mean, "running_var": variance, "num_batches_tracked": counter}
+        if count == 0 or (training and (not eps or _has_single_values(kind, x.shape, count))):
+            return None
+        if mean is not None:
+            if of_vectors is not None and getattr(mean, "dtype", None) is not of_vectors:
+                return None
+            of_vectors = getattr(mean, "dtype", None)
+    is_alike = of_vectors is dtype or of_vectors is None
+    if not (is_alike or (of_vectors is torch.float32 and dtype in HALVES)):
+        return None
+    if residual is not None:
+        if not _is_like(residual, x) or residual.dtype is not dtype:
             return None
         if fused is not None and fused[0] not in _NEED_ONLY_SIGNS and torch.is_grad_enabled():
             # The backward pass keeps the residual, which the model is free to change.
             residual = residual.clone()
-    tensors = (x, weight, bias, residual, slopes, None, None)
+    inputs: tuple[Any, ...] = (x, weight, bias, residual, slopes)
+    if more:
+        parts = _modulation(x, more)
+        if parts is None:
+            return None
+        inputs += parts
+        if kind in ("layer", "rms"):
+            offset, is_floor = more.get("weight_offset", 0.0), more.get("eps_is_floor", False)
+            settings += (True, None, more.get("axis"), offset, is_floor)
+        elif more.get("axis") is not None:
+            return None
+    if overwrite:
+        state = {**state, "overwrite": True}
+    result = None if may_repeat() else run_directly(settings, inputs, state)
+    return _run_generally(settings, inputs, state) if result is None else result
+
+
+def _run_generally(
+    settings: tuple[Any, ...], inputs: tuple[Any, ...], state: dict[str, Any]
+) -> Any:
+    state = {name: value for name, value in state.items() if name != "overwrite"}
+    if not all(part is None or type(part) in _PLAIN for part in (*inputs, *state.values())):
+        return None
     try:
-        return run(
-            Call(*tensors, kind, eps, fused, size, training, momentum, mean, variance, counter)
-        )
+        return run_call(describe(settings, inputs, state), engine_only=True)
     except (TypeError, ValueError):
         return None
+
+
+def _has_single_values(kind: str, shape: torch.Size, count: int) -> bool:
+    """Whether each statistic has one value, which PyTorch refuses."""
+    return len(shape) < 2 or count == (shape[1] if kind == "batch" else shape[0] * shape[1])
+
+
+def _is_like(part: Any, x: Tensor) -> bool:
+    is_dense = type(part) in _PLAIN and part.layout is torch.strided and not part.is_nested
+    return is_dense and part.shape == x.shape
+
+
+def _modulation(x: Tensor, more: dict[str, Any]) -> tuple[Any, ...] | None:
+    """The scale, shift, branch and gate, unless one would widen the result's type."""
+    parts = (more.get("scale"), more.get("shift"), more.get("branch"), more.get("gate"))
+    for part in parts:
+        if part is None:
+            continue
+        if type(part) not in _PLAIN or not part.is_floating_point():
+            return None
+        if part.dtype is not x.dtype and torch.promote_types(part.dtype, x.dtype) != x.dtype:
+            return None
+    return parts if parts[2] is None or _is_like(parts[2], x) else None

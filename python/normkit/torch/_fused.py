@@ -11,6 +11,7 @@ class FusedNorm(nn.Module):
     """Adds `activation` to a layer's constructor. A module there is a child, so PReLU trains."""
 
     activation: Activation
+    normkit_save_memory = False
 
     def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -19,7 +20,8 @@ class FusedNorm(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "activation":
             resolve(value)
-            self._modules.pop(name, None)
+            if isinstance(getattr(self, name, None), nn.Module):
+                delattr(self, name)
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
@@ -27,8 +29,3 @@ class FusedNorm(nn.Module):
         if activation is None or isinstance(activation, nn.Module):
             return super().extra_repr()
         return f"{super().extra_repr()}, activation={getattr(activation, '__name__', activation)!r}"
-
-
-def member(module: nn.Module, table: dict[str, Any], name: str) -> Any:
-    """An attribute that is usually in `table`. `Module.__getattr__` takes ten times as long."""
-    return table[name] if name in table else getattr(module, name)

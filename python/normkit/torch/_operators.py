@@ -12,24 +12,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit._call import Call
 from normkit._native import HAS_CUDA, torch_backward, torch_forward
+from normkit.torch._autograd import differentiate
 from normkit.torch._checkpoint import is_repeat, recall_noise, recall_summary
-from normkit.torch._checks import check, normalized_shape
-from normkit.torch._decomposition import decompose
-from normkit.torch._private import backward_id, has_duals, is_transformed
+from normkit.torch._checks import check
+from normkit.torch._decomposition import add_branch
+from normkit.torch._description import INPUTS, Call, Settings, spec_of
+from normkit.torch._private import has_duals, is_transformed
 
 DEVICES = ("cpu", "cuda") if HAS_CUDA and torch.version.cuda else ("cpu",)
 """The devices that have kernels."""
 
-_TENSORS = "Tensor x, " + "".join(
-    f"Tensor? {name}, " for name in ("weight", "bias", "residual", "slopes", "mask", "offsets")
-)
+# The compiler makes the total itself, so the operators take no branch or gate.
+_GRADIENTS = ("x", "weight", "bias", "residual", "slopes", "scale", "shift")
+_TENSORS = (*_GRADIENTS, "mask", "offsets")
 _SETTINGS = (
-    "str kind, float? eps, str? activation, float alpha, float beta, SymInt[] size, bool training,"
-    " float? momentum, bool per_step"
+    *("str kind", "float? eps", "str? activation", "float alpha", "float beta", "SymInt[] size"),
+    *("bool training", "float? momentum", "int? axis", "float weight_offset", "bool eps_is_floor"),
+    "bool per_step",
 )
-_FIVE = "(Tensor, Tensor, Tensor, Tensor, Tensor)"
+_CALL = ", ".join(["Tensor x", *(f"Tensor? {name}" for name in _TENSORS[1:]), *_SETTINGS])
+CALL_LENGTH = len(_TENSORS) + len(_SETTINGS)
 # A replayed CUDA graph would skip the Python that keeps the record.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
@@ -41,20 +44,43 @@ def _is_exporting() -> bool:
 
 
 def has_operator(call: Call) -> bool:
-    """Whether a call under Dynamo can use the engine. Export needs PyTorch's own operators."""
+    """Whether a call under Dynamo should use the engine. Export needs PyTorch's own operators."""
     state = _state(call)
-    return not (
+    # On a GPU the compiler fuses the decomposition, but only an operator can tell that an outer
+    # checkpoint is repeating it.
+    updates = call.summary is not None or (call.settings.training and state[0] is not None)
+    return (updates or call.x.device.type == "cpu") and not (
         _is_exporting()
         or is_transformed()
         or has_duals()
         or call.increment is not None
-        or not all(tensor is None or _is_plain(tensor) for tensor in (*call[:7], *state))
+        or not all(tensor is None or _is_plain(tensor) for tensor in (*call[:INPUTS], *state))
         or any(tensor is not None and tensor.requires_grad for tensor in state)
+        or not all(part is None or _is_walkable(call, part) for part in (call.scale, call.shift))
     )
 
 
+def _is_plain(tensor: Any) -> bool:
+    is_tensor = type(tensor) in (Tensor, nn.Parameter)
+    return is_tensor and tensor.device.type in DEVICES and not tensor.is_nested
+
+
+def _is_walkable(call: Call, part: Tensor) -> bool:
+    """Whether a scale or a shift is one set of parameters in all, a sample or a row."""
+    x = call.x
+    if part.dim() != x.dim() or part.dtype != x.dtype:
+        return False
+    is_group = call.settings.kind == "group"
+    axes = (1 - x.dim(),) if is_group else call.normalized_axes()
+    whole = [axis for axis in range(-x.dim(), 0) if part.size(axis) == x.size(axis)]
+    single = [axis for axis in range(1 - x.dim(), 0) if axis not in axes and part.size(axis) == 1]
+    if len(whole) == x.dim() and not is_group:
+        return True
+    return all(axis in whole for axis in axes) and len(single) + len(axes) == x.dim() - 1
+
+
 def _state(call: Call) -> tuple[Any, ...]:
-    return call.summary or (call.running_mean, call.running_var, call.counter)
+    return call.summary or (call.running_mean, call.running_var, call.num_batches_tracked)
 
 
 _SITES = itertools.count(1)
@@ -65,47 +91,42 @@ def _new_site() -> int:
     return next(_SITES)
 
 
-def run_compiled(call: Call) -> Tensor:
-    state = _state(call)
+def run_compiled(call: Call) -> Any:
     check(call)
-    size = () if call.size is None else normalized_shape(call)
-    activation = call.activation or (None, 0.0, 0.0)
-    settings = (call.kind, call.eps, *activation, size, call.training, call.momentum, call.per_step)
-    save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in call[:5])
-    site = _new_site() if call.kind == "data" else 0
-    y: Tensor
-    y, _, *updated = _norm(*call[:7], *settings, *state, save, site)
+    state, adds = _state(call), call.branch is not None
+    kind, eps, activation, size, *rest = call.settings
+    size = () if size is None else size if kind in ("layer", "rms") else (size,)
+    settings = (kind, eps, *(activation or (None, 0.0, 0.0)), size, *rest)
+    x = add_branch(call) if adds else call.x
+    tensors = (x, *(getattr(call, name) for name in _TENSORS[1:]))
+    save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    site = _new_site() if kind == "data" else 0
+    y, _, *updated = _norm(*tensors, *settings, *state, save, site)
     for old, new in zip(state, updated, strict=True):
-        if old is not None and call.training:
+        if old is not None and call.settings.training:
             old.copy_(new)
-    return y
-
-
-def _is_plain(tensor: Any) -> bool:
-    is_tensor = type(tensor) in (Tensor, nn.Parameter)
-    return is_tensor and tensor.device.type in DEVICES and not tensor.is_nested
+    return (y, x) if adds else y
 
 
 def _call(arguments: Sequence[Any]) -> Call:
     """The call, without its state, that an operator's first arguments describe."""
-    kind, eps, family, alpha, beta, size, training, momentum, per_step = arguments[7:16]
+    kind, eps, family, alpha, beta, size, *rest = arguments[len(_TENSORS) : CALL_LENGTH]
     activation = None if family is None else (family, alpha, beta)
-    size = size if kind in ("layer", "rms") else next(iter(size), None)
-    call = Call(*arguments[:7], kind, eps, activation, size, training, momentum)  # type: ignore[call-arg]
-    return call._replace(per_step=per_step)
+    size = tuple(size) if kind in ("layer", "rms") else next(iter(size), None)
+    settings = Settings(kind, eps, activation, size, *rest)
+    return Call(**dict(zip(_TENSORS, arguments, strict=False)), settings=settings)
 
 
 def _with_state(call: Call, state: Sequence[Any]) -> Call:
-    if call.kind == "data":
+    if call.settings.kind == "data":
         return call._replace(summary=tuple(state))
-    return call._replace(
-        **dict(zip(("running_mean", "running_var", "counter"), state, strict=False))
-    )
+    names = ("running_mean", "running_var", "num_batches_tracked")
+    return call._replace(**dict(zip(names, state, strict=False)))
 
 
 def _run(call: Call, save: bool) -> tuple[Tensor, Any]:
-    with torch.set_grad_enabled(save):
-        result = torch_forward(call._replace(x=call.x.detach().requires_grad_()) if save else call)
+    spec, operands = spec_of(*call.settings), call.named_operands()
+    result = torch_forward(spec, False, *call[:INPUTS], **operands, save=save)
     if result is None:
         raise RuntimeError(f"normkit::norm cannot read its tensors on {call.x.device}")
     return result if save else (result, None)
@@ -113,7 +134,8 @@ def _run(call: Call, save: bool) -> tuple[Tensor, Any]:
 
 def _like_x(call: Call, device: Any) -> Tensor:
     """An output in the layout that the compiler is promised."""
-    layout = torch.contiguous_format if call.kind in ("layer", "rms") else torch.preserve_format
+    is_rows = call.settings.kind in ("layer", "rms") and call.settings.axis is None
+    layout = torch.contiguous_format if is_rows else torch.preserve_format
     return torch.empty_like(call.x, memory_format=layout, device=device)
 
 
@@ -125,7 +147,7 @@ def _as_promised(call: Call, tensor: Tensor) -> Tensor:
 
 def _given(call: Call, state: Sequence[Any]) -> Sequence[Tensor]:
     """The statistics that the call does not measure."""
-    given = state if call.kind == "data" else () if call.training else state[:2]
+    given = state if call.settings.kind == "data" else () if call.settings.training else state[:2]
     return [part for part in given if part is not None]
 
 
@@ -134,21 +156,19 @@ def _ticket(call: Call, given: Sequence[Tensor]) -> Tensor:
 
 
 def _copies(call: Call, state: Sequence[Any]) -> list[Tensor]:
-    changes = (part if call.training else None for part in state)
+    changes = (part if call.settings.training else None for part in state)
     return [call.x.new_empty(0) if part is None else part.clone() for part in changes]
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    call, (*state, save, site) = _call(arguments), arguments[16:]
-    given, updated = _given(call, state), _copies(call, state)
-    if call.kind == "data":
-        first = recall_summary(call.x, tuple(given), call.training, site)
+    call, (*state, save, site) = _call(arguments), arguments[CALL_LENGTH:]
+    given, updated, training = _given(call, state), _copies(call, state), call.settings.training
+    if call.settings.kind == "data":
+        first = recall_summary(call.x, tuple(given), training, site)
         given, repeats = first or given, first is not None
     else:
-        repeats = (
-            call.training and state[0] is not None and (is_repeat(state[0]) or backward_id() != -1)
-        )
-    if call.training and not repeats:
+        repeats = training and state[0] is not None and is_repeat(state[0])
+    if training and not repeats:
         call = _with_state(
             call, [o if o is None else n for o, n in zip(state, updated, strict=True)]
         )
@@ -162,27 +182,30 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _repeat(call: Call, given: Sequence[Tensor]) -> Call:
     """The call with nothing to update."""
-    return _with_state(call, given)._replace(training=False) if given else call
+    return _with_state(call, given).having(training=False) if given else call
 
 
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    call, state = _call(arguments), arguments[16:19]
+    call, state = _call(arguments), arguments[CALL_LENGTH : CALL_LENGTH + 3]
     return _like_x(call, call.x.device), _ticket(call, _given(call, state)), *_copies(call, state)
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    call, (ticket, dy, wanted) = _call(arguments), arguments[16:]
+    call, (ticket, dy, wanted) = _call(arguments), arguments[CALL_LENGTH:]
     record = vars(ticket.untyped_storage()).get("normkit_record")
     if record is None:
         _, record = _run(_repeat(call, _unpack(ticket)), True)
-    gradients = torch_backward(record, call[:7], dy, tuple(wanted), True)
+    gradients = torch_backward(record, call[:INPUTS], dy, tuple(wanted), None, True)
     if gradients is None:
         raise RuntimeError(f"normkit::norm_backward cannot read its tensors on {dy.device}")
-    dx, dweight, dbias, dresidual, dslopes = gradients
-    dresidual = dy.clone() if dresidual is dy else dresidual
-    dx, dresidual = (None if g is None else _as_promised(call, g) for g in (dx, dresidual))
-    found = (dx, dweight, dbias, dresidual, dslopes)
-    return tuple(dy.new_empty(0) if gradient is None else gradient for gradient in found)
+
+    def returned(index: int, gradient: Tensor | None) -> Tensor:
+        if gradient is None:
+            return dy.new_empty(0)
+        gradient = dy.clone() if gradient is dy else gradient
+        return _as_promised(call, gradient) if index in (0, 3) else gradient.contiguous()
+
+    return tuple(itertools.starmap(returned, enumerate(gradients)))
 
 
 def _unpack(ticket: Tensor) -> Sequence[Tensor]:
@@ -190,7 +213,7 @@ def _unpack(ticket: Tensor) -> Sequence[Tensor]:
 
 
 def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    call, (_, dy, wanted) = _call(arguments), arguments[16:]
+    call, (_, dy, wanted) = _call(arguments), arguments[CALL_LENGTH:]
 
     def gradient(index: int) -> Tensor:
         like: Any = call[index]
@@ -201,22 +224,19 @@ def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.mark_non_differentiable(*output[1:])
-    ctx.settings = inputs[7:16]
-    ctx.save_for_backward(*inputs[:7], output[1])
+    ctx.settings = inputs[len(_TENSORS) : CALL_LENGTH]
+    ctx.save_for_backward(*inputs[: len(_TENSORS)], output[1])
 
 
 def _differentiate(ctx: Any, dy: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     *tensors, ticket = ctx.saved_tensors
-    wanted = list(ctx.needs_input_grad[:5])
+    wanted = list(ctx.needs_input_grad[: len(_GRADIENTS)])
     if torch.is_grad_enabled():
-        tensors[:5] = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors[:5]]
-        y = decompose(_repeat(_call([*tensors, *ctx.settings]), _unpack(ticket)))
-        sources = [tensor for tensor, flag in zip(tensors, wanted, strict=False) if flag]
-        found = iter(torch.autograd.grad(y, sources, dy, create_graph=True))
-        gradients = [next(found) if flag else None for flag in wanted]
+        call = _repeat(_call([*tensors, *ctx.settings]), _unpack(ticket))
+        gradients = differentiate(call, dy, tuple(wanted), True)
     else:
         gradients = _norm_backward(*tensors, *ctx.settings, ticket, dy, wanted)
-    padding = (None,) * (len(ctx.needs_input_grad) - 5)
+    padding = (None,) * (len(ctx.needs_input_grad) - len(wanted))
     return *(g if flag else None for g, flag in zip(gradients, wanted, strict=True)), *padding
 
 
@@ -224,15 +244,16 @@ _norm = torch.library.custom_op(
     "normkit::norm",
     _forward,
     mutates_args=(),
-    schema=f"({_TENSORS}{_SETTINGS}, Tensor? first, Tensor? second, Tensor? third, bool save,"
-    f" int site) -> {_FIVE}",
+    schema=f"({_CALL}, Tensor? first, Tensor? second, Tensor? third, bool save, int site)"
+    f" -> ({', '.join(['Tensor'] * 5)})",
     tags=_TAGS,
 )
 _norm_backward = torch.library.custom_op(
     "normkit::norm_backward",
     _backward,
     mutates_args=(),
-    schema=f"({_TENSORS}{_SETTINGS}, Tensor ticket, Tensor dy, bool[] wanted) -> {_FIVE}",
+    schema=f"({_CALL}, Tensor ticket, Tensor dy, bool[] wanted)"
+    f" -> ({', '.join(['Tensor'] * len(_GRADIENTS))})",
     tags=_TAGS,
 )
 _norm.register_fake(_forward_shapes)

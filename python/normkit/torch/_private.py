@@ -8,7 +8,7 @@ import functools
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.utils.checkpoint
@@ -38,13 +38,12 @@ def _always() -> bool:
 is_transformed = _find("_C._are_functorch_transforms_active", _always)
 _dispatch_modes = _find("_C._len_torch_dispatch_stack", _always)
 _is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
-OBSERVERS = (is_transformed, _dispatch_modes, _is_jit_tracing)
-has_function_mode = _find("_C._is_torch_function_mode_enabled", _always)
-pre_dispatch_modes = _find("_ops._len_torch_dispatch_stack_pre_dispatch", _always)
+_has_function_mode = _find("_C._is_torch_function_mode_enabled", _always)
+_pre_dispatch_modes = _find("_ops._len_torch_dispatch_stack_pre_dispatch", _always)
 _function_modes = _find("overrides._get_current_function_mode_stack", lambda: [None])
 _DeviceMode = _find("utils._device.DeviceContext", ())
 _forward_ad = torch.autograd.forward_ad
-dual_level: Callable[[], int] = functools.partial(getattr, _forward_ad, "_current_level", 0)
+_dual_level: Callable[[], int] = functools.partial(getattr, _forward_ad, "_current_level", 0)
 _MODULE_CALL = nn.Module.__call__
 
 
@@ -55,24 +54,26 @@ def is_observed() -> bool:
         or _dispatch_modes()
         or is_transformed()
         or _is_jit_tracing()
-        or dual_level() >= 0
+        or _dual_level() >= 0
         # `torch.fx` replaces this while it traces.
         or nn.Module.__call__ is not _MODULE_CALL
-        or (has_function_mode() and any(type(m) is not _DeviceMode for m in _function_modes()))
+        or (_has_function_mode() and any(type(m) is not _DeviceMode for m in _function_modes()))
     )
 
 
 def is_intercepted() -> bool:
     """Whether something must see each operator, so that the engine declines."""
     return bool(
-        any(observer() for observer in OBSERVERS)
-        or dual_level() >= 0
-        or (has_function_mode() and pre_dispatch_modes())
+        _dispatch_modes()
+        or is_transformed()
+        or _is_jit_tracing()
+        or _dual_level() >= 0
+        or (_has_function_mode() and _pre_dispatch_modes())
     )
 
 
 def has_duals() -> bool:
-    """`dual_level() >= 0`, in a form that Dynamo traces."""
+    """Whether forward-mode gradients are on, in a form that Dynamo traces."""
     return getattr(_forward_ad, "_current_level", 0) >= 0
 
 
@@ -105,9 +106,49 @@ def has_pre_hook(module: nn.Module, hook: Any) -> bool:
     return hook in getattr(module, "_forward_pre_hooks", {}).values()
 
 
+def affine_of(module: nn.Module) -> tuple[Any, Any]:
+    """The weight and the bias. `Module.__getattr__` takes ten times as long."""
+    try:
+        table = module._parameters
+        return table["weight"], table["bias"]
+    except (AttributeError, KeyError):
+        return module.weight, module.bias
+
+
+def weight_of(module: nn.Module) -> Any:
+    try:
+        return module._parameters["weight"]
+    except (AttributeError, KeyError):
+        return module.weight
+
+
+def running_of(module: nn.Module) -> tuple[Any, Any]:
+    try:
+        table = module._buffers
+        return table["running_mean"], table["running_var"]
+    except (AttributeError, KeyError):
+        return module.running_mean, module.running_var
+
+
+def buffers_of(module: nn.Module, first: str, second: str, third: str) -> tuple[Any, Any, Any]:
+    try:
+        table = module._buffers
+        return table[first], table[second], table[third]
+    except (AttributeError, KeyError):
+        return getattr(module, first), getattr(module, second), getattr(module, third)
+
+
+def activation_of(module: nn.Module) -> Any:
+    children = getattr(module, "_modules", None)
+    return children["activation"] if children and "activation" in children else module.activation
+
+
 # The bases that other libraries test for.
-BatchNormBase = nn.BatchNorm1d.__mro__[1]
-InstanceNormBase = nn.InstanceNorm1d.__mro__[1]
+if TYPE_CHECKING:
+    BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
+    InstanceNormBase = torch.nn.modules.instancenorm._InstanceNorm
+else:
+    BatchNormBase, InstanceNormBase = nn.BatchNorm1d.__base__, nn.InstanceNorm1d.__base__
 
 
 # Memory. The private allocators skip the dispatcher, which halves their cost.
@@ -128,6 +169,16 @@ empty_strided_cuda = _find("_C._dynamo.guards._empty_strided_cuda", _empty_on("c
 increment_version = _find("_C._increment_version", torch.autograd.graph.increment_version)
 exchange_device = _find("cuda._exchange_device", _exchange_device)
 restore_device = _find("cuda._maybe_exchange_device", _exchange_device)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """How often it has been changed in place."""
+    return getattr(tensor, "_version", None)
+
+
+def size_hint(symbol: Any) -> Any:
+    """The example value of a symbolic number, or `None` if it has none."""
+    return getattr(getattr(symbol, "node", None), "hint", None)
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -159,9 +210,18 @@ running_node = _find("_C._current_autograd_node", lambda: None)
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _always)
 # Forward-mode gradients are off within an autograd function's forward, and in inference mode.
 has_forward_gradients = _find("_C._is_fwd_grad_enabled", torch.is_grad_enabled)
+_queue_callback = _find("autograd.Variable._execution_engine.queue_callback", None)
 top_hooks: Callable[[], Any] = functools.partial(
     _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: None), True
 )
+
+
+def after_backward(callback: Callable[[], None]) -> bool:
+    """Has the running backward pass call `callback` as it ends, if there is one and it can."""
+    if _queue_callback is None or backward_id() == -1:
+        return False
+    _queue_callback(callback)
+    return True
 
 
 def pack_hooks() -> list[Any]:
@@ -191,6 +251,11 @@ def saved_tensors(node: Any) -> Iterator[Any]:
     for name in _saved_names(node.__class__):
         saved = getattr(node, name)
         yield from saved if isinstance(saved, tuple) else (saved,)
+
+
+def saved_by(node: Any, name: str, raw: bool = False) -> Any:
+    """The argument `name` that a node saved, or `None`. A tensor is `raw` as in `saved_tensors`."""
+    return getattr(node, f"_raw_saved_{name}" if raw else f"_saved_{name}", None)
 
 
 @functools.cache

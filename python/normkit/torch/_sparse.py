@@ -10,8 +10,10 @@ from torch.fx import Proxy
 from normkit._call import bad_type, leaky_activation
 from normkit.torch import functional
 from normkit.torch._affine import Affine
-from normkit.torch._checks import check_fraction, check_magnitude
-from normkit.torch._fused import member
+from normkit.torch._checks import check_magnitude
+from normkit.torch._description import spec_of
+from normkit.torch._memory.recording import note_layer
+from normkit.torch._private import affine_of, running_of
 
 T = TypeVar("T")
 
@@ -40,10 +42,8 @@ class SparseBatchNorm(Affine):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(planes, affine, device, dtype)
-        check_magnitude("eps", eps)
-        check_fraction("momentum", momentum)
+        spec_of("sparse", eps, leaky_activation(leakiness), None, True, momentum)
         check_magnitude("noise", noise)
-        leaky_activation(leakiness)
         self.planes, self.eps, self.momentum = planes, eps, momentum
         self.leakiness, self.noise = leakiness, noise
         for name in ("running_mean", "running_var"):
@@ -56,20 +56,21 @@ class SparseBatchNorm(Affine):
         if isinstance(features, Tensor) and features.dim() == 1 and features.numel() == 0:
             # SparseConvNet leaves the features of a tensor with no sites without a shape.
             features = features.reshape(0, self.planes)
+        residual = None if residual is None else _features("residual", residual)
         y: Any = functional.sparse_batch_norm(
             features,
-            member(self, self._buffers, "running_mean"),
-            member(self, self._buffers, "running_var"),
-            member(self, self._parameters, "weight"),
-            member(self, self._parameters, "bias"),
+            *running_of(self),
+            *affine_of(self),
             self.training,
             self.momentum,
             self.eps,
             leakiness=self.leakiness,
             noise=self.noise,
-            residual=None if residual is None else _features("residual", residual),
+            residual=residual,
             out=out,
         )
+        if self.normkit_save_memory and out is None:
+            note_layer(y, residual)
         output: T = y if isinstance(input, Tensor | Proxy) else _with_features(input, y)
         return output
 

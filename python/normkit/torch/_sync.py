@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, distributed
 from torch.fx import Proxy
 
-from normkit._call import Call, bad_value
+from normkit._call import bad_value
 from normkit.torch._activation import Activation, resolve
-from normkit.torch._checks import check_rank
-from normkit.torch._dispatch import run
+from normkit.torch._description import DIFFERENTIABLE, Call, describe
+from normkit.torch._dispatch import run_call
 from normkit.torch._exchange import Exchange
 from normkit.torch._layers import _FusedBatchNorm
+from normkit.torch._memory.recording import note_layer
 
 
 class SyncBatchNorm(_FusedBatchNorm):
@@ -42,7 +43,8 @@ class SyncBatchNorm(_FusedBatchNorm):
         self.process_group = process_group
 
     def _check_input_dim(self, input: Tensor) -> None:
-        check_rank(input, 2)
+        if input.dim() < 2:
+            raise bad_value("x", "at least 2 axes", f"the shape {list(input.shape)}")
 
     def forward(
         self,
@@ -56,11 +58,17 @@ class SyncBatchNorm(_FusedBatchNorm):
         if not (self.training and (traced or _has_peers(self.process_group))):
             return super().forward(input, residual=residual, mask=mask, activation=activation)
         fused, slopes = resolve(activation or self.activation)
-        tensors = (input, self.weight, self.bias, residual, slopes, mask, None)
-        state = (self.running_mean, self.running_var, self.num_batches_tracked)
-        tracked = state if self.track_running_stats else (None, None, None)
-        call = Call(*tensors, "batch", self.eps, fused, None, True, self.momentum, *tracked)
-        return _run_shared(call, self.process_group)
+        names = ("running_mean", "running_var", "num_batches_tracked")
+        state = {name: getattr(self, name) for name in names if self.track_running_stats}
+        momentum = self.momentum
+        if momentum is None and state.get("num_batches_tracked") is None:
+            momentum = 0.0
+        settings = ("batch", self.eps, fused, None, True, momentum)
+        inputs = (input, self.weight, self.bias, residual, slopes)
+        y = _run_shared(describe(settings, inputs, {**state, "mask": mask}), self.process_group)
+        if self.normkit_save_memory:
+            note_layer(y, residual)
+        return y
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
         # A process group cannot be copied, so the copy shares it.
@@ -87,7 +95,7 @@ def _run_shared(call: Call, group: Any) -> Tensor:
         )
     elif torch.compiler.is_dynamo_compiling():
         # A compiler would drop the sum on a rank that has no use for it.
-        y = torch._disable_dynamo(synchronize)(call, group)  # type: ignore[attr-defined]
+        y = _uncompiled(call, group)
     else:
         y = synchronize(call, group)
     return y
@@ -95,20 +103,29 @@ def _run_shared(call: Call, group: Any) -> Tensor:
 
 def _run_recorded(call: Call, group: Any) -> Tensor:
     """A graph of `torch.fx` may run with or without the group that it was traced in."""
-    return _run_shared(call, group) if isinstance(call.x, Proxy) or _has_peers(group) else run(call)
+    return (
+        _run_shared(call, group)
+        if isinstance(call.x, Proxy) or _has_peers(group)
+        else run_call(call)
+    )
 
 
 def synchronize(call: Call, group: Any) -> Tensor:
     """Runs a training call on the statistics of all the ranks in `group`."""
     x, records = call.x, torch.is_grad_enabled()
-    needs_gradient = records and any(getattr(t, "requires_grad", False) for t in call[:5])
+    needs_gradient = records and any(
+        getattr(t, "requires_grad", False) for t in call[:DIFFERENTIABLE]
+    )
     exchange = Exchange(group, needs_gradient)
     call = call._replace(exchange=exchange)
     if needs_gradient or not (records and _can_stand_by(x)):
-        return run(call)
+        return run_call(call)
     # This rank needs no gradient, but if another does, that depends on this one's sums.
-    y = run(call._replace(x=x.detach().requires_grad_()))
+    y = run_call(call._replace(x=x.detach().requires_grad_()))
     return y if exchange.any_needs_gradient() else y.detach()
+
+
+_uncompiled = torch.compiler.disable(synchronize)
 
 
 def _can_stand_by(x: Any) -> bool:

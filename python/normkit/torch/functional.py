@@ -7,6 +7,10 @@ Those with a namesake in `torch.nn.functional` take its arguments, and then thes
 - `mask`: booleans of the input's shape with size 1 on the channel axis. Positions marked false
   enter no statistic, and their output and gradients are 0.
 - `offsets`: for samples packed as `[rows, channels]`, where each starts, and then the row count.
+- `scale`, `shift`: tensors that broadcast against the input. The norm's result `z` becomes
+  `z * (1 + scale) + shift`, before the residual.
+- `axis`: the one axis to normalise over, in place of the last ones.
+- `weight_offset`: a number that is added to the weight.
 """
 
 from collections.abc import Sequence
@@ -15,12 +19,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit._call import DEFAULT_DECAY, Call, leaky_activation, slot_size
+from normkit._call import DEFAULT_DECAY, bad_type, leaky_activation, slot_size
 from normkit.torch._activation import Activation, resolve
-from normkit.torch._checks import check_magnitude, check_tensor, check_vector
+from normkit.torch._checks import check, check_magnitude
+from normkit.torch._description import describe
 from normkit.torch._dispatch import run, run_data, run_sparse
 
 __all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
     "batch_norm",
     "data_norm",
     "folded_batch_norm",
@@ -33,6 +40,7 @@ __all__ = [
 ]
 
 Offsets = Tensor | Sequence[int] | None
+Shape = int | Sequence[int]
 
 
 def batch_norm(
@@ -58,9 +66,14 @@ def batch_norm(
     if training and isinstance(input, Tensor) and input.dim() > 1:
         _refuse_single_values(input, input.shape[1], "value per channel")
     fused, slopes = resolve(activation)
-    tensors = (input, weight, bias, residual, slopes, mask, None)
-    state = (training, momentum, running_mean, running_var, num_batches_tracked)
-    return run((*tensors, "batch", eps, fused, None, *state))
+    inputs: tuple[Any, ...] = (input, weight, bias, residual, slopes)
+    if mask is not None:
+        inputs += (None, None, None, None, mask)
+    state = {"running_mean": running_mean, "running_var": running_var}
+    if num_batches_tracked is not None:
+        state["num_batches_tracked"] = num_batches_tracked
+    y: Tensor = run(("batch", eps, fused, None, training, momentum), inputs, state)
+    return y
 
 
 def instance_norm(
@@ -84,9 +97,12 @@ def instance_norm(
     elif use_input_stats and isinstance(input, Tensor) and input.dim() > 1:
         _refuse_single_values(input, input.shape[0] * input.shape[1], "spatial element")
     fused, slopes = resolve(activation)
-    tensors = (input, weight, bias, residual, slopes, mask, offsets)
-    state = (use_input_stats, momentum, running_mean, running_var)
-    return run((*tensors, "instance", eps, fused, None, *state))
+    inputs: tuple[Any, ...] = (input, weight, bias, residual, slopes)
+    if mask is not None or offsets is not None:
+        inputs += (None, None, None, None, mask, offsets)
+    state = {"running_mean": running_mean, "running_var": running_var}
+    y: Tensor = run(("instance", eps, fused, None, use_input_stats, momentum), inputs, state)
+    return y
 
 
 def group_norm(
@@ -100,6 +116,8 @@ def group_norm(
     residual: Tensor | None = None,
     mask: Tensor | None = None,
     offsets: Offsets = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
 ) -> Tensor:
     """GroupNorm: statistics for each sample and each of `num_groups` runs of channels."""
     if offsets is not None:
@@ -107,42 +125,111 @@ def group_norm(
     elif isinstance(input, Tensor) and input.numel() == num_groups and input.dim() > 1:
         _refuse_single_values(input, input.shape[1], "value per channel")
     fused, slopes = resolve(activation)
-    return run(
-        (input, weight, bias, residual, slopes, mask, offsets, "group", eps, fused, num_groups)
-    )
+    inputs: tuple[Any, ...] = (input, weight, bias, residual, slopes, scale, shift)
+    if mask is not None or offsets is not None:
+        inputs += (None, None, mask, offsets)
+    y: Tensor = run(("group", eps, fused, num_groups), inputs)
+    return y
 
 
 def layer_norm(
     input: Tensor,
-    normalized_shape: int | Sequence[int],
+    normalized_shape: Shape,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
     activation: Activation = None,
     residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    axis: int | None = None,
+    weight_offset: float = 0.0,
 ) -> Tensor:
-    """LayerNorm over the last axes, whose sizes are `normalized_shape`."""
+    """LayerNorm over the last axes, whose sizes are `normalized_shape`, or over one `axis`."""
     fused, slopes = resolve(activation)
-    return run(
-        (input, weight, bias, residual, slopes, None, None, "layer", eps, fused, normalized_shape)
-    )
+    size = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
+    settings = ("layer", eps, fused, size, True, None, axis, weight_offset)
+    y: Tensor = run(settings, (input, weight, bias, residual, slopes, scale, shift))
+    return y
 
 
 def rms_norm(
     input: Tensor,
-    normalized_shape: int | Sequence[int],
+    normalized_shape: Shape,
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
     activation: Activation = None,
     residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    axis: int | None = None,
+    weight_offset: float = 0.0,
+    eps_is_floor: bool = False,
 ) -> Tensor:
-    """RMSNorm. The default `eps` is float64's machine epsilon for float64, else float32's."""
+    """RMSNorm. The default `eps` is float64's machine epsilon for float64, else float32's.
+
+    With `eps_is_floor` it divides by `max(rms, eps)`, as `torch.nn.functional.normalize` does.
+    """
     fused, slopes = resolve(activation)
-    return run(
-        (input, weight, None, residual, slopes, None, None, "rms", eps, fused, normalized_shape)
-    )
+    size = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
+    settings = ("rms", eps, fused, size, True, None, axis, weight_offset, eps_is_floor)
+    y: Tensor = run(settings, (input, weight, None, residual, slopes, scale, shift))
+    return y
+
+
+def add_layer_norm(
+    x: Tensor,
+    branch: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    gate: Tensor | None = None,
+    activation: Activation = None,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    axis: int | None = None,
+    weight_offset: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """`(layer_norm(total, ...), total)`, where `total = x + gate * branch`."""
+    fused, slopes = resolve(activation)
+    size = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
+    settings = ("layer", eps, fused, size, True, None, axis, weight_offset)
+    return _add(settings, (x, weight, bias, residual, slopes, scale, shift, branch, gate))
+
+
+def add_rms_norm(
+    x: Tensor,
+    branch: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    gate: Tensor | None = None,
+    activation: Activation = None,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    axis: int | None = None,
+    weight_offset: float = 0.0,
+    eps_is_floor: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`(rms_norm(total, ...), total)`, where `total = x + gate * branch`."""
+    fused, slopes = resolve(activation)
+    size = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
+    settings = ("rms", eps, fused, size, True, None, axis, weight_offset, eps_is_floor)
+    return _add(settings, (x, weight, None, residual, slopes, scale, shift, branch, gate))
+
+
+def _add(settings: tuple[Any, ...], inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    if inputs[7] is None:
+        raise bad_type("branch", "a tensor", None)
+    both: tuple[Tensor, Tensor] = run(settings, inputs)
+    return both
 
 
 def sparse_batch_norm(
@@ -167,11 +254,15 @@ def sparse_batch_norm(
     gradients then flow.
     """
     check_magnitude("noise", noise)
-    tensors = (input, weight, bias, residual, None, None, None)
-    settings = (leaky_activation(leakiness), None, training, momentum, running_mean, running_var)
+    settings = ("sparse", eps, leaky_activation(leakiness), None, training, momentum)
+    inputs = (input, weight, bias, residual, None)
+    state = {"running_mean": running_mean, "running_var": running_var}
+    y: Tensor
     if not noise and out is None:
-        return run((*tensors, "sparse", eps, *settings))
-    return run_sparse(Call(*tensors, "sparse", eps, *settings, None, 1, out), noise)
+        y = run(settings, inputs, state)
+    else:
+        y = run_sparse(describe(settings, inputs, {**state, "out": out}), noise)
+    return y
 
 
 def data_norm(
@@ -196,12 +287,21 @@ def data_norm(
     See `normkit.torch.DataNorm` for the settings.
     """
     fused, slopes = resolve(activation)
-    tensors = (input, weight, bias, residual, slopes, None, None)
-    settings = (eps, fused, slot_size(slot_dim), training, decay)
-    summary = (batch_size, batch_sum, batch_square_sum)
-    return run_data(
-        Call(*tensors, "data", *settings, summary=summary, per_step=per_step), sync_stats
+    settings = (
+        "data",
+        eps,
+        fused,
+        slot_size(slot_dim),
+        training,
+        decay,
+        None,
+        0.0,
+        False,
+        per_step,
     )
+    summary = (batch_size, batch_sum, batch_square_sum)
+    y: Tensor = run_data(settings, (input, weight, bias, residual, slopes), summary, sync_stats)
+    return y
 
 
 def folded_batch_norm(
@@ -215,7 +315,11 @@ def folded_batch_norm(
 ) -> Tensor:
     """`act(scale * input + offset + residual)`, with a scale and an offset for each channel."""
     fused, slopes = resolve(activation)
-    return run((input, scale, offset, residual, slopes, mask, None, "folded", 0.0, fused))
+    inputs: tuple[Any, ...] = (input, scale, offset, residual, slopes)
+    if mask is not None:
+        inputs += (None, None, None, None, mask)
+    y: Tensor = run(("folded", None, fused), inputs)
+    return y
 
 
 def scale_and_offset(
@@ -226,11 +330,11 @@ def scale_and_offset(
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor]:
     """A trained BatchNorm as the pair for `folded_batch_norm`, in float32 or float64."""
-    check_magnitude("eps", eps)
-    check_tensor("running_mean", running_mean, running_mean)
-    check_tensor("running_var", running_var, running_mean)
-    for name, values in (("running_var", running_var), ("weight", weight), ("bias", bias)):
-        check_vector(name, values, running_mean, running_mean.numel())
+    if not isinstance(running_mean, Tensor):
+        raise bad_type("running_mean", "a tensor", type(running_mean).__name__)
+    state = {"running_mean": running_mean, "running_var": running_var}
+    sample = running_mean.reshape(1, -1)
+    check(describe(("batch", eps, None, None, False), (sample, weight, bias), state))
     variance = running_var.to(torch.promote_types(running_var.dtype, torch.float32))
     scale = torch.rsqrt(variance.flatten() + eps) * (1 if weight is None else weight.flatten())
     return scale, (0 if bias is None else bias.flatten()) - running_mean.flatten() * scale

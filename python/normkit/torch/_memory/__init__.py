@@ -1,9 +1,14 @@
-"""Dropping tensors that autograd saved, and making them again in the backward pass."""
+"""Dropping tensors that autograd saved, and making them again in the backward pass.
 
-from collections.abc import Callable
-from typing import Any
+`recipes` says how a tensor is made again, `graph` finds the ones to drop, and `recording` is what
+a running model calls.
+"""
 
 from torch import nn
+
+from normkit.torch._memory.recording import call
+
+__all__ = ["FLAG", "call", "disable", "enable"]
 
 FLAG = "normkit_save_memory"
 """The key in the `__dict__` of each module that saves memory."""
@@ -17,8 +22,3 @@ def enable(model: nn.Module) -> None:
 def disable(model: nn.Module) -> None:
     for module in model.modules():
         vars(module).pop(FLAG, None)
-
-
-def call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`method(*args, **kwargs)`, saving memory."""
-    return method(*args, **kwargs)
