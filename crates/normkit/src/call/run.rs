@@ -8,7 +8,7 @@ use crate::cpu::{
     BackwardTensors, Engine, Flow, ForwardTensors, Gradients, Normalizer, Signs, vectorized,
 };
 use crate::math::{Moments, Momentum, Running, Summary};
-use crate::problem::{Result, ensure, try_resize};
+use crate::problem::{DType, Result, ensure, try_resize};
 
 /// An engine's room for the statistics that a call needs and its caller does not keep.
 #[derive(Default)]
@@ -143,20 +143,38 @@ impl<'a> Checked<'a> {
         increment: Option<&mut Summary>,
         saved: Option<&mut Saved>,
     ) -> Result<()> {
-        let is_plain = matches!(self.source, Source::Own | Source::Nothing);
-        if is_plain && saved.is_none() && self.get(Operand::RunningMean).is_none() {
-            let own = self.source == Source::Own;
-            return self.apply(
-                engine,
-                if own { Normalizer::Own } else { Normalizer::Nothing },
-                None,
-                None,
-            );
+        if saved.is_none()
+            && increment.is_none()
+            && let Some(normalizer) = self.in_place()
+        {
+            if let Normalizer::Summary(summary) = normalizer {
+                vectorized!(engine.level(), summary.check(self.problem.view.statistics()))?;
+            }
+            return self.apply(engine, normalizer, None, None);
         }
         let mut spare = mem::take(&mut engine.spare);
         let outcome = self.forward_with(engine, &mut spare, measured, increment, saved);
         engine.spare = spare;
         outcome
+    }
+
+    /// The statistics, if the pass changes no state and the engine can read them where they are.
+    #[inline]
+    fn in_place(&self) -> Option<Normalizer<'a>> {
+        if self.update() != Update::Nothing || self.get(Operand::Increment).is_some() {
+            return None;
+        }
+        let arithmetic = if self.problem.dtype == DType::F64 { DType::F64 } else { DType::F32 };
+        let given = |operand| self.get(operand).filter(|values| values.dtype() == arithmetic);
+        Some(match self.source {
+            Source::Own => Normalizer::Own,
+            Source::Nothing => Normalizer::Nothing,
+            Source::Given => {
+                Normalizer::Given([given(Operand::RunningMean)?, given(Operand::RunningVar)?])
+            }
+            Source::Summary => Normalizer::Summary(self.summary()?),
+            Source::Measured => return None,
+        })
     }
 
     /// A forward pass whose statistics come from somewhere, or go somewhere.

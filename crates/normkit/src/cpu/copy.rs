@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use smallvec::SmallVec;
 
 use super::Engine;
-use super::driver::STREAM_BYTES;
+use super::driver::outgrows_cache;
 use super::kernel::{STREAMS, TURN_BYTES};
 use super::parallel::Order;
 use super::simd::{CACHE_LINE, Isa, OnIsa, dispatch, stream_lines};
@@ -34,10 +34,10 @@ impl Engine {
         self.single.workers(workers).share(&*self.executor, tasks, Order::Forward, &|_, task| {
             let to = &mut **targets[task].lock().unwrap_or_else(PoisonError::into_inner);
             let from = &from[task * step..][..to.len()];
-            if len < STREAM_BYTES {
-                to.copy_from_slice(from)
-            } else {
+            if outgrows_cache(len.saturating_mul(2), false) {
                 dispatch(level, Stream { from, to })
+            } else {
+                to.copy_from_slice(from)
             }
         });
         Ok(())

@@ -3,6 +3,7 @@
 
 #![deny(unsafe_code)]
 
+mod cache;
 mod copy;
 mod driver;
 mod engine;

@@ -19,6 +19,8 @@ const CACHED_BYTES: usize = 2048 * KIB;
 const STRIP_BYTES: usize = KIB;
 /// The most columns or channels whose coefficients stay in the first-level cache.
 const TABLE_LEN: usize = 1024;
+/// The columns of a long row whose parameters and sums stay in the second-level cache.
+const TILE_WIDTH: usize = 4096;
 /// Planes shorter than this waste lanes, and are walked as columns if enough samples share them.
 const SHORT_PLANE: usize = 128;
 const SHORT_PLANE_ROWS: usize = 8;
@@ -35,6 +37,9 @@ const TASKS: usize = 64;
 
 /// Small samples are joined into units of up to this many elements.
 const JOINED_ELEMENTS: usize = 8 * KIB;
+/// The most rows and vectors in a channels-last sample that is joined. Others gain more by folding.
+const LAYER_ROWS: usize = 32;
+const LAYER_VECTORS: usize = 64;
 
 /// What a schedule must know of a pass, beside its problem.
 #[derive(Clone, Copy)]
@@ -52,6 +57,8 @@ pub struct Needs {
     pub modulated: bool,
     /// Whether it also has parameter sums of its own.
     pub sums_by_sample: bool,
+    /// Whether the second sweep would gain by getting `g` from the first.
+    pub keeps_gradient: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -70,6 +77,8 @@ pub struct Schedule<'a> {
     /// The samples in each unit but the last. The channels of later ones continue the numbering of
     /// the first, and have copies of its parameters.
     pub unit_samples: usize,
+    /// Whether those samples are the layers of a tile, instead of one longer row.
+    pub layers_samples: bool,
     /// How many rows of a dense matrix the columns walk joins into one.
     pub fold: usize,
     pub pieces: usize,
@@ -118,13 +127,15 @@ impl<'a> Schedule<'a> {
         let unit_channels = unit_channels(problem, walk, held, size);
         let across = axes.channels.div_ceil(unit_channels);
         let unit_samples = if across == 1 { unit_samples(problem, walk, needs) } else { 1 };
+        let layers_samples =
+            unit_samples > 1 && walk == Walk::Columns && !is_one_row(&view, walk, needs);
         let unit_channels = unit_channels * unit_samples;
         let (bands, blocks) = match walk {
             Walk::Rows | Walk::Positions => (axes.samples * across, 1),
             _ => (axes.samples.div_ceil(unit_samples), across),
         };
-        let fold =
-            if walk == Walk::Columns && blocks == 1 { fold(view.row_len(), outer) } else { 1 };
+        let folds = walk == Walk::Columns && blocks == 1 && !layers_samples;
+        let fold = if folds { fold(view.row_len(), outer) } else { 1 };
 
         // Partial results take a share of the input's size, or a little where that is small.
         let budget = (view.elements() / 64 * size).max(256 * KIB);
@@ -139,7 +150,12 @@ impl<'a> Schedule<'a> {
         let wanted = TASKS.div_ceil(chunks * blocks).max(elements * size / CACHED_BYTES * 2);
         let affordable = budget / 2 / (axes.samples * axes.channels) / size_of::<[f64; 4]>();
         let mut pieces = wanted.min(elements / PIECE_ELEMENTS).min(affordable);
-        if walk.statistics_by_column() {
+        if walk == Walk::Rows {
+            // A task takes the same columns of every unit in its chunk.
+            let for_tasks = TASKS.div_ceil(chunks).min(view.elements() / chunks / PIECE_ELEMENTS);
+            let for_tables = if axes.inner > 2 * TILE_WIDTH { axes.inner / TILE_WIDTH } else { 1 };
+            pieces = for_tasks.max(for_tables).min(affordable).min(axes.inner / KIB);
+        } else if walk.statistics_by_column() {
             // A few threads are worth shorter pieces.
             let rows = outer / fold;
             pieces = pieces.min((rows / PIECE_ROWS).max((4 * rows / PIECE_ROWS).min(4)));
@@ -159,6 +175,7 @@ impl<'a> Schedule<'a> {
             blocks,
             unit_channels,
             unit_samples,
+            layers_samples,
             fold,
             pieces,
             splits_inner,
@@ -172,6 +189,12 @@ impl<'a> Schedule<'a> {
     /// The parameters and their copies.
     pub fn parameters(&self) -> usize {
         self.view.parameters() * self.unit_samples
+    }
+
+    /// The most elements in a unit, unless samples differ in length.
+    pub fn unit_elements(&self) -> usize {
+        let axes = self.view.axes;
+        self.unit_channels * axes.inner * (axes.total_outer / axes.samples)
     }
 
     pub fn tasks(&self) -> usize {
@@ -250,8 +273,8 @@ fn unit_channels(problem: &Problem, walk: Walk, outer: usize, size: usize) -> us
     let mut step = problem.slot_dim.unwrap_or(view.group_size());
     let most = match walk {
         Walk::Planes => cached.min(TABLE_LEN),
-        // Several rows share the cost of moving their column sums to f64.
-        Walk::Rows => (cached / 2).max((2 * cached).min(8)).min(TABLE_LEN / 4),
+        // Several rows share the cost of fetching their parameters, and of moving their sums to f64.
+        Walk::Rows => (cached / 2).clamp(8, TABLE_LEN / 4),
         Walk::Positions => {
             step = LANES;
             cached.clamp(STRIP_BYTES / size, TABLE_LEN / 2)
@@ -279,18 +302,25 @@ fn unit_channels(problem: &Problem, walk: Walk, outer: usize, size: usize) -> us
 /// The samples to join, so that they outweigh the work of starting a unit.
 fn unit_samples(problem: &Problem, walk: Walk, needs: Needs) -> usize {
     let (view, axes) = (problem.view, problem.view.axes);
-    let one_row_each =
-        axes.samples > 1 && axes.total_outer == axes.samples && view.offsets.is_none();
-    // In the columns walk, each sample's signs start on a byte of their own.
-    let continuous = needs.dense && !(needs.has_signs && walk == Walk::Columns);
-    let same_parameters = !(needs.modulated || walk.crosses());
-    if !(one_row_each && continuous && same_parameters)
-        || axes.strided_groups
-        || problem.is_ragged()
-    {
+    let is_regular = view.offsets.is_none() && !axes.strided_groups && !problem.is_ragged();
+    if axes.samples == 1 || !is_regular || needs.modulated || walk.crosses() {
         return 1;
     }
-    (TABLE_LEN / 2 / axes.channels).min(JOINED_ELEMENTS / view.row_len()).clamp(1, axes.samples)
+    let (outer, width) = (axes.total_outer / axes.samples, view.row_len());
+    let can_layer = walk == Walk::Columns
+        && outer <= LAYER_ROWS
+        && outer * width.div_ceil(LANES) <= LAYER_VECTORS;
+    if !(can_layer || is_one_row(&view, walk, needs)) {
+        return 1;
+    }
+    (TABLE_LEN / 2 / axes.channels).min(JOINED_ELEMENTS / (outer * width)).clamp(1, axes.samples)
+}
+
+/// Whether neighbouring samples together are one longer row.
+fn is_one_row(view: &View, walk: Walk, needs: Needs) -> bool {
+    // In the columns walk, each sample's signs start on a byte of their own.
+    let continuous = needs.dense && !(needs.has_signs && walk == Walk::Columns);
+    view.axes.total_outer == view.axes.samples && continuous
 }
 
 fn chunks(view: &View, bands: usize, chunk_bytes: usize, budget: usize) -> usize {

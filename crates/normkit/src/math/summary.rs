@@ -1,5 +1,7 @@
 //! DataNorm's summary of all the batches so far.
 
+use std::ops::Range;
+
 use super::Moments;
 use crate::problem::{Error, Result, ensure, try_resize};
 
@@ -147,19 +149,34 @@ impl<S: AsRef<[f64]>> Summary<S> {
         Ok(())
     }
 
-    /// Writes a checked summary as moments whose variance is `1 / scale^2`.
+    /// Writes a checked summary as [`moments`](Summary::moments).
     #[inline(always)]
     pub(crate) fn to_moments(&self, moments: &mut [Moments]) {
-        for (moments, [count, sum, square_sum]) in moments.iter_mut().zip(self.columns()) {
-            let mean = sum / count;
-            let mean_low = (-mean).mul_add(count, sum) / count;
-            *moments = Moments { count, mean, mean_low, square_sum };
-        }
+        let found = self.borrowed().moments(0..moments.len());
+        moments.iter_mut().zip(found).for_each(|(slot, found)| *slot = found);
+    }
+}
+
+impl Summary<&[f64]> {
+    /// Some columns of a checked summary, as moments whose variance is `1 / scale^2`.
+    #[inline(always)]
+    pub(crate) fn moments(self, columns: Range<usize>) -> impl Iterator<Item = Moments> {
+        let [counts, sums, square_sums] = [self.batch_size, self.batch_sum, self.batch_square_sum]
+            .map(|part| &part[columns.clone()]);
+        counts.iter().zip(sums).zip(square_sums).map(
+            #[inline(always)]
+            |((&count, &sum), &square_sum)| {
+                let mean = sum / count;
+                let mean_low = (-mean).mul_add(count, sum) / count;
+                Moments { count, mean, mean_low, square_sum }
+            },
+        )
     }
 }
 
 impl<S: AsRef<[f64]> + AsMut<[f64]>> Summary<S> {
     /// `self = decay * self + increment`, but for the columns where that is not finite.
+    #[inline]
     pub fn absorb(&mut self, increment: &Summary<impl AsRef<[f64]>>, decay: f64) -> Result<()> {
         check_decay(decay)?;
         self.combine(increment, |old, new| {
@@ -177,6 +194,7 @@ impl<S: AsRef<[f64]> + AsMut<[f64]>> Summary<S> {
         self.combine(other, |ours, theirs| [0, 1, 2].map(|part| ours[part] + theirs[part]))
     }
 
+    #[inline(always)]
     fn combine(
         &mut self,
         other: &Summary<impl AsRef<[f64]>>,

@@ -4,7 +4,7 @@ use normkit::{DType, Operand};
 use normkit_testkit::Operation::{Group, Layer, Rms};
 use normkit_testkit::{
     Case, CpuCall, Distribution, Failure, Modulation, Outputs, Sharing, random_case,
-    random_modulated_case, random_options,
+    random_modulated_case, random_options, run,
 };
 
 use crate::harness::{assert_correct, assert_each, cases_over, seeds};
@@ -44,6 +44,19 @@ fn streamed_outputs_are_correct() {
             ..Case::new(Layer, &[2, 500, 1001])
         }
     }));
+}
+
+#[test]
+fn the_output_is_exactly_the_norm_of_the_total() {
+    let cases = seeds(400).map(|seed| random_modulated_case(seed, 3000)).chain(split_cases());
+    assert_each(cases.filter(|case| case.branch.is_some()), |engine, case, inputs| {
+        let Outputs { y, total, .. } = run(engine, case, inputs)?;
+        let (mut plain, mut inputs) = (case.clone(), inputs.clone());
+        (plain.branch, plain.dtotal, plain.modulations[2]) = (None, None, None);
+        (inputs.x, inputs.branch, inputs.dtotal) = (total.unwrap(), None, None);
+        let same = run(engine, &plain, &inputs)?.y == y;
+        same.then_some(()).ok_or(Failure::Wrong("the bits differ".into()))
+    });
 }
 
 #[test]

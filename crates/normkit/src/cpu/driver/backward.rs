@@ -10,11 +10,12 @@ use super::parameters::{differs_by_sample, has_rows};
 use super::pass::{Partial, Pass, SharedSlice, Sweeps};
 use super::pattern::add_repeats;
 use super::scratch::{Scratch, Tables, grow};
+use super::stores::outgrows_cache;
 use super::tables::{Table, floor};
-use super::tiles::{Sweep, Tiler};
+use super::tiles::{Keeping, Sweep, Tiler};
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
-use crate::cpu::kernel::{GradientApply, GradientSums, LateSums, Memory, SUMS};
+use crate::cpu::kernel::{GradientApply, GradientSums, LateSums, Memory, SUMS, is_smooth};
 use crate::cpu::schedule::{Needs, Piece, Unit};
 use crate::cpu::simd::{Real, vectorized};
 use crate::math::Estimator;
@@ -103,7 +104,11 @@ impl<F: Real> Scratch<F> {
             output: Operand::tensor(dx, view),
             dresidual: Operand::tensor(dresidual, view),
             signs: tensors.signs.map_or(Operand::ABSENT, Operand::signs),
-            extras: extras(problem, branch, [tensors.dtotal, dscale, dshift, dgate, dbranch]),
+            extras: extras(
+                problem,
+                [branch, None],
+                [tensors.dtotal, dscale, dshift, dgate, dbranch],
+            ),
         };
         let flows = dx.or(dbranch).or(dgate).is_some() && !frozen;
         let writes = dx.or(dresidual).is_some()
@@ -123,9 +128,12 @@ impl<F: Real> Scratch<F> {
             has_signs: tensors.signs.is_some(),
             modulated: has_rows(problem),
             sums_by_sample: kept.all() > 0 && differs_by_sample(problem),
+            keeps_gradient: sweeps == Sweeps::ReduceThenApply
+                && writes
+                && is_smooth(problem.activation),
         };
         let schedule = self.plan(machine, problem, needs)?;
-        let parameters = self.parameters.prepare(problem, schedule.parameters())?;
+        let parameters = self.parameters.prepare(problem, &schedule)?;
         let (count, chunks) = (view.parameters(), schedule.chunks / schedule.batches);
         let chunk_len = kept.all() * schedule.parameters();
         let gathers = needs.modulated && kept.all() > 0;
@@ -136,6 +144,15 @@ impl<F: Real> Scratch<F> {
             self.parameter_sums[..sums_len + gathered_len].split_at_mut(sums_len);
         gathered.fill(0.0);
 
+        let bytes_touched = (view.elements() * dtype.size()).saturating_mul(operands.count());
+        let streams = outgrows_cache(bytes_touched, true);
+        // Writing a large `dx` twice would cost a pass through memory. The first sweep skips padding.
+        let has_room = dx.is_some() && dtype == F::DTYPE && !(streams || problem.is_ragged());
+        let keeping = match needs.keeps_gradient {
+            true if self.runner.keeps_gradient => Keeping::InScratch,
+            true if has_room => Keeping::InOutput,
+            _ => Keeping::No,
+        };
         let fold = if needs.dense && operands.signs.is_dense(view) { schedule.fold } else { 1 };
         let (level, positions, schedule) = (machine.level, &self.positions[..], &schedule);
         let tiler = &Tiler {
@@ -148,7 +165,9 @@ impl<F: Real> Scratch<F> {
             positions,
             fold,
             frozen,
-            bytes_touched: (view.elements() * dtype.size()).saturating_mul(operands.count()),
+            keeping,
+            streams,
+            bytes_touched,
         };
         let slope_needs_x = problem.activation != Activation::Identity && tensors.signs.is_none();
         let applies_to_x = slope_needs_x || flows || dscale.is_some();

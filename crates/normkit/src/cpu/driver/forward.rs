@@ -7,11 +7,12 @@ use super::operands::{Operand, Operands, extras};
 use super::parameters::has_rows;
 use super::pass::{Partial, Pass, SharedSlice, Sweeps};
 use super::scratch::{Scratch, Tables};
+use super::stores::outgrows_cache;
 use super::tables::Table;
-use super::tiles::{Sweep, Tiler};
+use super::tiles::{Keeping, Sweep, Tiler, Total};
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
-use crate::cpu::kernel::{Add, Apply, Measure, Walk};
+use crate::cpu::kernel::{Apply, Measure, Walk};
 use crate::cpu::schedule::{Needs, Piece, Schedule, Unit};
 use crate::cpu::simd::{Real, vectorized};
 use crate::math::Moments;
@@ -76,13 +77,17 @@ impl<F: Real> Scratch<F> {
             (.., None) => Sweeps::Apply,
         };
         let mut operands = Operands {
-            x: Operand::tensor(tensors.total.map(Output::as_input).or(Some(tensors.x)), view),
+            x: Operand::tensor(Some(tensors.x), view),
             dy: Operand::ABSENT,
             residual: Operand::tensor(tensors.residual, view),
             output: Operand::tensor(tensors.y.map(Output::as_input), view),
             dresidual: Operand::ABSENT,
             signs: Operand::ABSENT,
-            extras: extras(problem, tensors.branch, [None; 5]),
+            extras: extras(
+                problem,
+                [tensors.branch, tensors.total.map(Output::as_input)],
+                [None; 5],
+            ),
         };
         let needs = Needs {
             size: dtype.size(),
@@ -92,15 +97,17 @@ impl<F: Real> Scratch<F> {
             has_signs: tensors.signs.is_some(),
             modulated: has_rows(problem),
             sums_by_sample: false,
+            keeps_gradient: false,
         };
         let schedule = self.plan(machine, problem, needs)?;
-        let parameters = self.parameters.prepare(problem, schedule.parameters())?;
+        let parameters = self.parameters.prepare(problem, &schedule)?;
         let fold = if needs.dense { schedule.fold } else { 1 };
         if let Some(signs) = tensors.signs {
             lay_out_signs(signs, &schedule, fold)?;
             operands.signs = Operand::signs_to_write(signs);
         }
         let (level, positions, schedule) = (machine.level, &self.positions[..], &schedule);
+        let bytes_touched = (view.elements() * dtype.size()).saturating_mul(operands.count());
         let tiler = Tiler {
             level,
             dtype,
@@ -111,15 +118,16 @@ impl<F: Real> Scratch<F> {
             positions,
             fold,
             frozen: false,
-            bytes_touched: (view.elements() * dtype.size()).saturating_mul(operands.count()),
+            keeping: Keeping::No,
+            streams: outgrows_cache(bytes_touched, measured.is_some()),
+            bytes_touched,
         };
-        let adder = tensors.total.map(|_| {
-            let (x, output) = (Operand::tensor(Some(tensors.x), view), operands.x);
-            Tiler { operands: Operands { x, output, ..operands }, ..tiler }
-        });
         let (keeps_moments, measured) = (measured.is_some(), measured.unwrap_or_default());
         let measured = SharedSlice::new(measured);
-        let pass = ForwardPass { tiler, adder, normalizer, keeps_moments, measured };
+        // A total that is written last can bypass the cache, but a half type must be rounded twice.
+        let adds_last = sweeps == Sweeps::Apply || (tiler.streams && dtype == F::DTYPE);
+        let adds = tensors.branch.is_some();
+        let pass = ForwardPass { tiler, normalizer, adds, adds_last, keeps_moments, measured };
         self.runner.run(machine, schedule, 0..schedule.tasks(), sweeps, &pass);
         Ok(())
     }
@@ -145,9 +153,10 @@ fn lay_out_signs(signs: &mut Signs, schedule: &Schedule, fold: usize) -> Result<
 
 struct ForwardPass<'a, F> {
     tiler: Tiler<'a, F>,
-    /// Writes the total, which is the other's x.
-    adder: Option<Tiler<'a, F>>,
     normalizer: Normalizer<'a>,
+    adds: bool,
+    /// Whether the last sweep computes the total again and writes it, instead of the first.
+    adds_last: bool,
     keeps_moments: bool,
     measured: SharedSlice<'a, Moments>,
 }
@@ -160,6 +169,7 @@ impl<F: Real> ForwardPass<'_, F> {
         unit: &Unit,
         piece: &Piece,
         pivots: &[Partial],
+        total: Total,
     ) -> [&'t mut [f64]; 3] {
         let (pattern, ragged) = (self.tiler.pattern(unit), self.tiler.problem.is_ragged());
         let table = tables.coefficients.get(Table::Pivot);
@@ -173,8 +183,13 @@ impl<F: Real> ForwardPass<'_, F> {
         if !joins {
             pattern.spread_groups(table);
         }
-        let sweep = Sweep { centre: Table::Pivot, joined, third_sum: ragged, ..Sweep::PLAIN };
-        let [sums, squares, counts] = self.tiler.sum::<Measure>(tables, unit, piece, sweep);
+        let sweep =
+            Sweep { centre: Table::Pivot, joined, third_sum: ragged, total, ..Sweep::PLAIN };
+        let [sums, squares, counts] = if self.adds && total != Total::Read {
+            self.tiler.sum::<Measure<true>>(tables, unit, piece, sweep)
+        } else {
+            self.tiler.sum::<Measure<false>>(tables, unit, piece, sweep)
+        };
         if !joins {
             pattern.gather_groups(sums);
             pattern.gather_groups(squares);
@@ -218,12 +233,6 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
         self.tiler.load_known(tables, unit, self.normalizer);
     }
 
-    fn make_input(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece) {
-        if let Some(adder) = &self.adder {
-            adder.run::<Add>(tables, unit, piece, Sweep { streams: false, ..Sweep::PLAIN });
-        }
-    }
-
     /// One sweep sums `x - pivot` and its square. That is accurate if the pivot is within two
     /// deviations of the mean, which the sums themselves show; if not, it sweeps again about the
     /// mean that it found. Until the end, the first number of each partial is its pivot.
@@ -232,13 +241,18 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
         let rounded = |value: f64| F::from_f64(value).to_f64();
         partials.iter_mut().for_each(|pivot| pivot[0] = 0.0);
         if let Some(sample) = self.sample(unit, piece).filter(|_| centred) {
-            let [sums, _, counts] = self.sums(tables, unit, &sample, partials);
+            let [sums, _, counts] = self.sums(tables, unit, &sample, partials, Total::Computed);
             for ((pivot, sum), count) in partials.iter_mut().zip(sums).zip(counts) {
                 pivot[0] = rounded(*sum / count.max(1.0));
             }
         }
         for sweep in 1..=MOST_SWEEPS {
-            let [sums, squares, counts] = self.sums(tables, unit, piece, partials);
+            let total = match sweep {
+                _ if self.adds_last => Total::Computed,
+                1 => Total::Written,
+                _ => Total::Read,
+            };
+            let [sums, squares, counts] = self.sums(tables, unit, piece, partials, total);
             let groups = || sums.iter().zip(&*squares).zip(&*counts);
             let mut settled = true;
             if centred && sweep < MOST_SWEEPS {
@@ -282,6 +296,7 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
     }
 
     fn apply(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, cached: bool) {
-        self.tiler.run::<Apply>(tables, unit, piece, Sweep { cached, ..Sweep::PLAIN });
+        let total = if self.adds_last { Total::Written } else { Total::Read };
+        self.tiler.run::<Apply>(tables, unit, piece, Sweep { cached, total, ..Sweep::PLAIN });
     }
 }

@@ -21,10 +21,11 @@ pub(crate) use bits::Signs;
 pub(crate) use forward::ForwardTensors;
 pub(crate) use gradients::Gradients;
 pub(super) use scratch::Scratch;
-pub(super) use stores::STREAM_BYTES;
+pub(super) use stores::outgrows_cache;
 
 use super::{Executor, SimdLevel};
-use crate::math::Moments;
+use crate::math::{Moments, Summary};
+use crate::problem::Input;
 
 /// The statistics that a pass normalises by.
 #[derive(Clone, Copy)]
@@ -32,6 +33,10 @@ pub(crate) enum Normalizer<'a> {
     /// The input's own, measured on the way.
     Own,
     Moments(&'a [Moments]),
+    /// A mean and a variance for each channel, in the type of the arithmetic.
+    Given([Input<'a>; 2]),
+    /// One that has been checked.
+    Summary(Summary<&'a [f64]>),
     /// A mean of 0 and a scale of 1.
     Nothing,
 }

@@ -15,6 +15,10 @@ pub struct Operand {
     pub sample_gap: usize,
 }
 
+pub fn memory(values: Input) -> Memory<u8> {
+    Memory::new(values.start().cast_mut(), values.len() * values.dtype().size())
+}
+
 impl Operand {
     pub const ABSENT: Self =
         Self { memory: Memory::ABSENT, outer_stride: 0, channel_stride: 0, sample_gap: 0 };
@@ -29,8 +33,7 @@ impl Operand {
             Strides { outer: 1.., .. } => (channels, 1, pitch - view.row_len()),
             _ => (pitch, inner, 0),
         };
-        let memory = Memory::new(tensor.start().cast_mut(), tensor.len() * tensor.dtype().size());
-        Self { memory, outer_stride, channel_stride, sample_gap }
+        Self { memory: memory(tensor), outer_stride, channel_stride, sample_gap }
     }
 
     pub fn signs(signs: &Signs) -> Self {
@@ -63,17 +66,19 @@ pub struct Operands {
     pub extras: Option<Extras<Operand>>,
 }
 
-/// The extras that are given, with the problem's modulations that are tensors. `dtotal` and the
-/// gradients after it are in the order of [`Extras`].
+/// The extras that are given, in their own order, with the problem's modulations that are tensors.
 #[inline]
 pub fn extras(
     problem: &Problem,
-    branch: Option<Input>,
+    [branch, total]: [Option<Input>; 2],
     [dtotal, dscale, dshift, dgate, dbranch]: [Option<Input>; 5],
 ) -> Option<Extras<Operand>> {
+    if branch.or(dtotal).or(dbranch).is_none() && modulations(problem).iter().all(Option::is_none) {
+        return None;
+    }
     let [scale, shift, gate] = modulations(problem).map(|of| in_elements(of).map(|of| of.values));
     let [dscale, dshift, dgate] = [scale.and(dscale), shift.and(dshift), gate.and(dgate)];
-    let all = [scale, shift, gate, branch, dtotal, dscale, dshift, dgate, dbranch];
+    let all = [scale, shift, gate, branch, total, dtotal, dscale, dshift, dgate, dbranch];
     let operands = || Extras::from_array(all.map(|tensor| Operand::tensor(tensor, &problem.view)));
     all.iter().any(Option::is_some).then(operands)
 }
@@ -85,9 +90,12 @@ impl Operands {
     }
 
     /// How many tensors there are.
+    #[inline]
     pub fn count(&self) -> usize {
-        let extras = self.extras.into_iter().flat_map(Extras::to_array);
-        self.tensors().into_iter().copied().chain(extras).filter(Operand::is_present).count()
+        let extras =
+            |all: &Extras<Operand>| all.to_array().iter().filter(|at| at.is_present()).count();
+        self.tensors().iter().filter(|at| at.is_present()).count()
+            + self.extras.as_ref().map_or(0, extras)
     }
 
     pub fn are_dense(&self, view: &View) -> bool {

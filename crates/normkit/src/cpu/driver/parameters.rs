@@ -3,8 +3,13 @@
 use super::gradients::{has_late_shift, in_rows, modulations};
 use super::pattern::repeat_all;
 use super::scratch::{bytes, grow};
+use crate::cpu::kernel::Walk;
+use crate::cpu::schedule::Schedule;
 use crate::cpu::simd::Real;
 use crate::problem::{Input, Problem, Result, Span};
+
+/// Up to here, converting half parameters costs more than it saves.
+const FEW_ROWS: usize = 4;
 
 /// Weights, biases and slopes in the arithmetic type, one of each for every parameter.
 #[derive(Clone, Copy)]
@@ -13,6 +18,8 @@ pub struct Parameters<'a, F> {
     pub bias: &'a [F],
     /// Zeros unless the activation is PReLU.
     pub slope: &'a [F],
+    /// A weight and a bias in the tensors' half type, which stand in for those above.
+    pub stored: Option<[Input<'a>; 2]>,
 }
 
 #[derive(Default)]
@@ -27,12 +34,13 @@ impl<F: Real> ParameterStore<F> {
         self.converted.iter().chain([&self.ones, &self.zeros]).map(bytes).sum()
     }
 
-    /// Borrows the parameters that are ready to use, and converts the others. They repeat up to `count`.
+    /// Borrows the parameters that are ready to use, and converts the others. They repeat up as the schedule needs.
     pub fn prepare<'a>(
         &'a mut self,
         problem: &Problem<'a>,
-        count: usize,
+        schedule: &Schedule,
     ) -> Result<Parameters<'a, F>> {
+        let count = schedule.parameters();
         if self.ones.len() < count {
             grow(&mut self.zeros, count)?;
             grow(&mut self.ones, count)?;
@@ -41,6 +49,11 @@ impl<F: Real> ParameterStore<F> {
         let [weight, bias, slope] = &mut self.converted;
         let (ones, zeros) = (&self.ones[..count], &self.zeros[..count]);
         let slope = convert(problem.slopes.filter(|_| problem.has_slopes()), zeros, slope)?;
+        if let Some(weight) = problem.weight.filter(|_| reads_stored(problem, schedule)) {
+            // Zeros have the same bits in every type.
+            let stored = Some([weight, problem.bias.unwrap_or(zeros.into())]);
+            return Ok(Parameters { weight: ones, bias: zeros, slope, stored });
+        }
         let Some(noise) = problem.noise else {
             let weight = if problem.weight_offset == 0.0 {
                 convert(problem.weight, ones, weight)?
@@ -50,7 +63,12 @@ impl<F: Real> ParameterStore<F> {
                     .for_each(|at| *at = F::from_f64(at.to_f64() + problem.weight_offset));
                 sums
             };
-            return Ok(Parameters { weight, bias: convert(problem.bias, zeros, bias)?, slope });
+            return Ok(Parameters {
+                weight,
+                bias: convert(problem.bias, zeros, bias)?,
+                slope,
+                stored: None,
+            });
         };
         grow(weight, count)?;
         grow(bias, count)?;
@@ -64,8 +82,21 @@ impl<F: Real> ParameterStore<F> {
         let (weight, bias) = (&mut weight[..count], &mut bias[..count]);
         repeat_all(weight, problem.view.parameters());
         repeat_all(bias, problem.view.parameters());
-        Ok(Parameters { weight, bias, slope })
+        Ok(Parameters { weight, bias, slope, stored: None })
     }
+}
+
+/// Whether the kernels do better to read half parameters as they are: each is used too few times
+/// to repay converting it first.
+fn reads_stored(problem: &Problem, schedule: &Schedule) -> bool {
+    let Problem { weight, bias, dtype, .. } = *problem;
+    schedule.walk == Walk::Rows
+        && dtype.size() == 2
+        && problem.view.rows() <= FEW_ROWS
+        && [weight, bias].into_iter().flatten().all(|values| values.dtype() == dtype)
+        && problem.noise.is_none()
+        && problem.weight_offset == 0.0
+        && !has_rows(problem)
 }
 
 fn convert<'a, F: Real>(

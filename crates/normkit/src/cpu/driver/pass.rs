@@ -68,9 +68,6 @@ pub trait Pass<F>: Sync {
     /// Loads the coefficients that are known beforehand.
     fn begin(&self, tables: &mut Tables<F>, unit: &Unit);
 
-    /// Makes the piece's input, if that is a sum.
-    fn make_input(&self, _: &mut Tables<F>, _: &Unit, _: &Piece) {}
-
     fn reduce(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, partials: &mut [Partial]);
 
     /// The caller's records, and the parts that a unit writes. No unit of another task has them.
@@ -207,7 +204,6 @@ fn first_sweep<F>(
     sweeps: Sweeps,
     pass: &impl Pass<F>,
 ) {
-    pass.make_input(tables, unit, piece);
     if sweeps != Sweeps::Apply {
         pass.reduce(tables, unit, piece, partials);
     }

@@ -14,6 +14,9 @@ use crate::problem::{Problem, Result, try_resize};
 /// The fewest elements whose cheapest sweep repays waking another thread.
 const ELEMENTS_A_WORKER: usize = 48 * 1024;
 
+/// The most of `g` that stays in the second-level cache beside its unit.
+const KEPT_BYTES: usize = 256 * 1024;
+
 /// Makes `values` at least `len` long.
 pub fn grow<T: Clone + Default>(values: &mut Vec<T>, len: usize) -> Result<()> {
     if values.len() < len { try_resize(values, len) } else { Ok(()) }
@@ -43,7 +46,7 @@ impl<F: Real> Scratch<F> {
         needs: Needs,
     ) -> Result<Schedule<'a>> {
         let (schedule, axes) = (Schedule::new(problem, needs), problem.view.axes);
-        self.runner.prepare(machine, problem, &schedule, needs.only_applies)?;
+        self.runner.prepare(machine, problem, &schedule, needs)?;
         if let Some(mask) = &problem.mask {
             bits::pack_mask(mask, axes.total_outer * axes.inner, &mut self.positions)?;
         }
@@ -69,6 +72,8 @@ pub struct Runner<F> {
     /// Each piece's results, when workers share the pieces of a unit.
     pub partials: Vec<Partial>,
     pub shares_pieces: bool,
+    /// Whether each worker has room for `g` in a whole unit.
+    pub keeps_gradient: bool,
 }
 
 impl<F: Real> Runner<F> {
@@ -78,11 +83,11 @@ impl<F: Real> Runner<F> {
         machine: Machine,
         problem: &Problem,
         schedule: &Schedule,
-        only_applies: bool,
+        needs: Needs,
     ) -> Result<()> {
         let (view, axes) = (schedule.view, schedule.view.axes);
         let applying = if problem.activation.backward_needs_residual() { 5 } else { 1 };
-        let weight = applying + usize::from(!only_applies);
+        let weight = applying + usize::from(!needs.only_applies);
         let useful =
             (view.elements() * weight / ELEMENTS_A_WORKER).min(schedule.tasks() * schedule.pieces);
         let workers = if useful > 1 { useful.min(machine.executor.threads()).max(1) } else { 1 };
@@ -90,7 +95,11 @@ impl<F: Real> Runner<F> {
         if self.shares_pieces {
             grow(&mut self.partials, schedule.pieces * axes.samples * axes.channels)?;
         }
-        let channels = schedule.unit_channels;
+        let (channels, unit_elements) = (schedule.unit_channels, schedule.unit_elements());
+        self.keeps_gradient = needs.keeps_gradient
+            && !self.shares_pieces
+            && view.offsets.is_none()
+            && unit_elements * size_of::<F>() <= KEPT_BYTES;
         let (entries, columns) = match schedule.walk {
             Walk::Planes => (channels, 0),
             Walk::Rows => (channels, schedule.piece_width()),
@@ -102,6 +111,7 @@ impl<F: Real> Runner<F> {
             worker.tables.coefficients.reserve(entries)?;
             worker.tables.totals.reserve(entries)?;
             worker.tables.recent.reserve(columns)?;
+            worker.tables.kept.reserve(if self.keeps_gradient { unit_elements } else { 0 })?;
             worker.tables.sample.reserve(problem)?;
             grow(&mut worker.total, channels)?;
             grow(&mut worker.part, channels)?;
@@ -127,9 +137,14 @@ pub struct WorkerMemory<F> {
 
 impl<F> WorkerMemory<F> {
     fn bytes(&self) -> usize {
-        let Tables { coefficients, totals, recent, live, sample } = &self.tables;
+        let Tables { coefficients, totals, recent, kept, live, sample } = &self.tables;
         let tables = bytes(&coefficients.values) + bytes(&totals.values) + bytes(&recent.values);
-        tables + sample.bytes() + bytes(live) + bytes(&self.total) + bytes(&self.part)
+        tables
+            + bytes(&kept.values)
+            + sample.bytes()
+            + bytes(live)
+            + bytes(&self.total)
+            + bytes(&self.part)
     }
 }
 
@@ -141,6 +156,7 @@ pub struct Tables<F> {
     pub totals: Arrays<f64, SUMS>,
     /// All zeros between kernel calls.
     pub recent: Arrays<F, SUMS>,
+    pub kept: Arrays<F, 1>,
     pub live: Vec<u8>,
     pub sample: SampleParameters<F>,
 }

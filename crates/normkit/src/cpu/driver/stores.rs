@@ -1,11 +1,16 @@
 //! How large tensors come from memory and go to it.
 
+use crate::cpu::cache;
 use crate::cpu::kernel::{Grid, Job, STREAMS, TURN_BYTES};
 use crate::cpu::simd::{CACHE_LINE, SimdLevel};
 
-/// A copy of this size, and any pass that touches as much, writes past the cache: its output would
-/// mostly have left before its use.
-pub const STREAM_BYTES: usize = 8 << 20;
+/// Whether a pass that touches this much writes past the cache: its output would mostly have left
+/// before its use. In training, what the other pass reads and writes takes half of the cache.
+pub fn outgrows_cache(bytes_touched: usize, is_training: bool) -> bool {
+    let outgrows = |cache: usize| bytes_touched >= cache >> u32::from(is_training);
+    // A small pass does not even ask.
+    outgrows(cache::LEAST_BYTES) && outgrows(cache::last_level_bytes())
+}
 
 /// A shorter row spends too much on its ends, where it streams only part of a line.
 const STREAMED_ROW_BYTES: usize = 512;
@@ -34,6 +39,7 @@ pub fn plan_large_output<F>(job: &mut Job<F>, level: SimdLevel, size: usize, cac
     // In place, the lines are in the cache already.
     let fresh = output.is_present() && output.memory.start() != job.x.memory.start();
     job.stream = fresh && alike && (seamless || width * size >= STREAMED_ROW_BYTES);
+    job.stream_is_aligned = seamless && (width * size).is_multiple_of(vector);
     // No store of two bytes streams, and a line that gets stores of both kinds is very slow.
     job.stream_ends = phase(&output, 4) == [0; 3] && (width * size).is_multiple_of(4);
 

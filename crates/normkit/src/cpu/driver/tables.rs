@@ -45,6 +45,19 @@ impl<F: Real> Tiler<'_, F> {
             Normalizer::Moments(moments) => {
                 self.load_moments(tables, unit, moments[unit.statistics.clone()].iter().copied());
             }
+            Normalizer::Given(pair) => {
+                let [means, variances] = pair.map(|values| {
+                    &values.as_slice::<F>().expect("the type of the arithmetic")
+                        [unit.statistics.clone()]
+                });
+                let given = |(mean, variance): (&F, &F)| {
+                    Moments::new(1.0, mean.to_f64(), variance.to_f64())
+                };
+                self.load_moments(tables, unit, means.iter().zip(variances).map(given));
+            }
+            Normalizer::Summary(summary) => {
+                self.load_moments(tables, unit, summary.moments(unit.statistics.clone()));
+            }
             Normalizer::Nothing => {
                 for (table, value) in
                     [(Table::Mean, 0u8), (Table::InverseDeviation, 1), (Table::Correction, 0)]

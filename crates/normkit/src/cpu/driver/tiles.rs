@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::{mem, slice};
 
 use super::bits::{self, TILE_ROWS};
-use super::operands::{Operand, Operands};
+use super::operands::{Operand, Operands, memory};
 use super::parameters::Parameters;
 use super::pattern::Pattern;
 use super::scratch::Tables;
-use super::stores::{STREAM_BYTES, plan_large_output, prefetch_distance};
+use super::stores::{plan_large_output, prefetch_distance};
 use super::tables::Table;
 use crate::cpu::kernel::{
     self, Coefficients, Extras, Grid, Job, Kernel, Memory, SUMS, SoundJob, Sums, Walk,
@@ -31,12 +31,34 @@ pub struct Tiler<'a, F> {
     /// The schedule's fold, or 1 if an operand has gaps.
     pub fold: usize,
     pub frozen: bool,
+    pub keeping: Keeping,
+    /// Whether outputs may bypass the cache.
+    pub streams: bool,
     /// The size of all the pass's tensors.
     pub bytes_touched: usize,
 }
 
 // SAFETY: threads only read through its pointers, but for outputs, where each has its own pieces.
 unsafe impl<F: Sync> Sync for Tiler<'_, F> {}
+
+/// Where the first backward sweep keeps `g` for the second. The results are the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Keeping {
+    No,
+    InScratch,
+    /// In the place of `dx`, which has the arithmetic type.
+    InOutput,
+}
+
+/// Where a forward sweep gets the total after an add. Without one, all are the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Total {
+    Computed,
+    /// Computed, and written.
+    Written,
+    /// Read where an earlier sweep wrote it.
+    Read,
+}
 
 /// Which values of a tile count.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,14 +74,13 @@ pub struct Sweep {
     /// The table that is subtracted from `x`.
     pub centre: Table,
     pub reads_x: bool,
+    pub total: Total,
     /// How many neighbouring channels make one row of the tile.
     pub joined: usize,
     pub third_sum: bool,
     /// In a walk that crosses, the sums for the piece's parameters.
     pub parameter_sums: Option<[Memory<f64>; SUMS]>,
     pub has_statistic_sums: bool,
-    /// Whether a large output may bypass the cache.
-    pub streams: bool,
     /// Whether the piece was just read, so that memory is free to fetch some of the next unit.
     pub cached: bool,
 }
@@ -68,11 +89,11 @@ impl Sweep {
     pub const PLAIN: Self = Self {
         centre: Table::Mean,
         reads_x: true,
+        total: Total::Written,
         joined: 1,
         third_sum: false,
         parameter_sums: None,
         has_statistic_sums: true,
-        streams: true,
         cached: false,
     };
 }
@@ -111,7 +132,11 @@ impl<F: Real> Tiler<'_, F> {
                 continue;
             }
             let mut job = self.job(tables, unit, &tile, sweep, liveness);
-            if !K::REDUCES && sweep.streams && self.bytes_touched >= 2 * STREAM_BYTES {
+            if !K::REDUCES && job.kept.is_present() {
+                job.activation = Activation::Identity;
+                job.residual = Grid::ABSENT;
+            }
+            if !K::REDUCES && self.streams {
                 plan_large_output(&mut job, self.level, self.dtype.size(), sweep.cached);
             }
             // Where all values count, counting them needs no kernel.
@@ -164,7 +189,9 @@ impl<F: Real> Tiler<'_, F> {
         liveness: Liveness,
     ) -> Job<F> {
         let (walk, channels) = (self.schedule.walk, unit.channels.len());
+        let (axes, layered) = (self.schedule.view.axes, self.schedule.layers_samples);
         let [layers, rows, width] = match walk {
+            _ if layered => [channels / axes.channels, tile.outer.len(), axes.channels],
             Walk::Columns | Walk::Positions => {
                 let joined = self.fold.min(tile.outer.len());
                 [1, tile.outer.len() / joined, joined * channels * tile.inner.len()]
@@ -185,7 +212,27 @@ impl<F: Real> Tiler<'_, F> {
             } else {
                 channel_stride * sweep.joined
             };
-            Grid { memory, origin, layer_stride: outer_stride, row_stride }
+            let layer_stride = if layered { rows * outer_stride } else { outer_stride };
+            Grid { memory, origin, layer_stride, row_stride }
+        };
+        let optional =
+            |operand: Operand| if operand.is_present() { grid(operand) } else { Grid::ABSENT };
+        let kept = match self.keeping {
+            Keeping::No => Grid::ABSENT,
+            Keeping::InOutput => grid(self.operands.output),
+            Keeping::InScratch => {
+                let [memory] = tables.kept.memory().map(Memory::cast);
+                let outer_stride = if layered { axes.channels } else { channels * axes.inner };
+                let unit_start = self.schedule.view.outer(unit.sample).start * outer_stride
+                    + unit.channels.start * axes.inner;
+                let whole = grid(Operand {
+                    memory,
+                    outer_stride,
+                    channel_stride: axes.inner,
+                    sample_gap: 0,
+                });
+                Grid { origin: whole.origin - unit_start, ..whole }
+            }
         };
         let live = match (liveness != Liveness::All, walk) {
             (false, _) => Grid::ABSENT,
@@ -207,26 +254,35 @@ impl<F: Real> Tiler<'_, F> {
         }
         let recent = tables.recent.memory();
         let operands = &self.operands;
-        let mut signs = grid(operands.signs);
+        let mut signs = optional(operands.signs);
         if signs.is_present() {
             let first_row = self.schedule.view.outer(unit.sample).start;
-            signs.origin += bits::sample_shift(unit.sample, first_row, signs.layer_stride);
+            signs.origin += bits::sample_shift(unit.sample, first_row, operands.signs.outer_stride);
         }
         let next_input = if operands.dy.is_present() { operands.dy } else { operands.x };
+        let mut x = if sweep.reads_x { grid(operands.x) } else { Grid::ABSENT };
+        let mut extras = Extras::all(Grid::ABSENT);
+        if let Some(given) = &operands.extras {
+            extras = Extras::from_array(given.to_array().map(optional));
+            if sweep.total == Total::Read && extras.total.is_present() {
+                (x, extras.branch) = (extras.total, Grid::ABSENT);
+            }
+            if sweep.total != Total::Written {
+                extras.total = Grid::ABSENT;
+            }
+        }
         Job {
             walk,
             layers,
             rows,
             width,
-            x: if sweep.reads_x { grid(operands.x) } else { Grid::ABSENT },
-            dy: grid(operands.dy),
-            residual: grid(operands.residual),
+            x,
+            dy: optional(operands.dy),
+            residual: optional(operands.residual),
             output: grid(operands.output),
-            dresidual: grid(operands.dresidual),
-            extras: match operands.extras {
-                Some(extras) => Extras::from_array(extras.to_array().map(grid)),
-                None => Extras::all(Grid::ABSENT),
-            },
+            dresidual: optional(operands.dresidual),
+            kept,
+            extras,
             live,
             signs,
             coefficients: self.coefficients(tables, unit, tile, sweep.centre),
@@ -236,6 +292,7 @@ impl<F: Real> Tiler<'_, F> {
             frozen: self.frozen,
             stream: false,
             stream_ends: false,
+            stream_is_aligned: false,
             interleave: false,
             near: prefetch_distance(self.bytes_touched) / self.dtype.size(),
             ahead: if !(sweep.cached && self.schedule.chains_units) {
@@ -263,6 +320,17 @@ impl<F: Real> Tiler<'_, F> {
         };
         let [shift, gate] =
             tables.sample.unfolded(self.problem).map(|values| values.map_or(Memory::ABSENT, own));
+        let [weight, bias] = match parameters.stored {
+            Some(stored) => {
+                let (start, len) =
+                    (tile.inner.start * self.dtype.size(), tile.inner.len() * self.dtype.size());
+                stored.map(|values| memory(values).part(start, len).cast())
+            }
+            None => [
+                parameter(Table::Weight, parameters.weight),
+                parameter(Table::Bias, parameters.bias),
+            ],
+        };
         Coefficients {
             mean: table(centre),
             inverse_deviation: table(if self.schedule.walk == Walk::Columns {
@@ -273,8 +341,9 @@ impl<F: Real> Tiler<'_, F> {
             correction: table(Table::Correction),
             via_variance: table(Table::ViaVariance),
             via_mean: table(Table::ViaMean),
-            weight: parameter(Table::Weight, parameters.weight),
-            bias: parameter(Table::Bias, parameters.bias),
+            weight,
+            bias,
+            are_stored: parameters.stored.is_some(),
             slope: parameter(Table::Slope, parameters.slope),
             shift,
             gate,

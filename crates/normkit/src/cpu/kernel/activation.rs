@@ -15,6 +15,12 @@ const GELU_CUBIC: f64 = 0.044715 * GELU_LINEAR;
 /// The normal density at 0.
 const DENSITY: f64 = 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 
+/// `2^r` from 0 to 1, within 9e-8 and 9e-5, and `exp(r)` for `|r| <= ln(2) / 2`, within 1.1e-4.
+/// Highest power first. The rough ones are within a quarter of the last place of an `f16`.
+const POWER: &[f64] = &[0.00186714203, 0.00901700499, 0.0557999312, 0.240164445, 0.693151312, 1.0];
+const ROUGH_POWER: &[f64] = &[0.0770681342, 0.227643803, 0.695117054, 1.0];
+const ROUGH_EXP: &[f64] = &[0.165179807, 0.504131738, 1.00019594, 1.0];
+
 pub fn is_smooth(activation: Activation) -> bool {
     activation.backward_needs_residual()
 }
@@ -71,7 +77,7 @@ pub fn smooth_value<V: Variant, S: Isa, T: Storage, const N: usize>(
 ) -> Values<S, T, N> {
     let (activation, zero, one) = (at.job.activation, z.like(0.0), z.like(1.0));
     if option!(matches!(activation, Activation::Silu), or V::KIND == SILU) {
-        return z / sigmoid_denominator(z);
+        return z / sigmoid_denominator(z, const { size_of::<T>() == 2 });
     }
     let [alpha, beta] = [at.splat(at.job.settings[0]), at.splat(at.job.settings[1])];
     match activation {
@@ -105,7 +111,7 @@ pub fn smooth_gradient<V: Variant, S: Isa, T: Storage, const N: usize>(
 ) -> Values<S, T, N> {
     let (activation, zero, one) = (at.job.activation, z.like(0.0), z.like(1.0));
     if option!(matches!(activation, Activation::Silu), or V::KIND == SILU) {
-        let sigmoid = one / sigmoid_denominator(z);
+        let sigmoid = one / sigmoid_denominator(z, false);
         return dy * (z * (one - sigmoid)).mul_add(sigmoid, sigmoid);
     }
     let [alpha, beta] = [at.splat(at.job.settings[0]), at.splat(at.job.settings[1])];
@@ -162,10 +168,20 @@ fn normal_probability<S: Isa, F: Real, const N: usize>(
 }
 
 /// `1 + exp(-z)`, which may be infinite. SiLU needs no more care than this, and is the commonest.
+/// A `rough` one does for a value that is then rounded to a half type.
 #[inline(always)]
-fn sigmoid_denominator<S: Isa, F: Real, const N: usize>(z: Pack<S, F, N>) -> Pack<S, F, N> {
+fn sigmoid_denominator<S: Isa, F: Real, const N: usize>(
+    z: Pack<S, F, N>,
+    rough: bool,
+) -> Pack<S, F, N> {
     let (one, ceiling) = (z.like(1.0), f64::from(F::EXPONENT_BIAS + 1) * LN_2);
+    if const { S::SCALES && size_of::<F>() == 4 } {
+        return (z * z.like(-LOG2_E)).power_of_two(if rough { ROUGH_POWER } else { POWER }) + one;
+    }
     let (power, reduced) = split_exponent((z.like(0.0) - z).at_most(z.like(ceiling)));
+    if rough {
+        return power.mul_add(reduced.polynomial(ROUGH_EXP), one);
+    }
     let rest = reduced.mul_add(reduced.polynomial(F::EXP), one);
     power.mul_add(reduced.mul_add(rest, one), one)
 }

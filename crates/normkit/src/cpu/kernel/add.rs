@@ -1,30 +1,24 @@
 //! The add before a layer or RMS norm, and the gradients that go back through it.
 
-use super::forward::centred;
+use super::forward::centre;
 use super::gradient_apply::{gradient, input_gradient};
 use super::place::{Place, Values};
 use super::variant::Variant;
 use super::{Kernel, RowSums, Walk};
 use crate::cpu::simd::{Isa, Storage};
 
-/// Writes `x + gate * branch`.
-pub struct Add;
-
-impl Kernel for Add {
-    const REDUCES: bool = false;
-    const ACTIVATES: bool = false;
-    const BACKWARD: bool = false;
-    const WALKS: [Walk; 4] = Walk::CROSSING;
-    const SPECIALIZED: bool = false;
-
-    #[cfg_attr(not(unoptimized), inline(always))]
-    fn step<V: Variant, S: Isa, T: Storage, const N: usize>(
-        at: &Place<'_, S, T, N>,
-        _: &mut RowSums<S, T::Real>,
-    ) {
-        let (job, branch) = (at.job, at.load(&at.job.extras.branch));
-        at.store(&job.output, branch.mul_add(gate::<V, S, T, N>(at), at.load(&job.x)));
+/// `x + gate * branch` as it is stored, which it then is if the job has a place for it.
+#[inline(always)]
+pub fn total<V: Variant, S: Isa, T: Storage, const N: usize>(
+    at: &Place<'_, S, T, N>,
+) -> Values<S, T, N> {
+    let (x, branch) = (at.load(&at.job.x), at.load(&at.job.extras.branch));
+    let total = branch.mul_add(gate::<V, S, T, N>(at), x);
+    let rounded = at.rounded(total);
+    if at.job.extras.total.is_present() {
+        at.store(&at.job.extras.total, total);
     }
+    rounded
 }
 
 /// For each parameter, sums the gradient of the gate, and that of a shift which follows a scale
@@ -43,7 +37,7 @@ impl Kernel for LateSums {
         at: &Place<'_, S, T, N>,
         sums: &mut RowSums<S, T::Real>,
     ) {
-        let (job, c) = (at.job, centred::<V, S, T, N>(at));
+        let (job, c) = (at.job, centre::<V, S, T, N>(at, at.load(&at.job.x)));
         let g = gradient::<V, S, T, N>(at, c, at.load(&job.dy));
         if job.extras.branch.is_present() {
             let terms = input_gradient::<V, S, T, N>(at, c, g) * at.load(&job.extras.branch);
@@ -61,8 +55,8 @@ pub fn gate<V: Variant, S: Isa, T: Storage, const N: usize>(
 ) -> Values<S, T, N> {
     let job = at.job;
     if job.coefficients.gate.is_present() {
-        at.parameter::<V>(&job.coefficients.gate)
-    } else if const { V::GENERAL } && job.extras.gate.is_present() {
+        at.across_statistics::<V>(&job.coefficients.gate)
+    } else if job.extras.gate.is_present() {
         at.load(&job.extras.gate)
     } else {
         at.splat(1u8.into())

@@ -2,13 +2,17 @@
 
 use std::marker::PhantomData;
 
-use super::variant::{self, IDENTITY, LINEAR, Loop, OTHER_RELU, RELU, RESIDUAL_RELU, SILU, SMOOTH};
+use super::variant::{
+    self, BLOCK, IDENTITY, LINEAR, Loop, OTHER_RELU, RELU, RESIDUAL_RELU, SILU, SMOOTH,
+};
 use super::{Kernel, SoundJob, Walk};
-use crate::cpu::simd::{Isa, OnIsa, OnStorage, Real, SimdLevel, Storage, dispatch};
+use crate::cpu::simd::{Isa, OnIsa, OnStorage, Pack, Real, SimdLevel, Storage, dispatch};
 use crate::problem::DType;
 
-/// The longest row that is faster a vector at a time than in packs.
+/// The longest row that is faster a vector at a time than in packs, and the longest with wide
+/// vectors or streaming stores.
 const SHORT_ROW: usize = 64;
+const MIDDLING_ROW: usize = 128;
 
 /// Runs kernel `K` over a tile of `dtype`.
 pub(in crate::cpu) fn run<K: Kernel, F: Real>(level: SimdLevel, dtype: DType, job: SoundJob<F>) {
@@ -51,7 +55,9 @@ impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
     fn run_variant<S: Isa, const WALK: u8>(self, isa: S) {
         let job = self.job;
         let fastest = variant::fastest::<K, _>(&job);
-        let short = job.width <= SHORT_ROW && !job.stream;
+        let is_wide = Pack::<S, T::Real, 1>::LANES >= 16;
+        let longest = if is_wide || job.stream { MIDDLING_ROW } else { SHORT_ROW };
+        let short = job.width <= longest && (!job.stream || job.stream_is_aligned);
         macro_rules! run_if {
             ($compiled:expr, $applies:expr, $variant:ident, $pack:literal) => {
                 if const { $compiled } && $applies {
@@ -72,11 +78,16 @@ impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
         specialize!(!Walk::ALL[WALK as usize].statistics_by_column(), pack: 1 => IDENTITY);
         specialize!(true, pack: 4 => IDENTITY);
         specialize!(K::ACTIVATES && WALK == Walk::Planes as u8, pack: 1 => RELU, OTHER_RELU, SILU);
-        // Layer norm is seldom followed by an activation.
         specialize!(K::ACTIVATES && !Walk::ALL[WALK as usize].crosses(), pack: 4 => RELU, RESIDUAL_RELU, OTHER_RELU, SILU);
+        // Video autoencoders follow RMS norm with SiLU, and their second backward sweep is given `g`.
+        specialize!(K::ACTIVATES && Walk::ALL[WALK as usize].crosses() && (K::REDUCES || !K::BACKWARD), pack: 4 => SILU);
+        specialize!(K::ACTIVATES && WALK == Walk::Rows as u8, pack: 4 => BLOCK);
         // Narrower packs leave registers for the longer formulas.
-        run_if!(K::ACTIVATES, variant::general(&job) == SMOOTH, SMOOTH, 2);
-        run_if!(S::TUNED, true, LINEAR, 4);
+        run_if!(K::ACTIVATES && K::SPECIALIZED, variant::general(&job) == SMOOTH, SMOOTH, 2);
+        run_if!(!K::SPECIALIZED, variant::general(&job) == SMOOTH, SMOOTH, 1);
+        // A total has no mask, so it needs no general loop beside its own.
+        run_if!(S::TUNED && (!K::ADDS || cfg!(unoptimized)), true, LINEAR, 4);
         run_if!(!S::TUNED, true, LINEAR, 2);
+        unreachable!("every job has a loop");
     }
 }

@@ -1,14 +1,17 @@
 //! The two kernels of the forward pass.
 
+use super::add::total;
 use super::place::{Place, Values};
-use super::variant::{IDENTITY, Variant, crossing_option, option};
+use super::variant::{Variant, crossing_option, option};
 use super::{Kernel, RowSums, Walk, activation};
 use crate::cpu::simd::{Isa, Storage};
 
-/// Sums `x - pivot`, its square and, if wanted, the count.
-pub struct Measure;
+/// Sums `x - pivot`, its square and, if wanted, the count. One that `ADDS` takes the total for x,
+/// and sums it in the same order.
+pub struct Measure<const ADDS: bool>;
 
-impl Kernel for Measure {
+impl<const ADDS: bool> Kernel for Measure<ADDS> {
+    const ADDS: bool = ADDS;
     const REDUCES: bool = true;
     const ACTIVATES: bool = false;
     const BACKWARD: bool = false;
@@ -21,7 +24,8 @@ impl Kernel for Measure {
     ) {
         let job = at.job;
         let pivot = at.statistic::<V>(&job.coefficients.mean);
-        let centred = at.summed::<V>(at.load(&job.x) - pivot);
+        let x = if const { ADDS } { total::<V, S, T, N>(at) } else { at.load(&job.x) };
+        let centred = at.summed::<V>(x - pivot);
         at.add_to_statistic::<V>(sums, 0, centred);
         at.add_products_to_statistic::<V>(sums, 1, centred, centred);
         if option!(job.sums.third) {
@@ -30,7 +34,7 @@ impl Kernel for Measure {
     }
 }
 
-/// Writes `y`, and the signs if they are wanted.
+/// Writes `y`, and the total and the signs if they are wanted.
 pub struct Apply;
 
 impl Kernel for Apply {
@@ -43,9 +47,13 @@ impl Kernel for Apply {
         _: &mut RowSums<S, T::Real>,
     ) {
         let job = at.job;
-        at.prefetch(&job.x);
-        let z = activation_input::<V, S, T, N>(at, centred::<V, S, T, N>(at));
-        let y = if const { V::KIND == IDENTITY } {
+        let x = if const { V::ADDS } && job.extras.branch.is_present() {
+            total::<V, S, T, N>(at)
+        } else {
+            at.load(&job.x)
+        };
+        let z = activation_input::<V, S, T, N>(at, centre::<V, S, T, N>(at, x));
+        let y = if const { V::PLAIN } {
             z
         } else if const { V::SMOOTH } {
             activation::smooth_value::<V, S, T, N>(at, z)
@@ -63,11 +71,12 @@ impl Kernel for Apply {
 /// The `c` of [`Coefficients`](super::Coefficients). The backward pass shares this and
 /// [`activation_input`], so both passes see the same side of a kink.
 #[cfg_attr(not(unoptimized), inline(always))]
-pub fn centred<V: Variant, S: Isa, T: Storage, const N: usize>(
+pub fn centre<V: Variant, S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
+    x: Values<S, T, N>,
 ) -> Values<S, T, N> {
     let table = &at.job.coefficients;
-    let centred = at.load(&at.job.x) - at.statistic::<V>(&table.mean);
+    let centred = x - at.statistic::<V>(&table.mean);
     if const { V::WALK.crosses() } {
         let correction = at.statistic::<V>(&table.correction);
         centred.mul_add(at.statistic::<V>(&table.inverse_deviation), correction)
@@ -97,7 +106,7 @@ pub fn affine<V: Variant, S: Isa, T: Storage, const N: usize>(
     c: Values<S, T, N>,
 ) -> Values<S, T, N> {
     let table = &at.job.coefficients;
-    c.mul_add(at.parameter::<V>(&table.weight), at.parameter::<V>(&table.bias))
+    c.mul_add(at.affine::<V>(&table.weight), at.affine::<V>(&table.bias))
 }
 
 /// `values * (1 + scale)`, for a scale that could not be folded into the weight.

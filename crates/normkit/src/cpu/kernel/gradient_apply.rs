@@ -1,9 +1,9 @@
 //! The backward pass's second kernel.
 
 use super::add::gate;
-use super::forward::{activation_input, affine, centred, scaled};
+use super::forward::{activation_input, affine, centre, scaled};
 use super::place::{Place, Values};
-use super::variant::{IDENTITY, Variant, crossing_option, option};
+use super::variant::{LINEAR, Variant, crossing_option, option};
 use super::{Kernel, RowSums, activation};
 use crate::cpu::simd::{Isa, PackMask, Storage};
 use crate::problem::Activation;
@@ -21,10 +21,16 @@ impl Kernel for GradientApply {
         _: &mut RowSums<S, T::Real>,
     ) {
         let job = at.job;
-        at.prefetch(&job.dy);
-        let dy = at.load(&job.dy);
-        let c = if option!(!job.x.is_present()) { dy.like(0.0) } else { centred::<V, S, T, N>(at) };
-        let g = gradient::<V, S, T, N>(at, c, dy);
+        let c = if option!(!job.x.is_present()) {
+            at.splat(Default::default())
+        } else {
+            centre::<V, S, T, N>(at, at.load(&job.x))
+        };
+        let g = if const { V::PLAIN || V::KIND == LINEAR } && job.kept.is_present() {
+            at.load_unrounded(&job.kept)
+        } else {
+            gradient::<V, S, T, N>(at, c, at.load(&job.dy))
+        };
         if option!(job.dresidual.is_present(), or V::RESIDUAL) {
             at.store(&job.dresidual, at.masked::<V>(g));
         }
@@ -43,7 +49,7 @@ impl Kernel for GradientApply {
         if has_dx {
             at.store(&job.output, at.masked::<V>(dx));
         }
-        if const { V::WALK.crosses() } && extras.dbranch.is_present() {
+        if const { V::ADDS } && extras.dbranch.is_present() {
             at.store(&extras.dbranch, dx * gate::<V, S, T, N>(at));
         }
         if crossing_option!(extras.dgate) {
@@ -60,7 +66,7 @@ pub fn input_gradient<V: Variant, S: Isa, T: Storage, const N: usize>(
     g: Values<S, T, N>,
 ) -> Values<S, T, N> {
     let (table, dtotal) = (&at.job.coefficients, &at.job.extras.dtotal);
-    let weight = at.parameter::<V>(&table.weight);
+    let weight = at.affine::<V>(&table.weight);
     if const { !V::WALK.crosses() } && option!(at.job.frozen) {
         return g * weight;
     }
@@ -70,7 +76,7 @@ pub fn input_gradient<V: Variant, S: Isa, T: Storage, const N: usize>(
         c.mul_add(at.statistic::<V>(&table.via_variance), at.statistic::<V>(&table.via_mean));
     if const { V::WALK.crosses() } {
         let dx = scaled::<V, S, T, N>(at, g).mul_add(weight, via_statistics) * inverse_deviation;
-        if dtotal.is_present() { dx + at.load(dtotal) } else { dx }
+        if const { V::ADDS } && dtotal.is_present() { dx + at.load(dtotal) } else { dx }
     } else {
         g.mul_add(weight, via_statistics * inverse_deviation)
     }
@@ -87,7 +93,7 @@ pub fn gradient<V: Variant, S: Isa, T: Storage, const N: usize>(
         let z = activation_input::<V, S, T, N>(at, c);
         return activation::smooth_gradient::<V, S, T, N>(at, z, dy);
     }
-    if const { V::KIND == IDENTITY } || option!(matches!(at.job.activation, Activation::Identity)) {
+    if const { V::PLAIN } || option!(matches!(at.job.activation, Activation::Identity)) {
         return dy;
     }
     let second_slope = if option!(at.job.signs.is_present(), or V::RESIDUAL) {

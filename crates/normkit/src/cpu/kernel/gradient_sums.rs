@@ -1,6 +1,6 @@
 //! The backward pass's first kernel.
 
-use super::forward::{activation_input, centred, scaled};
+use super::forward::{activation_input, centre, scaled};
 use super::gradient_apply::gradient;
 use super::place::Place;
 use super::variant::{SMOOTH, Variant};
@@ -22,8 +22,11 @@ impl Kernel for GradientSums {
         sums: &mut RowSums<S, T::Real>,
     ) {
         let job = at.job;
-        let (c, dy) = (centred::<V, S, T, N>(at), at.load(&job.dy));
+        let (c, dy) = (centre::<V, S, T, N>(at, at.load(&job.x)), at.load(&job.dy));
         let g = gradient::<V, S, T, N>(at, c, dy);
+        if const { V::SMOOTH } && job.kept.is_present() {
+            at.store_unrounded(&job.kept, g);
+        }
         if const { V::KIND == SMOOTH } && job.sums.third {
             let below = activation_input::<V, S, T, N>(at, c).at_most(c.like(0.0));
             at.add_to_parameter::<V>(sums, 2, at.summed::<V>(below * dy));
@@ -34,7 +37,7 @@ impl Kernel for GradientSums {
                 at.add_to_parameter::<V>(sums, 0, g);
                 at.add_to_parameter::<V>(sums, 1, g * c);
             }
-            g = g * at.parameter::<V>(&job.coefficients.weight);
+            g = g * at.affine::<V>(&job.coefficients.weight);
         }
         at.add_to_statistic::<V>(sums, 0, g);
         at.add_products_to_statistic::<V>(sums, 1, g, c);

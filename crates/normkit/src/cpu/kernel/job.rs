@@ -96,6 +96,15 @@ impl<T> Memory<T> {
     }
 
     #[inline(always)]
+    pub fn cast<U>(self) -> Memory<U> {
+        Memory {
+            start: self.start.cast(),
+            #[cfg(debug_assertions)]
+            bytes: self.bytes,
+        }
+    }
+
+    #[inline(always)]
     pub fn part(&self, index: usize, count: usize) -> Self {
         Self::new(self.at(index, count), count)
     }
@@ -143,6 +152,8 @@ pub struct Coefficients<F> {
     pub weight: Memory<F>,
     pub bias: Memory<F>,
     pub slope: Memory<F>,
+    /// Whether the weight and the bias really have the tensors' type, which only the rows walk takes.
+    pub are_stored: bool,
     /// Only in a walk that crosses, and absent unless they are needed.
     pub shift: Memory<F>,
     pub gate: Memory<F>,
@@ -156,6 +167,7 @@ pub struct Extras<G> {
     pub shift: G,
     pub gate: G,
     pub branch: G,
+    pub total: G,
     pub dtotal: G,
     pub dscale: G,
     pub dshift: G,
@@ -166,22 +178,23 @@ pub struct Extras<G> {
 impl<G: Copy> Extras<G> {
     #[inline(always)]
     pub const fn all(each: G) -> Self {
-        Self::from_array([each; 9])
+        Self::from_array([each; 10])
     }
 
     #[inline(always)]
-    pub const fn from_array(all: [G; 9]) -> Self {
-        let [scale, shift, gate, branch, dtotal, dscale, dshift, dgate, dbranch] = all;
-        Self { scale, shift, gate, branch, dtotal, dscale, dshift, dgate, dbranch }
+    pub const fn from_array(all: [G; 10]) -> Self {
+        let [scale, shift, gate, branch, total, dtotal, dscale, dshift, dgate, dbranch] = all;
+        Self { scale, shift, gate, branch, total, dtotal, dscale, dshift, dgate, dbranch }
     }
 
-    pub fn to_array(self) -> [G; 9] {
-        let Self { scale, shift, gate, branch, dtotal, dscale, dshift, dgate, dbranch } = self;
-        [scale, shift, gate, branch, dtotal, dscale, dshift, dgate, dbranch]
+    pub fn to_array(self) -> [G; 10] {
+        let Self { scale, shift, gate, branch, total, dtotal, dscale, dshift, dgate, dbranch } =
+            self;
+        [scale, shift, gate, branch, total, dtotal, dscale, dshift, dgate, dbranch]
     }
 
-    pub fn outputs(&self) -> [&G; 4] {
-        [&self.dscale, &self.dshift, &self.dgate, &self.dbranch]
+    pub fn outputs(&self) -> [&G; 5] {
+        [&self.total, &self.dscale, &self.dshift, &self.dgate, &self.dbranch]
     }
 }
 
@@ -202,7 +215,8 @@ pub struct Sums<F> {
     pub recent: [Memory<F>; SUMS],
 }
 
-/// A tile of `layers` by `rows` by `width` elements. Only the planes walk has several layers.
+/// A tile of `layers` by `rows` by `width` elements. A walk that crosses has one layer. In the
+/// columns walk each layer has its own `width` entries in every table but the recent sums.
 #[derive(Clone, Copy, Debug)]
 pub struct Job<F> {
     pub walk: Walk,
@@ -215,6 +229,9 @@ pub struct Job<F> {
     /// `y` or `dx`.
     pub output: Grid,
     pub dresidual: Grid,
+    /// `g` in the arithmetic type, which the first backward kernel keeps so that the second need
+    /// not evaluate a smooth activation again. The second's job then has none.
+    pub kept: Grid,
     pub extras: Extras<Grid>,
     /// A bit map of the values that count. Bit maps are followed by four readable bytes.
     pub live: Grid,
@@ -233,11 +250,13 @@ pub struct Job<F> {
     pub stream: bool,
     /// Whether that also goes for the parts of lines at the ends of a row.
     pub stream_ends: bool,
+    /// Whether each row of such an output is whole, aligned vectors.
+    pub stream_is_aligned: bool,
     /// Whether a kernel that writes takes turns at several far parts of the tile. When writing
     /// signs, a streamed output's rows must then start on cache lines.
     pub interleave: bool,
-    /// If not 0, a kernel that writes prefetches `x` (forward) or `dy` (backward) this far ahead.
-    pub ahead: usize,
     /// If not 0, every input is prefetched this far ahead, on the instruction sets that gain by it.
     pub near: usize,
+    /// If neither is 0, a kernel that writes prefetches `x` (forward) or `dy` (backward) this far ahead.
+    pub ahead: usize,
 }

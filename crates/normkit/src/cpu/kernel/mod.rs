@@ -15,7 +15,8 @@ mod variant;
 #[expect(unsafe_code, reason = "it keeps every place inside its job")]
 mod walk;
 
-pub(super) use add::{Add, LateSums};
+pub(super) use activation::is_smooth;
+pub(super) use add::LateSums;
 pub(super) use choice::run;
 pub(super) use forward::{Apply, Measure};
 pub(super) use gradient_apply::GradientApply;
@@ -39,6 +40,9 @@ pub(super) trait Kernel: Sized {
     const ACTIVATES: bool = true;
 
     const BACKWARD: bool;
+
+    /// Whether it reads a branch even in a walk that does not cross.
+    const ADDS: bool = false;
 
     /// The walk that it takes in place of each of [`Walk::ALL`]. No other is compiled.
     const WALKS: [Walk; 4] = Walk::ALL;

@@ -87,10 +87,38 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         }
     }
 
+    /// Loads from a grid of the arithmetic type that is present.
+    #[inline(always)]
+    pub fn load_unrounded(&self, grid: &Grid) -> Values<S, T, N> {
+        self.load_from::<T::Real, u8>(&grid.memory, self.locate(grid))
+    }
+
+    /// The values as they would come back from memory.
+    #[inline(always)]
+    pub fn rounded(&self, values: Values<S, T, N>) -> Values<S, T, N> {
+        let raw = self.encode::<T>(values);
+        Pack(each!(part => T::decode(self.isa, raw[part])))
+    }
+
+    /// Its first `N` entries count.
+    #[cfg_attr(not(unoptimized), inline(always))]
+    fn encode<U: Storage<Real = T::Real>>(&self, Pack(vectors): Values<S, T, N>) -> [U::Raw<S>; 4] {
+        if const { N == 1 } {
+            return [U::encode(self.isa, vectors[0]); 4];
+        }
+        let low = U::encode_pair(self.isa, [vectors[0], vectors[1 % N]]);
+        let high = if const { N > 2 } {
+            U::encode_pair(self.isa, [vectors[2 % N], vectors[3 % N]])
+        } else {
+            low
+        };
+        [low[0], low[1], high[0], high[1]]
+    }
+
     /// Asks for as much of `grid` as the pack covers, from [`Job::ahead`] further on.
     #[inline(always)]
     pub fn prefetch(&self, grid: &Grid) {
-        if const { N > 1 } && self.job.ahead != 0 {
+        if self.job.ahead != 0 {
             let index = self.locate(grid).0 + self.job.ahead;
             let start = grid.memory.start().wrapping_add(index * size_of::<T>());
             let _ = each!(line => if line * CACHE_LINE < N * Self::LANES * size_of::<T>() {
@@ -108,27 +136,37 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     }
 
     /// Stores to a grid that is present.
-    #[cfg_attr(not(unoptimized), inline(always))]
+    #[inline(always)]
     pub fn store(&self, grid: &Grid, values: Values<S, T, N>) {
+        self.store_as::<T>(grid, values, self.stream);
+    }
+
+    /// Likewise in the arithmetic type, and into the cache.
+    #[inline(always)]
+    pub fn store_unrounded(&self, grid: &Grid, values: Values<S, T, N>) {
+        self.store_as::<T::Real>(grid, values, false);
+    }
+
+    #[cfg_attr(not(unoptimized), inline(always))]
+    fn store_as<U: Storage<Real = T::Real>>(
+        &self,
+        grid: &Grid,
+        values: Values<S, T, N>,
+        stream: bool,
+    ) {
         let (vectors, (first, step), count) = (values.0, self.locate(grid), self.count);
         // SAFETY: the pack lies inside the grid, which this thread owns; the walk has aligned it.
         unsafe {
             if const { N == 1 } {
                 let to = grid.memory.at(first, count);
-                return store_first::<S, T>(to, vectors[0], count, self.stream);
+                return store_first::<S, U>(to, vectors[0], count, stream);
             }
-            let low = T::encode_pair(self.isa, [vectors[0], vectors[1 % N]]);
-            let high = if const { N > 2 } {
-                T::encode_pair(self.isa, [vectors[2 % N], vectors[3 % N]])
-            } else {
-                low
-            };
-            let raw = [low[0], low[1], high[0], high[1]];
-            let to = each!(part => grid.memory.at::<T>(first + part * step, count));
-            if self.stream {
+            let raw = self.encode::<U>(values);
+            let to = each!(part => grid.memory.at::<U>(first + part * step, count));
+            if stream {
                 let _ = each!(part => stream_whole::<S, _>(to[part].cast(), raw[part]));
             } else {
-                let _ = each!(part => to[part].cast::<T::Raw<S>>().write_unaligned(raw[part]));
+                let _ = each!(part => to[part].cast::<U::Raw<S>>().write_unaligned(raw[part]));
             }
         }
     }
@@ -137,7 +175,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     #[inline(always)]
     pub fn statistic<V: Variant>(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
         if const { V::WALK.statistics_by_column() } {
-            self.by_column(table)
+            self.by_column::<V>(table)
         } else {
             self.by_row(table)
         }
@@ -147,21 +185,48 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     #[inline(always)]
     pub fn parameter<V: Variant>(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
         if const { V::WALK.parameters_by_column() } {
-            self.by_column(table)
+            self.by_column::<V>(table)
         } else {
             self.by_row(table)
+        }
+    }
+
+    /// Loads the weight or the bias.
+    #[inline(always)]
+    pub fn affine<V: Variant>(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
+        if const { V::ADDS && matches!(V::WALK, Walk::Rows) && size_of::<T>() == 2 }
+            && self.job.coefficients.are_stored
+        {
+            return self.load_from::<T, _>(table, (self.column, self.spacing[2]));
+        }
+        self.parameter::<V>(table)
+    }
+
+    /// Loads a table of parameters that run across the statistics, even if the walk does not cross.
+    #[inline(always)]
+    pub fn across_statistics<V: Variant>(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
+        if const { V::WALK.statistics_by_column() } {
+            self.by_row(table)
+        } else {
+            self.by_column::<V>(table)
         }
     }
 
     #[inline(always)]
     fn by_row(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
         // SAFETY: the table has an entry for each row.
-        self.splat(unsafe { *table.at(self.row, 1) })
+        let entry = |part: usize| unsafe { *table.at(self.row + part * self.spacing[1], 1) };
+        Pack(each!(part => Values::<S, T, 1>::splat(self.isa, entry(part)).0[0]))
     }
 
     #[inline(always)]
-    fn by_column(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
-        self.load_from::<T::Real, _>(table, (self.column, self.spacing[2]))
+    fn by_column<V: Variant>(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
+        let first = if const { matches!(V::WALK, Walk::Columns) } {
+            self.layer * self.job.width
+        } else {
+            0
+        };
+        self.load_from::<T::Real, _>(table, (first + self.column, self.spacing[2]))
     }
 
     /// Adds each term to one of its statistic's sums.

@@ -14,13 +14,15 @@ pub const LINEAR: u8 = 0;
 /// Any job with a smooth activation.
 pub const SMOOTH: u8 = 1;
 // The others have no mask, use the batch's statistics if they go backward, and have no residual
-// unless they say so. Their scale, shift and gate do not differ from element to element.
+// unless they say so. Their scale and shift do not differ from element to element.
 pub const IDENTITY: u8 = 2;
 pub const RELU: u8 = 3;
 pub const RESIDUAL_RELU: u8 = 4;
 /// Leaky or clamped.
 pub const OTHER_RELU: u8 = 5;
 pub const SILU: u8 = 6;
+/// No activation, in a walk that crosses, with an add or with parameters as they are stored.
+pub const BLOCK: u8 = 7;
 
 /// What one compiled loop knows about its jobs.
 pub trait Variant {
@@ -30,6 +32,9 @@ pub trait Variant {
     const GENERAL: bool = matches!(Self::KIND, LINEAR | SMOOTH);
     const SMOOTH: bool = matches!(Self::KIND, SMOOTH | SILU);
     const RELU: bool = matches!(Self::KIND, RELU | RESIDUAL_RELU);
+    const PLAIN: bool = matches!(Self::KIND, IDENTITY | BLOCK);
+    /// Whether it looks for those two options of [`BLOCK`].
+    const ADDS: bool = Self::WALK.crosses() && (Self::GENERAL || Self::KIND == BLOCK);
     const RESIDUAL: bool = Self::KIND == RESIDUAL_RELU;
 }
 
@@ -67,8 +72,9 @@ pub fn general<F>(job: &Job<F>) -> u8 {
 /// The fastest variant that can do the job.
 pub fn fastest<K: Kernel, F>(job: &Job<F>) -> u8 {
     let whole = job.x.is_present() && (K::REDUCES || job.output.is_present());
-    let Extras { scale, shift, gate, .. } = &job.extras;
-    let by_element = [&job.live, scale, shift, gate].into_iter().any(Grid::is_present);
+    let Extras { scale, shift, dgate, .. } = &job.extras;
+    let modulated = K::ACTIVATES && [scale, shift, dgate].into_iter().any(Grid::is_present);
+    let by_element = modulated || job.live.is_present();
     if by_element || job.sums.third || (job.frozen && !K::REDUCES) || !whole {
         return general(job);
     }
@@ -81,7 +87,12 @@ pub fn fastest<K: Kernel, F>(job: &Job<F>) -> u8 {
     } else {
         job.residual.is_present()
     };
+    let Extras { branch, dtotal, dbranch, .. } = &job.extras;
+    // Of the kernels that sum, those that read a branch have no variants.
+    let adds = !K::REDUCES && [branch, dtotal, dbranch].into_iter().any(Grid::is_present);
     match (job.activation, residual) {
+        (Activation::Identity, false) if adds || job.coefficients.are_stored => BLOCK,
+        _ if adds || job.coefficients.are_stored => general(job),
         (Activation::Relu, true) if whole_residual => RESIDUAL_RELU,
         (Activation::Identity, false) => IDENTITY,
         (Activation::Relu, false) => RELU,

@@ -41,17 +41,22 @@ impl<'a, F: Real> SoundJob<'a, F> {
         self,
         isa: S,
     ) {
-        debug_assert!(V::WALK == K::WALKS[self.walk as usize] && (N > 1 || !self.stream));
+        debug_assert!(
+            V::WALK == K::WALKS[self.walk as usize]
+                && (N > 1 || !self.stream || self.stream_is_aligned)
+        );
         debug_assert!(V::GENERAL || V::KIND == variant::fastest::<K, F>(self.0));
         // The optimiser can see that no store changes a copy.
         let job = &{ *self.0 };
         let walker = Walker::<K, V, S, T, N> { isa, job, stream: false, kernel: PhantomData };
         if const { N == 1 } {
-            walker.short_rows();
+            Walker { stream: !K::REDUCES && job.stream, ..walker }.short_rows();
         } else if const { !K::REDUCES } {
             walker.write_rows();
         } else if const { matches!(V::WALK, Walk::Columns) } {
-            walker.sum_columns();
+            for layer in 0..job.layers {
+                walker.sum_columns(layer);
+            }
         } else {
             walker.sum_rows();
         }
@@ -76,6 +81,7 @@ struct Walker<'a, K, V, S, T: Storage, const N: usize> {
 
 impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V, S, T, N> {
     const LANES: usize = Values::<S, T, N>::LANES;
+    const PREFETCHES: bool = S::PREFETCHES || !K::REDUCES;
 
     #[inline(always)]
     fn zeros(&self) -> RowSums<S, T::Real> {
@@ -90,8 +96,23 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
         // SAFETY: the caller's promise.
         let at =
             unsafe { Place::new(self.isa, self.job, point, spacing, Self::LANES, self.stream) };
-        let job = self.job;
-        if const { N > 1 && S::PREFETCHES } && job.near != 0 {
+        if const { N > 1 && Self::PREFETCHES } && self.job.near != 0 {
+            self.prefetch(&at);
+        }
+        K::step::<V, S, T, N>(&at, sums);
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, at: &Place<'_, S, T, N>) {
+        let (job, extras) = (self.job, &self.job.extras);
+        let has_branch = const { K::ADDS || V::ADDS } && extras.branch.is_present();
+        if const { !K::REDUCES } {
+            at.prefetch(if K::BACKWARD { &job.dy } else { &job.x });
+            if const { !K::BACKWARD } && has_branch {
+                at.prefetch(&extras.branch);
+            }
+        }
+        if const { S::PREFETCHES } {
             if option!(job.x.is_present(), or true) {
                 at.prefetch_near(&job.x);
             }
@@ -101,8 +122,13 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
             if option!(job.residual.is_present(), or V::RESIDUAL && !K::BACKWARD) {
                 at.prefetch_near(&job.residual);
             }
+            if const { K::REDUCES } && has_branch {
+                at.prefetch_near(&extras.branch);
+            }
+            if const { K::BACKWARD && V::ADDS } && extras.dtotal.is_present() {
+                at.prefetch_near(&extras.dtotal);
+            }
         }
-        K::step::<V, S, T, N>(&at, sums);
     }
 
     /// Does some columns of a row, a vector at a time.
@@ -129,11 +155,11 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
 
     #[inline(always)]
     fn layers(&self) -> usize {
-        if const { matches!(V::WALK, Walk::Planes) } { self.job.layers } else { 1 }
+        if const { V::WALK.crosses() } { 1 } else { self.job.layers }
     }
 
     /// For rows of a few vectors, where the other loops would spend most of their time starting.
-    /// It neither streams nor interleaves.
+    /// It does not interleave, and streams only whole vectors.
     #[inline(always)]
     fn short_rows(&self) {
         let job = self.job;
@@ -143,6 +169,18 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
                 let (mut sums, mut column) = (self.zeros(), 0);
                 // SAFETY: each step ends inside the row.
                 unsafe {
+                    let mut line = 0;
+                    while const { Self::PREFETCHES } && job.near != 0 && line < job.width {
+                        self.prefetch(&Place::new(
+                            self.isa,
+                            job,
+                            [layer, row, line],
+                            [0; 3],
+                            1,
+                            false,
+                        ));
+                        line += CACHE_LINE / size_of::<T>();
+                    }
                     while column < whole {
                         self.pack([layer, row, column], [0; 3], &mut sums);
                         column += Self::LANES;
@@ -184,7 +222,7 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
             && ((row + 1).is_multiple_of(CHAIN) || row + 1 == job.rows)
         {
             // SAFETY: the job has column sums.
-            unsafe { flush_columns(self.isa, job) };
+            unsafe { flush_columns(self.isa, job, 0) };
         }
     }
 
@@ -285,7 +323,7 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
 
     /// Packs reach across `N` rows, which then share each load of a coefficient or a sum.
     #[inline(always)]
-    fn sum_columns(&self) {
+    fn sum_columns(&self, layer: usize) {
         let (job, share, mut unused) = (self.job, self.job.rows / N, self.zeros());
         let whole = job.width / Self::LANES * Self::LANES;
         // The last columns of a row are summed one row at a time, so their chains grow faster.
@@ -296,35 +334,38 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
             unsafe {
                 let mut column = 0;
                 while column < packed {
-                    self.pack([0, row, column], [0, share, 0], &mut unused);
+                    self.pack([layer, row, column], [0, share, 0], &mut unused);
                     column += Self::LANES;
                 }
                 for part in 0..if packed < job.width { rows } else { 0 } {
-                    self.edge([0, row + part * share], packed..job.width, &mut unused);
+                    self.edge([layer, row + part * share], packed..job.width, &mut unused);
                 }
                 if (row + 1) & (chain - 1) == 0 && row + 1 < share {
-                    flush_columns(self.isa, job);
+                    flush_columns(self.isa, job, layer);
                 }
             }
         }
         // SAFETY: the job has column sums.
-        unsafe { flush_columns(self.isa, job) };
+        unsafe { flush_columns(self.isa, job, layer) };
     }
 }
 
-/// Moves the recent column sums into the `f64` ones.
+/// Moves the recent column sums into a layer's `f64` ones.
 ///
 /// # Safety
 ///
 /// The job is sound, and has column sums.
 #[inline(always)]
-unsafe fn flush_columns<S: Isa, F: Real>(isa: S, job: &Job<F>) {
+unsafe fn flush_columns<S: Isa, F: Real>(isa: S, job: &Job<F>, layer: usize) {
     for which in 0..SUMS - usize::from(!job.sums.third) {
         // SAFETY: both tables have an entry for each column, and this thread owns them.
         let (recent, totals) = unsafe {
             (
                 slice::from_raw_parts_mut(job.sums.recent[which].at(0, job.width), job.width),
-                slice::from_raw_parts_mut(job.sums.columns[which].at(0, job.width), job.width),
+                slice::from_raw_parts_mut(
+                    job.sums.columns[which].at(layer * job.width, job.width),
+                    job.width,
+                ),
             )
         };
         move_sums::<S, F>(isa, recent, totals);

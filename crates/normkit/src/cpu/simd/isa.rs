@@ -21,6 +21,19 @@ pub trait Isa: Simd + PartialVectors {
     /// Zen 5, and slowed Zen 3.
     const PREFETCHES: bool = false;
 
+    /// Whether it has [`fraction`](Self::fraction) and [`scale`](Self::scale) as instructions.
+    const SCALES: bool = false;
+
+    /// `values - floor(values)`, and 0 for an infinity.
+    fn fraction(self, _: Self::f32s) -> Self::f32s {
+        unreachable!("only an instruction set that scales")
+    }
+
+    /// `values * 2^floor(exponents)`.
+    fn scale(self, _values: Self::f32s, _exponents: Self::f32s) -> Self::f32s {
+        unreachable!("only an instruction set that scales")
+    }
+
     fn widen(self, halves: Self::Halves) -> Self::u32s;
 
     /// Each lane must fit in 16 bits.
@@ -35,7 +48,7 @@ pub trait Isa: Simd + PartialVectors {
     /// Rounds to nearest, ties to even.
     #[inline(always)]
     fn bf16_bits(self, values: Self::f32s) -> Self::u32s {
-        let bits = values.to_bits();
+        let bits: Self::u32s = values.bitcast();
         let rounded = bits + 0x7fff + ((bits >> 16) & 1);
         // Rounding could carry a NaN's payload into infinity or zero; all ones stays NaN.
         let nan: Self::u32s = values.is_nan().to_vector().bitcast();
@@ -63,10 +76,10 @@ pub trait Isa: Simd + PartialVectors {
         let exponent = magnitude & EXPONENT;
         // A subnormal gets a leading one, which the subtraction takes off again.
         let subnormal =
-            Self::f32s::from_bits(magnitude + SMALLEST_NORMAL) - f32::from_bits(SMALLEST_NORMAL);
-        let finite = exponent.simd_eq(0).select(subnormal.to_bits(), magnitude + REBIAS);
+            (magnitude + SMALLEST_NORMAL).bitcast::<Self::f32s>() - f32::from_bits(SMALLEST_NORMAL);
+        let finite = exponent.simd_eq(0).select(subnormal.bitcast::<Self::u32s>(), magnitude + REBIAS);
         let magnitude = exponent.simd_eq(EXPONENT).select(magnitude | 0x7f80_0000, finite);
-        Self::f32s::from_bits(magnitude | ((bits & 0x8000) << 16))
+        (magnitude | ((bits & 0x8000) << 16)).bitcast()
     }
 
     /// Rounds to nearest, ties to even.
@@ -74,14 +87,14 @@ pub trait Isa: Simd + PartialVectors {
     fn f32_to_f16(self, values: Self::f32s) -> Self::Halves {
         const REBIAS: u32 = (127 - 15) << 23;
         let magnitude = values.abs();
-        let bits = magnitude.to_bits();
+        let bits: Self::u32s = magnitude.bitcast();
         let normal = (bits - REBIAS + 0xfff + ((bits >> 13) & 1)) >> 13;
         // The last place of 0.5 is an f16 subnormal's, so the addition does the rounding.
-        let subnormal = (magnitude + 0.5).to_bits() - 0.5f32.to_bits();
+        let subnormal = (magnitude + 0.5).bitcast::<Self::u32s>() - 0.5f32.to_bits();
         let half = magnitude.simd_lt(1.0 / 16384.0).select(subnormal, normal);
         let half = magnitude.simd_ge(65536.0).select(Self::u32s::splat(self, 0x7c00), half);
         let half = magnitude.is_nan().select(Self::u32s::splat(self, 0x7e00), half);
-        self.narrow(half | ((values.to_bits() >> 16) & 0x8000))
+        self.narrow(half | ((values.bitcast::<Self::u32s>() >> 16) & 0x8000))
     }
 }
 

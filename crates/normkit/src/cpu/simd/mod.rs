@@ -2,6 +2,8 @@
 //!
 //! Everything that a kernel calls is `#[inline(always)]`: it takes its instruction set from the
 //! function that it lands in. Unoptimised builds make some calls instead, as `build.rs` explains.
+//! That rules out `fearless_simd`'s `to_bits` and `from_bits`, which only link-time optimisation
+//! inlines; `bitcast` does their work.
 
 #[cfg(target_arch = "aarch64")]
 #[expect(unsafe_code, reason = "intrinsics")]

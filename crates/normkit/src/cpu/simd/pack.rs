@@ -123,6 +123,13 @@ impl<S: Isa, F: Real, const N: usize> Pack<S, F, N> {
         Self(each!(part => F::exponent_from(self.0[part])))
     }
 
+    /// `2^self`, by a polynomial for `2^r` from 0 to 1. It needs [`Isa::SCALES`] and `f32`.
+    #[inline(always)]
+    pub fn power_of_two(self, coefficients: &[f64]) -> Self {
+        let mantissas = Self(each!(part => F::fraction(self.0[part]))).polynomial(coefficients);
+        Self(each!(part => F::scale(mantissas.0[part], self.0[part])))
+    }
+
     /// The polynomial with these coefficients, highest power first.
     #[inline(always)]
     pub fn polynomial(self, coefficients: &[f64]) -> Self {

@@ -29,6 +29,15 @@ pub trait Real: SimdFloatElement + Element + Storage<Real = Self> {
 
     fn square_root(self) -> Self;
 
+    /// As [`Isa::fraction`] and [`Isa::scale`], for `f32` only.
+    fn fraction<S: Isa>(_: Vector<S, Self>) -> Vector<S, Self> {
+        unreachable!("only f32")
+    }
+
+    fn scale<S: Isa>(_: Vector<S, Self>, _: Vector<S, Self>) -> Vector<S, Self> {
+        unreachable!("only f32")
+    }
+
     /// Runs `work` with the storage type `dtype`, whose arithmetic must be in this type.
     fn with_storage(dtype: DType, work: impl OnStorage<Self>);
 
@@ -38,7 +47,8 @@ pub trait Real: SimdFloatElement + Element + Storage<Real = Self> {
     /// The number whose exponent field holds the lowest bits of `carrier`.
     #[inline(always)]
     fn exponent_from<S: Isa>(carrier: Vector<S, Self>) -> Vector<S, Self> {
-        Vector::<S, Self>::from_bits(carrier.to_bits() << Self::MANTISSA_BITS)
+        let bits: <Vector<S, Self> as SimdFloat<S>>::Bits = carrier.bitcast();
+        (bits << Self::MANTISSA_BITS).bitcast()
     }
 }
 
@@ -65,8 +75,18 @@ impl Real for f32 {
     }
 
     #[inline(always)]
+    fn fraction<S: Isa>(values: S::f32s) -> S::f32s {
+        values.token().fraction(values)
+    }
+
+    #[inline(always)]
+    fn scale<S: Isa>(values: S::f32s, exponents: S::f32s) -> S::f32s {
+        values.token().scale(values, exponents)
+    }
+
+    #[inline(always)]
     fn keep<S: Isa>(mask: S::mask32s, values: S::f32s) -> S::f32s {
-        S::f32s::from_bits(values.to_bits() & mask.to_vector().bitcast::<S::u32s>())
+        (values.bitcast::<S::u32s>() & mask.to_vector().bitcast::<S::u32s>()).bitcast()
     }
 
     #[inline]
@@ -125,7 +145,7 @@ impl Real for f64 {
 
     #[inline(always)]
     fn keep<S: Isa>(mask: S::mask64s, values: S::f64s) -> S::f64s {
-        S::f64s::from_bits(values.to_bits() & mask.to_vector().bitcast::<S::u64s>())
+        (values.bitcast::<S::u64s>() & mask.to_vector().bitcast::<S::u64s>()).bitcast()
     }
 
     #[inline]

@@ -80,7 +80,7 @@ impl Storage for bf16 {
 
     #[inline(always)]
     fn decode<S: Isa>(isa: S, raw: S::Halves) -> S::f32s {
-        S::f32s::from_bits(isa.widen_high(raw))
+        isa.widen_high(raw).bitcast()
     }
 
     #[inline(always)]

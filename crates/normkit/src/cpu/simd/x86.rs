@@ -140,6 +140,20 @@ impl Isa for Avx512 {
 
     const VEX: bool = true;
     const PREFETCHES: bool = true;
+    const SCALES: bool = true;
+
+    #[inline(always)]
+    fn fraction(self, values: Self::f32s) -> Self::f32s {
+        const DOWN: i32 = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
+        // SAFETY: AVX-512.
+        unsafe { _mm512_reduce_ps::<DOWN>(values.into()) }.simd_into(self)
+    }
+
+    #[inline(always)]
+    fn scale(self, values: Self::f32s, exponents: Self::f32s) -> Self::f32s {
+        // SAFETY: AVX-512.
+        unsafe { _mm512_scalef_ps(values.into(), exponents.into()) }.simd_into(self)
+    }
 
     #[inline(always)]
     fn widen(self, halves: __m256i) -> Self::u32s {
