@@ -4,8 +4,8 @@ use normkit::{Activation, DType};
 use normkit_testkit::reference::{Expected, activate, evaluate, kinks};
 use normkit_testkit::{
     ACTIVATIONS, Backend, Case, Distribution, Gradients, Inputs, Operation, Outputs, Placement,
-    Placements, Quantity, Tensor, check, conformance_cases, judge, random_case, run,
-    unit_in_last_place,
+    Placements, Quantity, Tensor, check, conformance_cases, judge, random_case,
+    random_modulated_case, run, unit_in_last_place,
 };
 
 /// A back end that stores the reference's own values.
@@ -19,8 +19,8 @@ impl Backend for Exact {
                 draws.set(1, channel, 1.0 + 0.3 * (channel as f64 + 1.0).sin());
             }
         }
-        // The second round sees which side of each kink the first one's output took.
-        for _ in 0..2 {
+        // Each round sees what the last one wrote: the total, and then the side of each kink.
+        for _ in 0..2 + usize::from(case.branch.is_some()) {
             evaluate(case, inputs, &outputs.clone(), |quantity, [row, column], expected| {
                 if let Some(tensor) = outputs.get_mut(quantity) {
                     tensor.set(row, column, expected.value);
@@ -38,14 +38,20 @@ fn input_of(inputs: &mut Inputs, gradient: Quantity) -> Option<&mut Tensor> {
         Quantity::Dweight => inputs.weight.as_mut(),
         Quantity::Dbias => inputs.bias.as_mut(),
         Quantity::Dslopes => inputs.slopes.as_mut(),
+        Quantity::Dscale => inputs.modulations[0].as_mut(),
+        Quantity::Dshift => inputs.modulations[1].as_mut(),
+        Quantity::Dgate => inputs.modulations[2].as_mut(),
+        Quantity::Dbranch => inputs.branch.as_mut(),
         _ => None,
     }
 }
 
-/// `sum(y * dy)` over the positions that are not padding.
+/// `sum(y * dy + total * dtotal)` over the positions that are not padding.
 fn loss(case: &Case, inputs: &Inputs) -> f64 {
-    let (y, dy) = (run(&mut Exact, case, inputs).unwrap().y, inputs.dy.as_ref().unwrap());
-    y.values().zip(dy.values()).filter(|(_, dy)| dy.is_finite()).map(|(y, dy)| y * dy).sum()
+    let Outputs { y, total, .. } = run(&mut Exact, case, inputs).unwrap();
+    let pairs = [Some(y).zip(inputs.dy.as_ref()), total.zip(inputs.dtotal.as_ref())];
+    let terms = pairs.iter().flatten().flat_map(|(y, dy)| y.values().zip(dy.values()));
+    terms.filter(|(_, dy)| dy.is_finite()).map(|(y, dy)| y * dy).sum()
 }
 
 #[test]
@@ -53,14 +59,17 @@ fn gradients_agree_with_finite_differences() {
     // Too short a step to bring a dead slot to life.
     const STEP: f64 = 3e-8;
     let mut compared = 0;
-    for seed in 0..600 {
-        let drawn = random_case(seed, 40);
+    for seed in 0..800 {
+        let mut drawn =
+            if seed < 600 { random_case(seed, 40) } else { random_modulated_case(seed, 40) };
+        drawn.modulations.iter_mut().flatten().for_each(|of| of.dtype = DType::F64);
         let usual = Case::new(drawn.operation, &drawn.shape);
         let case = Case {
             dtype: DType::F64,
             parameter_dtype: DType::F64,
-            eps: 1e-3,
+            eps: if drawn.eps_is_floor { 1.0 } else { 1e-3 },
             gradients: Gradients::ALL,
+            dtotal: drawn.dtotal.as_ref().map(|_| Distribution::STANDARD),
             x: usual.x,
             dy: usual.dy,
             weight: usual.weight,

@@ -3,7 +3,9 @@
 use anyhow::{Result, ensure};
 use normkit::{Activation, DType, Layout};
 use normkit_testkit::Operation::{Batch, Data, Folded, Group, Instance, Layer, Rms, Sparse};
-use normkit_testkit::{Case, Distribution, Gradients, Mask, MaskPattern, Statistics};
+use normkit_testkit::{
+    Case, Distribution, Gradients, Mask, MaskPattern, Modulation, Sharing, Statistics,
+};
 
 use super::options::{Options, Pass, whole_numbers};
 
@@ -29,7 +31,8 @@ pub fn of(options: &Options) -> Result<Vec<Case>> {
     refuse_foreign_options(options)?;
     let mut cases = Vec::new();
     for (shape, residual) in shapes(options)? {
-        let has_layouts = shape.len() > 2 && !options.operation.is_row_wise();
+        let has_layouts =
+            shape.len() > 2 && (options.over_channels || !options.operation.is_row_wise());
         let layouts = match options.layout {
             _ if !has_layouts => vec![Layout::ChannelsLast],
             Some(layout) => vec![layout],
@@ -45,6 +48,9 @@ fn refuse_foreign_options(options: &Options) -> Result<()> {
     for (name, given, operations) in [
         ("--groups", options.groups.is_some(), &[Group][..]),
         ("--normalized-axes", options.normalized_axes.is_some(), &[Layer, Rms]),
+        ("--over-channels", options.over_channels, &[Layer, Rms]),
+        ("--modulate", options.modulate, &[Layer, Rms, Group]),
+        ("--add", options.add, &[Layer, Rms]),
         ("--slot-dim", options.slot_dim.is_some(), &[Data]),
         ("--mask", options.mask.is_some(), &[Batch, Sparse, Folded, Group, Instance]),
         ("--offsets", options.offsets.is_some(), &[Group, Instance]),
@@ -79,6 +85,8 @@ fn shapes(options: &Options) -> Result<Vec<(Vec<usize>, bool)>> {
         Data => &[&[512, 1100], &[4096, 1100]],
         Group => &[&[2, 320, 64, 64], &[1, 128, 512, 512]],
         Instance => &[&[2, 32, 64, 64, 64]],
+        Layer | Rms if options.over_channels => &[&[32, 96, 56, 56], &[8, 384, 14, 14]],
+        Layer | Rms if options.modulate || options.gate => &[&[2, 1024, 1152], &[1, 4096, 3072]],
         Layer | Rms => &[&[4096, 768], &[2048, 4096], &[1, 4096]],
     };
     Ok(built_in.iter().map(|shape| (shape.to_vec(), false)).collect())
@@ -93,7 +101,12 @@ fn case(options: &Options, shape: &[usize], residual: bool) -> Result<Case> {
         Group => Activation::Silu,
         Data | Layer | Rms => Activation::Identity,
     };
+    let by_sample = |wanted: bool| wanted.then(|| Modulation::new(Sharing::Sample, options.dtype));
     let mut case = Case {
+        over_channels: options.over_channels,
+        modulations: [options.modulate, options.modulate, options.gate].map(by_sample),
+        branch: options.add.then_some(Distribution::STANDARD),
+        dtotal: options.add.then_some(Distribution::STANDARD),
         dtype: options.dtype,
         parameter_dtype: if options.dtype == DType::F64 { DType::F64 } else { DType::F32 },
         activation: options.activation.unwrap_or(usual_activation),
@@ -114,7 +127,12 @@ fn case(options: &Options, shape: &[usize], residual: bool) -> Result<Case> {
     if operation == Rms {
         (case.bias, case.gradients.dbias) = (None, false);
     }
+    // Without a gate, the branch's gradient is that of x.
+    case.gradients.dbranch &= options.gate;
     drop(case.outline()?);
+    let has_samples = shape.len() > if case.normalizes_rows() { case.normalized_axes } else { 1 };
+    let is_modulated = options.modulate || options.gate;
+    ensure!(has_samples || !is_modulated, "--shape: expected an axis of samples, found {shape:?}");
     case.mask = options.mask.map(|share| {
         let mut shape = shape.to_vec();
         shape[1] = 1;

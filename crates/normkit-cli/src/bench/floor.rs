@@ -7,8 +7,12 @@ use normkit_testkit::{Case, Operation};
 /// cache of `cache_bytes` between the two readings.
 pub fn tensors_moved(case: &Case, cache_bytes: u64) -> Result<u64> {
     let residual = u64::from(case.residual.is_some());
-    let (once, read_again, held) =
-        if case.has_backward() { (5 + 2 * residual, 3, 2) } else { (2 + residual, 1, 1) };
+    let [add, gate] = [case.branch.is_some(), case.modulations[2].is_some()].map(u64::from);
+    let (once, read_again, held) = if case.has_backward() {
+        (5 + 2 * residual + 3 * add + 2 * gate, 3, 2)
+    } else {
+        (2 + residual + 2 * add, 1, 1)
+    };
     let block_bytes = (block_elements(case)? * case.dtype.size()) as u64;
     let spills = case.uses_own_statistics() && held * block_bytes > cache_bytes;
     Ok(once + if spills { read_again } else { 0 })

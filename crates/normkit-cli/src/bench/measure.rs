@@ -41,7 +41,8 @@ pub fn ensure_room(case: &Case) -> Result<()> {
     /// What the engine and the reference together hold for a statistic or a parameter, at most.
     const RECORD: u128 = 400;
     let norm = case.outline()?;
-    let tensors = (2 + u128::from(case.residual.is_some())) * (1 + u128::from(case.has_backward()));
+    let [residual, add] = [&case.residual, &case.branch].map(|at| u128::from(at.is_some()));
+    let tensors = (2 + residual + 2 * add) * (1 + u128::from(case.has_backward()));
     let records = norm.statistic_count() as u128 + norm.parameter_count() as u128;
     let bytes = tensors * (case.elements() * case.dtype.size()) as u128 + RECORD * records;
     let mut room = Vec::<u8>::new();

@@ -49,6 +49,22 @@ pub struct Options {
     #[arg(long)]
     pub normalized_axes: Option<usize>,
 
+    /// Normalise over the channels instead (layer, rms)
+    #[arg(long, conflicts_with = "normalized_axes")]
+    pub over_channels: bool,
+
+    /// Give each sample a scale and a shift (layer, rms, group)
+    #[arg(long)]
+    pub modulate: bool,
+
+    /// Add a branch before the norm (layer, rms)
+    #[arg(long)]
+    pub add: bool,
+
+    /// Give each sample a gate for that branch
+    #[arg(long, requires = "add")]
+    pub gate: bool,
+
     /// Columns in a slot (data)
     #[arg(long, visible_alias = "slots")]
     pub slot_dim: Option<usize>,
