@@ -77,7 +77,8 @@ pub trait Isa: Simd + PartialVectors {
         // A subnormal gets a leading one, which the subtraction takes off again.
         let subnormal =
             (magnitude + SMALLEST_NORMAL).bitcast::<Self::f32s>() - f32::from_bits(SMALLEST_NORMAL);
-        let finite = exponent.simd_eq(0).select(subnormal.bitcast::<Self::u32s>(), magnitude + REBIAS);
+        let finite =
+            exponent.simd_eq(0).select(subnormal.bitcast::<Self::u32s>(), magnitude + REBIAS);
         let magnitude = exponent.simd_eq(EXPONENT).select(magnitude | 0x7f80_0000, finite);
         (magnitude | ((bits & 0x8000) << 16)).bitcast()
     }
