@@ -72,14 +72,14 @@ class Record:
 def torch_forward(spec: Spec, grad_enabled: bool, /, *inputs: Any, **operands: Any) -> Any:
     """Returns y; or (y, record) if autograd needs a record; or None to decline.
 
-    With a branch it returns (y, record or None, total). It declines subclasses, other devices, state
-    that requires grad, a residual or branch of another type than x, and a scale, shift or gate that
-    the engine cannot walk: expand that to x's shape and type, and call again. No pass asks PyTorch
-    about modes, tracers or recomputation.
+    With a branch it returns (y, record or None, total). It declines subclasses, other devices,
+    state that requires grad, a residual or branch of another type than x, and a scale, shift or
+    gate that the engine cannot walk: expand that to x's shape and type, and call again. No pass
+    asks PyTorch about modes, tracers or recomputation.
 
-    Three more keywords: `exchange` (the other ranks); `save` (True or False overrides what autograd needs);
-    `overwrite=True` says that nobody reads x again, so that y (or the total) may be x itself. That
-    is ignored where a record is made or x's memory does not suit.
+    Three keywords are no operands. `exchange` is the way to the other ranks. `save` overrides
+    whether a record is made. `overwrite=True` says that nobody reads x again, so that y (or the
+    total) may be x itself; it is ignored where a record is made or x's memory does not suit.
     """
 
 def torch_backward(

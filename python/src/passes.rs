@@ -1,6 +1,6 @@
 //! The passes, for any host.
 
-use normkit::{Activation, Operand, Operands, Saved, Update};
+use normkit::{Operand, Operands, Saved, Update};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 use smallvec::SmallVec;
@@ -194,7 +194,7 @@ pub fn backward<'py, H: Host<'py>>(
     wanted: &Bound<'py, PyTuple>,
     exchange: Option<&Exchange>,
 ) -> Result<Bound<'py, PyTuple>> {
-    use Operand::{Dbranch, Dresidual, Dx, Dy, Gate, Mask, X};
+    use Operand::{Dbranch, Dresidual, Dx, Dy, Gate, X};
     let (plan, x) = (record.saved.plan()?, host.read("x", given.x()?)?);
     let mut binder = Binder::new(host, plan, &x);
     let mut gradients: SmallVec<[_; Operand::GRADIENTS.len()]> = SmallVec::new();
@@ -213,15 +213,11 @@ pub fn backward<'py, H: Host<'py>>(
 
     record.restore_bias(&mut binder.operands);
 
-    let spec = plan.spec();
-    let passes_dy_on = spec.activation == Activation::Identity
-        && spec.kind.slot_dim().is_none()
-        && given.get(Mask).is_none();
     let mut results = SmallVec::<[Option<Object<'py>>; Operand::GRADIENTS.len()]>::new();
     for (input, gradient) in gradients {
         let known = match gradient {
             Some(Dx) => given.get(Dx),
-            Some(Dresidual) if H::HAS_AUTOGRAD && passes_dy_on => given.get(Dy),
+            Some(Dresidual) if H::HAS_AUTOGRAD && record.saved.dresidual_is_dy() => given.get(Dy),
             Some(Dbranch) if H::HAS_AUTOGRAD && given.get(Gate).is_none() => results[0].as_ref(),
             _ => None,
         };

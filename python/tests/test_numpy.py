@@ -170,7 +170,7 @@ X = np.ones((2, 4, 3), np.float32)
         ({"out": read_only(X)}, "out: .* read-only"),
         ({"out": X.astype(np.float64)}, "out: .* found float64"),
         ({"out": np.ones((2, 4), np.float32)}, r"out: .* \[2, 4, 3\], found \[2, 4\]"),
-        ({"residual": X.astype(np.float16)}, "residual: .* found f16"),
+        ({"residual": X.astype(np.float16)}, "residual: .* found float16"),
         ({"mask": [1, 0, 1]}, "mask: expected booleans, found int64"),
         ({"channel_axis": 3}, "channel_axis: .* found 3"),
         ({"eps": "small"}, "eps: expected a number, found 'small'"),

@@ -5,9 +5,10 @@ use std::ops::Deref;
 use candle_core::{ModuleT, Result, Tensor};
 pub use candle_nn::BatchNormConfig;
 use candle_nn::VarBuilder;
+use normkit::Kind;
 
 use crate::call::{Extras, Running};
-use crate::recipe::{Kind, Recipe, builders};
+use crate::recipe::{Recipe, builders};
 
 /// One mean and variance a channel, over all other axes: `candle_nn::BatchNorm`, in one pass.
 ///
@@ -29,7 +30,7 @@ pub fn batch_norm<C: Into<BatchNormConfig>>(
 ) -> Result<BatchNorm> {
     let config = config.into();
     let mut layer = BatchNorm::sharing(candle_nn::batch_norm(num_features, config, vb)?)?;
-    layer.recipe.remove_mean = config.remove_mean;
+    layer.recipe.spec.remove_mean = config.remove_mean;
     Ok(layer)
 }
 
@@ -106,7 +107,7 @@ impl BatchNorm {
 
     /// What is added to the variance under the square root.
     pub fn eps(&self) -> f64 {
-        self.recipe.eps
+        self.recipe.spec.eps
     }
 
     /// The parameters, if it is affine.

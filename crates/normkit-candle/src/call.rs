@@ -1,50 +1,19 @@
-//! One forward pass: its checks, and the choice of what runs it.
-
-use std::sync::LazyLock;
+//! One forward pass: its tensors, and the checks that only candle needs.
 
 use candle_core::{DType, Result, Tensor, Var};
 use candle_nn::{Init, VarBuilder};
-use normkit::Summary;
+use normkit::backend::{ExtrasOf, Stored};
+use normkit::{Estimator, Kind, Layout, Momentum, Norm, Operand, Plan, Summary, Update};
+use smallvec::SmallVec;
 
-use crate::error::require;
-use crate::recipe::{Kind, Recipe};
-use crate::{composed, fused};
+use crate::error::{IntoCandle, require};
+use crate::recipe::Recipe;
 
 /// What a layer's `forward_with` takes beside its input.
-#[derive(Clone, Copy, Debug, Default)]
-#[must_use]
-pub struct Extras<'a> {
-    pub(crate) residual: Option<&'a Tensor>,
-    pub(crate) mask: Option<&'a Tensor>,
-    pub(crate) offsets: Option<&'a [usize]>,
-}
-
-impl<'a> Extras<'a> {
-    /// Nothing extra.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Adds a tensor of the input's shape and type before the activation.
-    pub fn residual(self, residual: &'a Tensor) -> Self {
-        Self { residual: Some(residual), ..self }
-    }
-
-    /// Leaves out the positions where `mask` is 0: whatever they hold, they enter no statistic, and
-    /// their output and gradients are 0. For batch, group and instance norm.
-    ///
-    /// It has the input's shape, with the channel axis left out or of size 1. Other axes of size 1
-    /// broadcast.
-    pub fn mask(self, mask: &'a Tensor) -> Self {
-        Self { mask: Some(mask), ..self }
-    }
-
-    /// Takes a `[rows, channels]` input as packed samples, sample `i` being the rows
-    /// `offsets[i]..offsets[i + 1]`. For group and instance norm.
-    pub fn offsets(self, offsets: &'a [usize]) -> Self {
-        Self { offsets: Some(offsets), ..self }
-    }
-}
+///
+/// A mask leaves out the positions where it is 0. It has the input's shape, with the channel axis
+/// left out or of size 1. It, a scale, a shift and a gate may broadcast.
+pub type Extras<'a> = ExtrasOf<'a, &'a Tensor, &'a Tensor, &'a Tensor>;
 
 /// Running statistics, which share their storage with the `VarMap` that they came from.
 #[derive(Clone, Debug)]
@@ -80,102 +49,153 @@ pub enum Statistics<'a> {
     Summary(&'a Summary, Option<&'a mut Summary>),
 }
 
-/// The strength and the seed of sparse BatchNorm's noise.
-pub type Noise = (f64, u64);
+/// Tensors by the names that they have in a pass.
+pub type Named<T> = SmallVec<[(Operand, T); 6]>;
 
 pub struct Call<'a> {
-    pub recipe: &'a Recipe,
+    pub plan: Plan,
     pub x: &'a Tensor,
-    pub extras: Extras<'a>,
+    /// The input and all that both passes read, but for the offsets.
+    pub inputs: Named<&'a Tensor>,
+    pub offsets: Option<&'a [usize]>,
     pub statistics: Statistics<'a>,
-    pub noise: Option<Noise>,
 }
 
-/// candle's switch for derivatives of gradients, which only its own operations can give.
-static HIGHER_DERIVATIVES: LazyLock<bool> = LazyLock::new(|| {
-    std::env::var("CANDLE_GRAD_DO_NOT_DETACH").is_ok_and(|value| !matches!(&*value, "" | "0"))
-});
-
-impl Recipe {
-    pub fn run(&self, x: &Tensor, extras: Extras, statistics: Statistics) -> Result<Tensor> {
-        Call { recipe: self, x, extras, statistics, noise: None }.run()
-    }
+/// The type of a tensor that the engine can take. A mask's bytes are booleans.
+#[inline]
+pub fn stored(operand: Operand, dtype: DType) -> Result<Stored> {
+    use normkit::DType::{BF16, F16, F32, F64};
+    let stored = match dtype {
+        DType::F32 => Stored::Float(F32),
+        DType::F64 => Stored::Float(F64),
+        DType::F16 => Stored::Float(F16),
+        DType::BF16 => Stored::Float(BF16),
+        DType::U8 => Stored::Bool,
+        _ => Stored::Int64,
+    };
+    require!(operand.takes(stored), operand.name(), "F32, F64, F16 or BF16", "{dtype:?}");
+    Ok(stored)
 }
 
-impl Call<'_> {
-    pub fn run(self) -> Result<Tensor> {
-        self.check()?;
-        let (x, fusion) = (self.x, &self.recipe.fusion);
-        let has_kernel =
-            fused::has_kernels(x.device())? && !(*HIGHER_DERIVATIVES && x.elem_count() > 0);
-        fusion.finish(if has_kernel { fused::run(self) } else { composed::run(self) }?)
-    }
+#[inline]
+pub fn strides(tensor: &Tensor) -> SmallVec<[isize; 6]> {
+    tensor.stride().iter().map(|&step| step as isize).collect()
+}
 
-    /// The mask as bytes, with an axis for the channels.
-    pub fn mask(&self) -> Result<Option<Tensor>> {
-        let Some(mask) = self.extras.mask else { return Ok(None) };
-        let (mask, rank) = (mask.detach(), self.x.rank());
-        let mask = mask.ne(&mask.zeros_like()?)?;
-        if mask.rank() + 1 == rank {
-            return mask.unsqueeze(self.recipe.channel_axis(rank)).map(Some);
-        }
-        Ok(Some(mask))
-    }
-
-    fn check(&self) -> Result<()> {
-        let Self { recipe, x, extras, .. } = *self;
-        let (shape, dtype, features) = (x.dims(), x.dtype(), recipe.features);
-        fused::element_type("x", dtype)?;
-        let least = match recipe.kind {
-            Kind::Layer => 1,
-            Kind::Group(_) | Kind::Instance if extras.offsets.is_none() => 3,
-            _ => 2,
-        };
-        require!(shape.len() >= least, "x", "at least {least} axes", "the shape {shape:?}");
-        let axis = recipe.channel_axis(shape.len());
+impl<'a> Call<'a> {
+    /// A call with the recipe's parameters, to which other inputs can be added.
+    #[inline]
+    pub fn new(
+        recipe: &'a Recipe,
+        x: &'a Tensor,
+        offsets: Option<&'a [usize]>,
+        statistics: Statistics<'a>,
+    ) -> Result<Self> {
+        let (mut spec, shape, features) = (recipe.spec, x.dims(), recipe.features);
+        spec.activation = recipe.fusion.activation;
+        stored(Operand::X, x.dtype())?;
+        let has_positions = !spec.kind.is_per_sample() || offsets.is_some() || shape.len() >= 3;
+        require!(has_positions, "x", "at least 3 axes", "the shape {shape:?}");
+        let plan = Plan::new(spec, shape, &strides(x)).candle()?;
+        let axis = plan.channel_axis();
         require!(
             shape[axis] == features,
             "x",
             "{features} features on axis {axis}",
             "the shape {shape:?}"
         );
-        if let Some(residual) = extras.residual {
-            self.check_device("residual", residual)?;
-            let (found, found_type) = (residual.dims(), residual.dtype());
-            require!(found == shape, "residual", "the shape of x, {shape:?}", "{found:?}");
-            require!(found_type == dtype, "residual", "the type of x, {dtype:?}", "{found_type:?}");
+        if let Some(offsets) = offsets {
+            // Another device could not refuse bad ones.
+            Norm::instance(shape, Layout::ChannelsLast)
+                .and_then(|norm| norm.offsets(offsets))
+                .map(drop)
+                .candle()?;
         }
-        if let Some(mask) = extras.mask {
-            self.check_device("mask", mask)?;
+
+        let mut call = Self { plan, x, inputs: Named::new(), offsets, statistics };
+        call.inputs.push((Operand::X, x));
+        for (operand, vector) in [
+            (Operand::Weight, &recipe.weight),
+            (Operand::Bias, &recipe.bias),
+            (Operand::Slopes, &recipe.fusion.slopes),
+        ] {
+            if let Some(vector) = vector {
+                call.check_vector(operand, vector)?;
+                call.inputs.push((operand, vector));
+            }
         }
-        for (name, vector) in ["weight", "bias", "slopes"].into_iter().zip(recipe.parameters()) {
-            vector.map_or(Ok(()), |vector| self.check_vector(name, vector))?;
+        match call.statistics {
+            Statistics::Own => {}
+            Statistics::Tracked(running) | Statistics::Given(running) => {
+                call.check_vector(Operand::RunningMean, &running.mean)?;
+                call.check_vector(Operand::RunningVar, &running.variance)?;
+            }
+            Statistics::Summary(summary, _) => summary.check(features).candle()?,
         }
-        if let Statistics::Tracked(running) | Statistics::Given(running) = self.statistics {
-            self.check_vector("running_mean", &running.mean)?;
-            self.check_vector("running_var", &running.variance)?;
+        Ok(call)
+    }
+
+    #[inline]
+    pub fn add(&mut self, operand: Operand, tensor: Option<&'a Tensor>) -> Result<()> {
+        if let Some(tensor) = tensor {
+            self.check_device(operand, tensor)?;
+            self.inputs.push((operand, tensor));
         }
         Ok(())
     }
 
-    fn check_vector(&self, name: &'static str, vector: &Tensor) -> Result<()> {
-        self.check_device(name, vector)?;
-        let (dtype, found) = (self.x.dtype(), vector.dtype());
+    pub fn get(&self, operand: Operand) -> Option<&'a Tensor> {
+        self.inputs.iter().find(|(at, _)| *at == operand).map(|&(_, tensor)| tensor)
+    }
+
+    pub fn features(&self) -> usize {
+        self.x.dims()[self.plan.channel_axis()]
+    }
+
+    pub fn has_rows(&self) -> bool {
+        matches!(self.plan.spec().kind, Kind::Layer { .. } | Kind::Channel)
+    }
+
+    pub fn update(&self) -> Update {
+        match self.statistics {
+            Statistics::Tracked(running) => {
+                Update::Running(Momentum::New(running.momentum), Estimator::Unbiased)
+            }
+            _ => Update::Nothing,
+        }
+    }
+
+    /// candle-nn is stricter than the engine about a parameter's type and shape.
+    #[inline]
+    fn check_vector(&self, operand: Operand, vector: &Tensor) -> Result<()> {
+        self.check_device(operand, vector)?;
+        let (name, dtype, found) = (operand.name(), self.x.dtype(), vector.dtype());
         require!(
             found == dtype || (found == DType::F32 && dtype != DType::F64),
             name,
             "the type of x, {dtype:?}, or F32 beside a half type",
             "{found:?}"
         );
-        let (features, shape) = (self.recipe.features, vector.dims());
-        let shared = name == "slopes" && vector.elem_count() == 1;
-        require!(shape == [features] || shared, name, "the shape [{features}]", "{shape:?}");
+        let (features, shape) = (self.features(), vector.dims());
+        let shared = operand == Operand::Slopes && vector.elem_count() == 1;
+        require!(
+            matches!(*shape, [len] if len == features) || shared,
+            name,
+            "the shape [{features}]",
+            "{shape:?}"
+        );
         Ok(())
     }
 
-    fn check_device(&self, name: &'static str, tensor: &Tensor) -> Result<()> {
+    #[inline]
+    fn check_device(&self, operand: Operand, tensor: &Tensor) -> Result<()> {
         let (device, found) = (self.x.device(), tensor.device());
-        require!(found.same_device(device), name, "the device of x, {device:?}", "{found:?}");
+        require!(
+            found.same_device(device),
+            operand.name(),
+            "the device of x, {device:?}",
+            "{found:?}"
+        );
         Ok(())
     }
 }

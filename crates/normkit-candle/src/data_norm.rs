@@ -2,11 +2,12 @@
 
 use candle_core::{DType, Device, ModuleT, Result, Tensor, Var};
 use candle_nn::{Init, VarBuilder};
-use normkit::Summary;
+use normkit::backend::check_decay;
+use normkit::{Kind, Summary};
 
 use crate::call::{Extras, Statistics};
-use crate::error::{IntoCandle, require};
-use crate::recipe::{Kind, Recipe, builders};
+use crate::error::IntoCandle;
+use crate::recipe::{Recipe, builders};
 
 /// The settings of a [`DataNorm`], with Paddle's defaults. An `f64` converts as its `eps`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,10 +56,8 @@ pub fn data_norm<C: Into<DataNormConfig>>(
     vb: VarBuilder,
 ) -> Result<DataNorm> {
     let DataNormConfig { eps, slot_dim, decay, affine, per_step } = config.into();
-    require!((0.0..=1e-3).contains(&eps), "eps", "0 to 0.001 for DataNorm", "{eps}");
-    require!((0.0..=1.0).contains(&decay), "decay", "0 to 1", "{decay}");
-    let recipe = Recipe::new(Kind::Data { slot_dim, per_step }, num_features, eps);
-    let _ = recipe.kind.norm(&[0, num_features], recipe.layout).candle()?;
+    let recipe = Recipe::new(Kind::Data { slot_dim, per_step }, num_features, eps).divided()?;
+    recipe.spec.check().and(check_decay(decay)).candle()?;
 
     let (host, start) = (vb.clone().set_device(Device::Cpu).set_dtype(DType::F64), Summary::new(1));
     let load = |name, start: Vec<f64>| {

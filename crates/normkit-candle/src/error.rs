@@ -17,8 +17,8 @@ macro_rules! require {
     ($holds:expr, $argument:expr, $expected:literal, $found:literal) => {
         let holds: bool = $holds;
         if !holds {
-            let (argument, expected, found) = ($argument, format!($expected), format!($found));
-            let error = normkit::Error::Invalid { argument, expected, found };
+            let error =
+                normkit::Error::invalid($argument, format_args!($expected), format_args!($found));
             return Err(candle_core::Error::wrap(error));
         }
     };

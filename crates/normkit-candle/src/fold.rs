@@ -4,7 +4,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Linear};
 use normkit::{Folding, WeightLayout, fold_into_weights};
 
-use crate::BatchNorm;
+use crate::batch_norm::BatchNorm;
 use crate::error::{IntoCandle, require};
 
 /// A layer that [`BatchNorm::fold_into`] takes: candle-nn's linear, convolution and
@@ -64,7 +64,8 @@ impl BatchNorm {
         let (features, fusion) = (self.recipe.features, &self.recipe.fusion);
         require!(fusion.is_none(), "activation", "none, as a folded layer has none", "{fusion:?}");
         let zeros = || vec![0.0; features];
-        let mean = if self.recipe.remove_mean { values(self.running_mean())? } else { zeros() };
+        let mean =
+            if self.recipe.spec.remove_mean { values(self.running_mean())? } else { zeros() };
         let variance = values(self.running_var())?;
         let (gamma, beta) = match self.weight_and_bias() {
             Some((gamma, beta)) => (values(gamma)?, values(beta)?),

@@ -2,10 +2,10 @@
 
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
+use normkit::Kind;
 
 use crate::call::{Extras, Statistics};
-use crate::error::IntoCandle;
-use crate::recipe::{Kind, Recipe, builders};
+use crate::recipe::{Recipe, builders};
 
 /// One mean and variance for each sample and group of channels: `candle_nn::GroupNorm`, in one pass.
 #[derive(Clone, Debug)]
@@ -24,8 +24,7 @@ pub fn group_norm(
 }
 
 fn bare(channels: usize, groups: usize, eps: f64) -> Result<Recipe> {
-    let recipe = Recipe::new(Kind::Group(groups), channels, eps);
-    recipe.kind.norm(&[0, channels], recipe.layout).candle().map(|_| recipe)
+    Recipe::new(Kind::Group { groups, strided: false }, channels, eps).divided()
 }
 
 impl GroupNorm {
@@ -43,7 +42,7 @@ impl GroupNorm {
 
     builders!(activation, layout);
 
-    /// [`forward`](Module::forward) with a residual, a mask or offsets.
+    /// [`forward`](Module::forward) with a residual, a scale, a shift, a mask or offsets.
     pub fn forward_with(&self, x: &Tensor, extras: Extras) -> Result<Tensor> {
         // Flattening may copy, so it is done anew for each call, to see an optimiser's updates.
         let flat = |vector: &Option<Tensor>| vector.as_ref().map(Tensor::flatten_all).transpose();

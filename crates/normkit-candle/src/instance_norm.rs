@@ -2,10 +2,10 @@
 
 use candle_core::{ModuleT, Result, Tensor};
 use candle_nn::VarBuilder;
-use normkit::Preset;
+use normkit::{Kind, Preset};
 
 use crate::call::{Extras, Running, Statistics};
-use crate::recipe::{Kind, Recipe, builders};
+use crate::recipe::{Recipe, builders};
 
 /// The settings of an [`InstanceNorm`], with PyTorch's defaults. An `f64` converts as its `eps`.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -31,6 +31,7 @@ mod instance_norm;
 pub mod layer_norm;
 pub mod ops;
 mod recipe;
+mod run;
 mod sparse_batch_norm;
 
 pub use candle_nn::*;

@@ -3,7 +3,8 @@
 use candle_core::{Result, Tensor};
 pub use candle_nn::ops::*;
 
-use crate::{Extras, LayerNorm};
+use crate::call::Extras;
+use crate::layer_norm::LayerNorm;
 
 /// LayerNorm over the last axis, with the weight `alpha` and the bias `beta`.
 pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {

@@ -2,71 +2,43 @@
 
 use candle_core::{Result, Tensor};
 use candle_nn::{Init, VarBuilder};
-use normkit::{Layout, Norm};
+use normkit::{Kind, Layout, Momentum, Plan, Spec};
 
-use crate::Fusion;
-use crate::error::require;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
-    Batch,
-    Group(usize),
-    Instance,
-    /// Over the last axis. RMSNorm too.
-    Layer,
-    Data {
-        slot_dim: Option<usize>,
-        per_step: bool,
-    },
-}
-
-impl Kind {
-    /// The core's norm over `shape`, which is in memory order.
-    #[inline]
-    pub fn norm<'a>(self, shape: &[usize], layout: Layout) -> normkit::Result<Norm<'a>> {
-        match self {
-            Self::Batch => Norm::batch(shape, layout),
-            Self::Group(groups) => Norm::group(shape, layout, groups),
-            Self::Instance => Norm::instance(shape, layout),
-            Self::Layer => Norm::layer(shape, 1),
-            Self::Data { slot_dim, per_step } => {
-                let norm = Norm::data(shape, layout)?.per_step(per_step);
-                slot_dim.into_iter().try_fold(norm, Norm::slots)
-            }
-        }
-    }
-
-    pub fn slot_dim(self) -> Option<usize> {
-        if let Self::Data { slot_dim, .. } = self { slot_dim } else { None }
-    }
-}
+use crate::error::IntoCandle;
+use crate::fusion::Fusion;
 
 #[derive(Clone, Debug)]
 pub struct Recipe {
-    pub kind: Kind,
+    /// Its activation is the fusion's.
+    pub spec: Spec,
     pub features: usize,
-    /// Where the channels are among an input's axes, whatever its strides.
-    pub layout: Layout,
-    pub eps: f64,
-    pub remove_mean: bool,
     pub weight: Option<Tensor>,
     pub bias: Option<Tensor>,
     pub fusion: Fusion,
 }
 
+/// Layer and RMS norm, unless they are given an axis.
+pub const LAST_AXIS: Kind = Kind::Layer { axes: 1 };
+
 impl Recipe {
     pub fn new(kind: Kind, features: usize, eps: f64) -> Self {
-        let layout = if kind == Kind::Layer { Layout::ChannelsLast } else { Layout::ChannelsFirst };
-        let fusion = Fusion::default();
-        Self { kind, features, layout, eps, remove_mean: true, weight: None, bias: None, fusion }
+        let mut spec = Spec::new(kind);
+        spec.eps = eps;
+        Self { spec, features, weight: None, bias: None, fusion: Fusion::default() }
     }
 
-    /// Checks `eps` and a momentum, before a builder is asked to make anything.
+    /// Checks that groups or slots divide the features, before a builder is asked to make anything.
+    pub fn divided(self) -> Result<Self> {
+        Plan::new(self.spec, &[0, self.features], &[0, 1]).candle().map(|_| self)
+    }
+
+    /// Checks the settings and a momentum, likewise.
     pub fn checked(self, momentum: f64) -> Result<Self> {
-        let eps = self.eps;
-        require!(eps >= 0.0 && eps.is_finite(), "eps", "a finite number of at least 0", "{eps}");
-        require!((0.0..=1.0).contains(&momentum), "momentum", "0 to 1", "{momentum}");
-        Ok(self)
+        self.spec.check().and(Momentum::New(momentum).check()).candle().map(|()| self)
+    }
+
+    pub fn set_layout(&mut self, layout: Layout) {
+        self.spec.channel_axis = if layout == Layout::ChannelsFirst { 1 } else { -1 };
     }
 
     /// Takes `weight` and `bias` from the builder if `affine` is set.
@@ -80,15 +52,6 @@ impl Recipe {
 
     pub fn weight_and_bias(&self) -> Option<(&Tensor, &Tensor)> {
         self.weight.as_ref().zip(self.bias.as_ref())
-    }
-
-    /// The weight, the bias and PReLU's slopes.
-    pub fn parameters(&self) -> [Option<&Tensor>; 3] {
-        [&self.weight, &self.bias, &self.fusion.slopes].map(Option::as_ref)
-    }
-
-    pub fn channel_axis(&self, rank: usize) -> usize {
-        if self.layout == Layout::ChannelsFirst { 1 } else { rank.saturating_sub(1) }
     }
 }
 
@@ -108,7 +71,7 @@ macro_rules! builders {
         /// Sets which axis of an input holds the channels. The default is axis 1.
         #[must_use]
         pub fn with_layout(mut self, layout: crate::Layout) -> Self {
-            self.recipe.layout = layout;
+            self.recipe.set_layout(layout);
             self
         }
     };

@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use candle_core::{ModuleT, Result, Tensor};
 use candle_nn::VarBuilder;
 use fastrand::Rng;
-use normkit::{Activation, Preset};
+use normkit::{Activation, Kind, Noise, Preset};
 
-use crate::call::{Call, Extras, Running};
+use crate::call::{Extras, Running};
 use crate::error::{IntoCandle, require};
-use crate::recipe::{Kind, Recipe, builders};
+use crate::recipe::{Recipe, builders};
 
 /// The settings of a [`SparseBatchNorm`]. An `f64` converts as its `eps`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -101,15 +101,16 @@ impl SparseBatchNorm {
     pub fn forward_with(&self, x: &Tensor, extras: Extras, train: bool) -> Result<Tensor> {
         let shape = x.dims();
         require!(shape.len() == 2, "x", "the shape [sites, planes]", "{shape:?}");
-        let (recipe, statistics) = (&self.recipe, self.running.statistics(train));
-        let call = Call { recipe, x, extras, statistics, noise: None };
+        let statistics = self.running.statistics(train);
         if !train || self.noise == 0.0 {
-            return call.run();
+            return self.recipe.run(x, extras, statistics);
         }
         // A refused call uses up no seed.
         let mut seeds = self.seeds.lock().unwrap_or_else(PoisonError::into_inner);
         let mut next = seeds.clone();
-        let y = Call { noise: Some((self.noise, next.u64(..))), ..call }.run()?;
+        let mut recipe = self.recipe.clone();
+        recipe.spec.noise = Some(Noise { strength: self.noise, seed: next.u64(..) });
+        let y = recipe.run(x, extras, statistics)?;
         *seeds = next;
         Ok(y)
     }

@@ -1,38 +1,40 @@
 //! What the CPU engine does for a call on another device: checks, noise and DataNorm's increment.
 
-use candle_core::{DType, Device, Result, Tensor};
-use normkit::{Estimator, Forward, Momentum, Norm, Summary};
+use candle_core::{DType, Device, Result};
+use normkit::{Error, Forward, Noise, Norm, Operand, Operands, Summary};
 
-use crate::call::{Call, Extras, Noise, Statistics};
+use crate::call::{Call, Statistics, stored};
 use crate::error::IntoCandle;
 use crate::fused::{self, with_engine};
 use crate::recipe::Recipe;
 
-/// Makes the engine's own checks, on the call's sizes and on its settings with no data.
-pub fn check(call: &Call, mask: Option<&Tensor>) -> Result<()> {
-    let recipe = call.recipe;
-    let norm = recipe.kind.norm(call.x.dims(), recipe.layout).candle()?;
-    let norm = call.extras.offsets.into_iter().try_fold(norm, Norm::offsets).candle()?;
-    if let Some(mask) = mask {
-        let _ = norm.mask(&vec![true; mask.elem_count()], mask.dims()).candle()?;
+/// Makes the engine's own checks, on the call's shapes and types.
+pub fn check(call: &Call) -> Result<()> {
+    let (x, mut operands) = (call.x, Operands::new(&call.plan));
+    operands.update = call.update();
+    let outputs = [Operand::Y, Operand::Total].map(|output| (output, x));
+    let outputs = &outputs[..1 + usize::from(call.get(Operand::Branch).is_some())];
+    for &(operand, tensor) in call.inputs.iter().chain(outputs) {
+        operands.describe(operand, stored(operand, tensor.dtype())?, tensor.dims()).candle()?;
     }
-    with_engine(|engine| {
-        let mut norm = Norm::sparse(0, 1)?.eps(recipe.eps).activation(recipe.fusion.activation);
-        if recipe.fusion.slopes.is_some() {
-            norm = norm.prelu(&[0f32]);
-        }
-        let (mut nothing, mut mean, mut variance) = ([0f32; 0], [0f32], [0f32]);
-        let mut pass = Forward::in_place(&mut nothing);
-        if let Statistics::Tracked(running) = call.statistics {
-            let momentum = Momentum::New(running.momentum);
-            pass = pass.track(&mut mean, &mut variance, momentum, Estimator::Unbiased);
-        }
-        norm.forward(engine, pass)
-    })
+    let mut describe =
+        |operand, dtype, len| operands.describe(operand, stored(operand, dtype)?, &[len]).candle();
+    call.offsets
+        .iter()
+        .try_for_each(|offsets| describe(Operand::Offsets, DType::I64, offsets.len()))?;
+    if let Statistics::Summary(..) = call.statistics {
+        Operand::SUMMARY
+            .into_iter()
+            .try_for_each(|part| describe(part, DType::F64, call.features()))?;
+    }
+    match operands.check_forward(true) {
+        Ok(_) | Err(Error::Unsupported(_)) => Ok(()),
+        Err(error) => Err(error).candle(),
+    }
 }
 
 /// Each channel's gain and shift of `xh`, which are read from the outputs for 0 and for 1.
-pub fn noise(channels: usize, (strength, seed): Noise) -> Result<[Vec<f64>; 2]> {
+pub fn noise(channels: usize, Noise { strength, seed }: Noise) -> Result<[Vec<f64>; 2]> {
     let (zeros, ones) = (vec![0.0; channels], vec![1.0; channels]);
     let mut shifts = [&zeros[..], &ones].concat();
     with_engine(|engine| {
@@ -44,24 +46,11 @@ pub fn noise(channels: usize, (strength, seed): Noise) -> Result<[Vec<f64>; 2]> 
     Ok([gains, shifts])
 }
 
-/// Makes the engine's checks of a summary for inputs of this rank.
-pub fn check_summary(recipe: &Recipe, rank: usize, summary: &Summary) -> Result<()> {
-    let mut shape = vec![1; rank];
-    shape[0] = 0;
-    shape[recipe.channel_axis(rank)] = recipe.features;
-    summarize(recipe, &Tensor::zeros(shape, DType::F32, &Device::Cpu)?, summary, None)
-}
-
 /// Makes the increment from a copy of `x`, since its sums need f64.
-pub fn summarize(
-    recipe: &Recipe,
-    x: &Tensor,
-    summary: &Summary,
-    increment: Option<&mut Summary>,
-) -> Result<()> {
-    let x = x.detach().to_device(&Device::Cpu)?;
-    let bare = Recipe::new(recipe.kind, recipe.features, recipe.eps);
-    let recipe = &Recipe { layout: recipe.layout, ..bare };
-    let statistics = Statistics::Summary(summary, increment);
-    fused::run(Call { recipe, x: &x, extras: Extras::new(), statistics, noise: None }).map(drop)
+pub fn summarize(call: &Call, summary: &Summary, increment: &mut Summary) -> Result<()> {
+    let (x, spec) = (call.x.detach().to_device(&Device::Cpu)?, call.plan.spec());
+    let mut recipe = Recipe::new(spec.kind, call.features(), spec.eps);
+    recipe.spec.channel_axis = spec.channel_axis;
+    let statistics = Statistics::Summary(summary, Some(increment));
+    fused::run(&mut Call::new(&recipe, &x, None, statistics)?).map(drop)
 }

@@ -4,14 +4,13 @@ mod activation;
 mod host;
 mod statistics;
 
-use candle_core::{DType, Device, Result, Tensor};
-use normkit::Layout;
+use candle_core::{D, DType, Device, Result, Tensor};
+use normkit::{Kind, Operand, Spec};
 
 pub use activation::activate;
-pub use host::check_summary;
+pub use host::check;
 
 use crate::call::{Call, Statistics};
-use crate::recipe::{Kind, Recipe};
 use statistics::{Measured, Scope, keep};
 
 /// An input seen as `[samples, groups, channels in a group, positions]`, in the type of the sums.
@@ -19,28 +18,34 @@ struct View<'a> {
     x: &'a Tensor,
     shape: [usize; 4],
     channels_last: bool,
+    /// The axis that layer or RMS norm normalises over.
+    row_axis: Option<usize>,
     dtype: DType,
 }
 
 impl<'a> View<'a> {
-    fn of(x: &'a Tensor, recipe: &Recipe) -> Self {
-        let channels = recipe.features;
-        let (samples, groups) = match recipe.kind {
-            Kind::Layer => (x.elem_count() / channels, 1),
-            Kind::Group(groups) => (x.dims()[0], groups),
+    fn of(call: &Call<'a>) -> Self {
+        let (x, channels, axis) = (call.x, call.features(), call.plan.channel_axis());
+        let (samples, groups) = match call.plan.spec().kind {
+            _ if call.has_rows() => (x.elem_count() / channels, 1),
+            Kind::Group { groups, .. } => (x.dims()[0], groups),
             _ => (x.dims()[0], channels),
         };
         let positions = x.elem_count() / (samples * channels);
         Self {
             x,
             shape: [samples, groups, channels / groups, positions],
-            channels_last: recipe.layout == Layout::ChannelsLast && positions > 1,
+            channels_last: axis != 1 && positions > 1,
+            row_axis: call.has_rows().then_some(axis),
             dtype: if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 },
         }
     }
 
     fn arrange(&self, tensor: &Tensor) -> Result<Tensor> {
         let [samples, groups, size, positions] = self.shape;
+        if let Some(axis) = self.row_axis {
+            return tensor.transpose(axis, D::Minus1)?.reshape(&self.shape);
+        }
         if self.channels_last {
             return tensor.reshape((samples, positions, groups, size))?.permute((0, 2, 3, 1));
         }
@@ -48,6 +53,10 @@ impl<'a> View<'a> {
     }
 
     fn restore(&self, y: &Tensor) -> Result<Tensor> {
+        if let Some(axis) = self.row_axis {
+            let y = y.reshape(self.x.transpose(axis, D::Minus1)?.shape())?;
+            return y.transpose(axis, D::Minus1)?.contiguous()?.to_dtype(self.x.dtype());
+        }
         let y = if self.channels_last { &y.permute((0, 3, 1, 2))? } else { y };
         y.reshape(self.x.shape())?.to_dtype(self.x.dtype())
     }
@@ -64,7 +73,7 @@ impl<'a> View<'a> {
     }
 
     /// Where the mask is set, or where DataNorm's slots are live.
-    fn live(&self, mask: Option<Tensor>, slot_dim: Option<usize>) -> Result<Option<Tensor>> {
+    fn live(&self, mask: Option<&Tensor>, slot_dim: Option<usize>) -> Result<Option<Tensor>> {
         let live = match (mask, slot_dim) {
             (Some(mask), _) => mask.broadcast_as(self.x.shape())?,
             (None, Some(slot_dim)) => {
@@ -79,7 +88,7 @@ impl<'a> View<'a> {
 }
 
 fn scope(call: &Call) -> Result<Scope> {
-    Ok(match (call.recipe.kind, call.extras.offsets) {
+    Ok(match (call.plan.spec().kind, call.offsets) {
         (Kind::Batch, _) => Scope::Batch,
         (_, None) => Scope::Sample,
         (_, Some(offsets)) => {
@@ -93,44 +102,49 @@ fn scope(call: &Call) -> Result<Scope> {
 }
 
 pub fn run(mut call: Call) -> Result<Tensor> {
-    let (recipe, mask) = (call.recipe, call.mask()?);
-    host::check(&call, mask.as_ref())?;
-    if let Statistics::Summary(summary, increment) = &mut call.statistics {
-        match increment.take() {
-            None => check_summary(recipe, call.x.rank(), summary)?,
-            increment => host::summarize(recipe, call.x, summary, increment)?,
-        }
+    check(&call)?;
+    if let Statistics::Summary(summary, increment) = &mut call.statistics
+        && let (summary, Some(increment)) = (*summary, increment.take())
+    {
+        host::summarize(&call, summary, increment)?;
     }
     if call.x.elem_count() == 0 {
         return Ok(call.x.clone());
     }
-    let view = View::of(call.x, recipe);
-    let live = view.live(mask, recipe.kind.slot_dim())?;
-    let read = |tensor: &Tensor| keep(view.arrange(&tensor.to_dtype(view.dtype)?)?, live.as_ref());
+    let (view, spec) = (View::of(&call), call.plan.spec());
+    let live = view.live(call.get(Operand::Mask), spec.kind.slot_dim())?;
+    let read = |tensor: &Tensor| {
+        let whole = tensor.to_dtype(view.dtype)?.broadcast_as(call.x.shape())?;
+        keep(view.arrange(&whole)?, live.as_ref())
+    };
+    let vector = |operand| call.get(operand).map(|vector| view.vector(vector)).transpose();
 
     let mut z = normalize(&call, &view, read(call.x)?, live.as_ref())?;
-    if let Some(noise) = call.noise {
-        let [gains, shifts] = host::noise(recipe.features, noise)?;
+    if let Some(noise) = spec.noise {
+        let [gains, shifts] = host::noise(call.features(), noise)?;
         z = z.broadcast_mul(&view.upload(gains)?)?.broadcast_add(&view.upload(shifts)?)?;
     }
-    if let Some(weight) = &recipe.weight {
-        z = z.broadcast_mul(&view.vector(weight)?)?;
+    if let Some(weight) = vector(Operand::Weight)? {
+        z = z.broadcast_mul(&(weight + spec.weight_offset)?)?;
     }
-    if let Some(bias) = &recipe.bias {
-        z = z.broadcast_add(&view.vector(bias)?)?;
+    if let Some(bias) = vector(Operand::Bias)? {
+        z = z.broadcast_add(&bias)?;
     }
-    if let Some(residual) = call.extras.residual {
-        z = (z + read(residual)?)?;
+    if let Some(scale) = call.get(Operand::Scale) {
+        z = (z * (read(scale)? + 1.0)?)?;
     }
-    let slopes = recipe.fusion.slopes.as_ref().map(|slopes| view.vector(slopes)).transpose()?;
-    view.restore(&keep(activate(&z, recipe.fusion.activation, slopes.as_ref())?, live.as_ref())?)
+    for term in [Operand::Shift, Operand::Residual].into_iter().filter_map(|at| call.get(at)) {
+        z = (z + read(term)?)?;
+    }
+    let y = activate(&z, spec.activation, vector(Operand::Slopes)?.as_ref())?;
+    view.restore(&keep(y, live.as_ref())?)
 }
 
 fn normalize(call: &Call, view: &View, x: Tensor, live: Option<&Tensor>) -> Result<Tensor> {
-    let Recipe { remove_mean, eps, .. } = *call.recipe;
+    let spec @ &Spec { remove_mean, eps, .. } = call.plan.spec();
     match call.statistics {
         Statistics::Own | Statistics::Tracked(_) => {
-            let measured = Measured::of(x, live, &scope(call)?, remove_mean, eps)?;
+            let measured = Measured::of(x, live, &scope(call)?, spec)?;
             if let Statistics::Tracked(running) = call.statistics {
                 measured.update(running)?;
             }

@@ -1,6 +1,7 @@
 //! Means and variances over the view `[samples, groups, channels in a group, positions]`.
 
 use candle_core::{DType, Result, Tensor, Var};
+use normkit::Spec;
 
 use crate::call::Running;
 
@@ -55,13 +56,7 @@ pub struct Measured {
 
 impl Measured {
     /// `x` is already 0 where it is not live.
-    pub fn of(
-        mut x: Tensor,
-        live: Option<&Tensor>,
-        scope: &Scope,
-        remove_mean: bool,
-        eps: f64,
-    ) -> Result<Self> {
+    pub fn of(mut x: Tensor, live: Option<&Tensor>, scope: &Scope, spec: &Spec) -> Result<Self> {
         let count = scope.sum(&match live {
             Some(live) => live.to_dtype(x.dtype())?,
             None => {
@@ -73,7 +68,7 @@ impl Measured {
         let divisor = count.maximum(1.0)?;
         let average = |values: &Tensor| scope.sum(values)? / &divisor;
         let mut mean = None;
-        if remove_mean {
+        if spec.remove_mean {
             // The second mean is what rounding left out of the first.
             let rough = average(&x.detach())?;
             x = keep(x.broadcast_sub(&scope.spread(&rough)?)?, live)?;
@@ -84,7 +79,12 @@ impl Measured {
         let variance = average(&x.sqr()?)?;
         // An empty group must not divide by 0, and a sum that overflowed must show as NaN.
         let floor = (count.eq(0.0)?.to_dtype(x.dtype())? + (variance.detach() * 0.0)?)?;
-        let deviation = ((&variance + floor)? + eps)?.sqrt()?;
+        let raised = if spec.eps_is_floor {
+            variance.maximum(spec.eps * spec.eps)
+        } else {
+            &variance + spec.eps
+        };
+        let deviation = (raised? + floor)?.sqrt()?;
         let normalized = x.broadcast_div(&scope.spread(&deviation)?)?;
         Ok(Self { normalized, count, mean, variance: variance.detach() })
     }

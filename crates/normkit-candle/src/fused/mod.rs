@@ -4,93 +4,94 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod node;
-mod plan;
+mod pass;
 mod storage;
 
-use candle_core::{Device, Result, Tensor};
-use normkit::{Estimator, Forward, Momentum, Saved, Summary};
+use candle_core::{DType, Result, Tensor};
+use normkit::{Error, Operand, Saved, Summary};
 
 pub use cpu::with_engine;
-pub use storage::element_type;
+pub use pass::has_kernels;
 
-use crate::call::{Call, Running, Statistics};
-use plan::Plan;
-use storage::{Buffer, Readable, Written};
+use crate::call::{Call, Named, Statistics};
+use crate::error::IntoCandle;
+use pass::{Direction, in_own_order};
+use storage::Buffer;
 
-/// DataNorm's summary, and where the batch's increment goes.
-type Summarizing<'a> = Option<(&'a Summary, Option<&'a mut Summary>)>;
-
-/// Calls a function of the back end that a plan's device has.
-macro_rules! on_device {
-    ($function:ident($plan:expr, $($argument:expr),*)) => {
-        match $plan.x.tensor.device() {
-            #[cfg(feature = "cuda")]
-            candle_core::Device::Cuda(_) => crate::fused::cuda::$function($plan, $($argument),*),
-            _ => crate::fused::cpu::$function($plan, $($argument),*),
+/// Returns the output and, after an add, the total; or `None` if the engine lacks this form.
+pub fn run(call: &mut Call) -> Result<Option<(Tensor, Option<Tensor>)>> {
+    let (x, update) = (call.x, call.update());
+    let mut saved = call.inputs.iter().any(|(_, tensor)| tensor.track_op()).then(Saved::new);
+    let (mut state, mut outputs) = (Vec::new(), Named::new());
+    let offsets = call
+        .offsets
+        .map(|offsets| Tensor::from_iter(offsets.iter().map(|&at| at as i64), x.device()))
+        .transpose()?;
+    match &call.statistics {
+        Statistics::Own => {}
+        Statistics::Given(running) => {
+            state = vec![
+                (Operand::RunningMean, running.mean.detach()),
+                (Operand::RunningVar, running.variance.detach()),
+            ];
         }
-    };
-}
-use on_device;
-
-pub fn has_kernels(device: &Device) -> Result<bool> {
-    match device {
-        #[cfg(feature = "cuda")]
-        Device::Cuda(device) => cuda::open(device).map(|_| true),
-        _ => Ok(device.is_cpu()),
-    }
-}
-
-pub fn run(call: Call) -> Result<Tensor> {
-    let plan = Plan::of(&call)?;
-    let [weight, bias, slopes] = call.recipe.parameters();
-    let sources = [Some(call.x), call.extras.residual, weight, bias, slopes];
-    let sources = sources.map(|source| source.filter(|source| source.track_op()));
-    let mut saved = sources.iter().any(Option::is_some).then(Saved::new);
-    let (y, order) = (forward(&plan, call.statistics, saved.as_mut())?, plan.order);
-    order.restore(match saved {
-        Some(saved) => node::attach(y, plan.into_owned(), saved, sources)?,
-        None => y.into(),
-    })
-}
-
-fn forward(plan: &Plan, statistics: Statistics, saved: Option<&mut Saved>) -> Result<Written> {
-    let mut y = Buffer::like(&plan.x.tensor)?;
-    // The engine updates copies, so that no write lock is held beside the read locks.
-    let mut updated: Option<(&Running, [Buffer; 2])> = None;
-    plan.with_norm(|norm| {
-        let (x, residual) = (plan.x.lock(), plan.residual.as_ref().map(Readable::lock));
-        let (given, given_locks);
-        let mut pass = Forward::new(x.input(), y.output());
-        let mut summarizing = None;
-        match statistics {
-            Statistics::Own => {}
-            Statistics::Tracked(running) => {
-                let copies = [Buffer::copy_of(&running.mean)?, Buffer::copy_of(&running.variance)?];
-                let (_, [mean, variance]) = updated.insert((running, copies));
-                let momentum = Momentum::New(running.momentum);
-                pass = pass.track(mean.output(), variance.output(), momentum, Estimator::Unbiased);
+        // The engine updates copies, so that no write lock is held beside the read locks.
+        Statistics::Tracked(running) => {
+            outputs.push((Operand::RunningMean, Buffer::copy_of(&running.mean)?));
+            outputs.push((Operand::RunningVar, Buffer::copy_of(&running.variance)?));
+        }
+        Statistics::Summary(summary, increment) => {
+            let parts = [&summary.batch_size, &summary.batch_sum, &summary.batch_square_sum];
+            for (operand, part) in Operand::SUMMARY.into_iter().zip(parts) {
+                state.push((operand, Tensor::new(&part[..], x.device())?));
             }
-            Statistics::Given(running) => {
-                given = [Readable::vector(&running.mean)?, Readable::vector(&running.variance)?];
-                given_locks = given.each_ref().map(Readable::lock);
-                pass = pass.given(given_locks[0].input(), given_locks[1].input());
+            if increment.is_some() {
+                let shape = (3, call.features()).into();
+                outputs.push((Operand::Increment, Buffer::new(shape, DType::F64, x.device())?));
             }
-            Statistics::Summary(summary, increment) => summarizing = Some((summary, increment)),
-        }
-        if let Some(residual) = &residual {
-            pass = pass.residual(residual.input());
-        }
-        if let Some(saved) = saved {
-            pass = pass.save(saved);
-        }
-        on_device!(forward(plan, norm, pass, summarizing))
-    })?;
-    if let Some((running, copies)) = updated {
-        for (variable, copy) in [&running.mean, &running.variance].into_iter().zip(copies) {
-            // SAFETY: it is a copy.
-            variable.set(&unsafe { copy.written() }.into())?;
         }
     }
+    let (plan, adds) = (&call.plan, call.get(Operand::Branch).is_some());
+    for operand in adds.then_some(Operand::Total).into_iter().chain([Operand::Y]) {
+        outputs.push((operand, Buffer::like(plan, operand, x)?));
+    }
+
+    let others = state.iter().map(|(operand, tensor)| (*operand, tensor));
+    let inputs = call
+        .inputs
+        .iter()
+        .copied()
+        .chain(others)
+        .chain(offsets.iter().map(|at| (Operand::Offsets, at)));
+    match pass::run(
+        plan,
+        x.device(),
+        inputs,
+        &mut outputs,
+        Direction::Forward(update, saved.as_mut()),
+    )? {
+        Err(Error::Unsupported(_)) => return Ok(None),
+        outcome => outcome.candle()?,
+    }
+
     // SAFETY: the pass succeeded.
-    Ok(unsafe { y.written() })
+    let mut last = || unsafe { outputs.pop().expect("one of those pushed").1.written() };
+    let y = match saved {
+        Some(saved) => node::attach(last(), saved, &call.inputs, offsets)?,
+        None => last().into(),
+    };
+    let total = adds.then(|| in_own_order(plan, last().into())).transpose()?;
+    match &mut call.statistics {
+        Statistics::Tracked(running) => {
+            running.variance.set(&last().into())?;
+            running.mean.set(&last().into())?;
+        }
+        Statistics::Summary(_, Some(increment)) => {
+            let [batch_size, batch_sum, batch_square_sum] =
+                Tensor::from(last()).to_vec2()?.try_into().expect("three rows");
+            **increment = Summary { batch_size, batch_sum, batch_square_sum };
+        }
+        _ => {}
+    }
+    Ok(Some((in_own_order(plan, y)?, total)))
 }

@@ -1,20 +1,17 @@
 //! The backward pass, as a custom operation.
 
-use std::borrow::Cow;
 use std::sync::Mutex;
 
 use candle_core::{
     Context, CpuStorage, CudaStorage, CustomOp3, DType, Layout, Result, Shape, Storage, Tensor,
     bail,
 };
-use normkit::{Activation, Backward, Saved};
+use normkit::{Operand, Saved};
 
-use super::on_device;
-use super::plan::Plan;
-use super::storage::{Buffer, Readable, Written};
-
-/// One for each of the input, the residual, the weight, the bias and the slopes.
-type Sources<T> = [Option<T>; 5];
+use super::pass::{self, Direction, in_own_order};
+use super::storage::{Buffer, Written};
+use crate::call::Named;
+use crate::error::IntoCandle;
 
 /// A custom operation has three arguments.
 const ARGUMENTS: usize = 3;
@@ -22,39 +19,52 @@ const ARGUMENTS: usize = 3;
 struct Node {
     /// The output, until candle asks for it.
     y: Mutex<Option<Written>>,
-    plan: Plan<'static>,
     saved: Saved,
-    wanted: [bool; 5],
+    /// What the backward pass reads, x first.
+    inputs: Named<Tensor>,
+    /// The inputs whose gradients are wanted, the largest first, each with its gradient's name.
+    wanted: Named<Operand>,
 }
 
-/// Makes `y` a function of the sources, of which there is at least one.
+fn find<T>(all: &[(Operand, T)], operand: Operand) -> Option<&T> {
+    all.iter().find(|(at, _)| *at == operand).map(|(_, value)| value)
+}
+
+/// Makes `y` a function of the inputs that track gradients, of which there is at least one.
 pub fn attach(
     y: Written,
-    plan: Plan<'static>,
     saved: Saved,
-    sources: Sources<&Tensor>,
+    inputs: &[(Operand, &Tensor)],
+    offsets: Option<Tensor>,
 ) -> Result<Tensor> {
-    let wanted = sources.map(|source| source.is_some());
-    let [first, second, third] = arguments(sources.map(|source| source.cloned()))?;
+    let tracks =
+        |&(input, _): &(Operand, Operand)| find(inputs, input).is_some_and(|at| at.track_op());
+    let mut wanted: Named<_> = Operand::GRADIENTS.into_iter().filter(tracks).collect();
+    wanted.sort_by_key(|&(input, _)| (!input.is_like_x(), !input.follows_x()));
+    let sources = wanted.iter().filter_map(|&(input, _)| find(inputs, input));
+    let [first, second, third] = arguments(sources.map(|&source| source.clone()).collect())?;
     let first = first.context("a norm with no source has no gradient")?;
     // A spare argument repeats the first and gets no gradient.
     let [second, third] = [&second, &third].map(|argument| argument.as_ref().unwrap_or(&first));
-    first.apply_op3(second, third, Node { y: Mutex::new(Some(y)), plan, saved, wanted })
+
+    let needs_residual = saved.plan().candle()?.spec().activation.backward_needs_residual();
+    let read = inputs.iter().filter(|(operand, _)| needs_residual || *operand != Operand::Residual);
+    let read = read.map(|&(operand, tensor)| (operand, tensor.clone()));
+    let inputs = read.chain(offsets.map(|offsets| (Operand::Offsets, offsets))).collect();
+    first.apply_op3(second, third, Node { y: Mutex::new(Some(y)), saved, inputs, wanted })
 }
 
-/// The sources, or their gradients, as arguments. If there are too many, the parameters are joined.
-fn arguments(sources: Sources<Tensor>) -> Result<[Option<Tensor>; ARGUMENTS]> {
-    let mut joined = None;
-    if sources.iter().flatten().count() > ARGUMENTS {
-        let flat = |vector: &Tensor| match vector.dtype() {
-            DType::F64 => vector.flatten_all(),
-            _ => vector.flatten_all()?.to_dtype(DType::F32),
+/// The sources, or their gradients, as arguments. If there are too many, the last are joined.
+fn arguments(mut sources: Vec<Tensor>) -> Result<[Option<Tensor>; ARGUMENTS]> {
+    if sources.len() > ARGUMENTS {
+        let rest = sources.split_off(ARGUMENTS - 1);
+        let is_double = rest.iter().any(|source| source.dtype() == DType::F64);
+        let flat = |source: &Tensor| {
+            source.flatten_all()?.to_dtype(if is_double { DType::F64 } else { DType::F32 })
         };
-        let vectors: Result<Vec<_>> = sources[2..].iter().flatten().map(flat).collect();
-        joined = Some(Tensor::cat(&vectors?, 0)?);
+        sources.push(Tensor::cat(&rest.iter().map(flat).collect::<Result<Vec<_>>>()?, 0)?);
     }
-    let apart = if joined.is_some() { 2 } else { sources.len() };
-    let mut all = sources.into_iter().take(apart).flatten().chain(joined);
+    let mut all = sources.into_iter();
     Ok(std::array::from_fn(|_| all.next()))
 }
 
@@ -65,49 +75,31 @@ impl Node {
         self.y.lock().ok().and_then(|mut y| y.take()).context("a norm's node runs only once")
     }
 
-    fn gradients(&self, dy: &Tensor) -> Result<Sources<Tensor>> {
-        let Self { plan, saved, wanted, .. } = self;
-        let recipe = &*plan.recipe;
-        let dy = Readable::new(Cow::Borrowed(dy), plan.order.row_axis())?;
-        let residual_gets_dy = wanted[1]
-            && recipe.fusion.activation == Activation::Identity
-            && plan.mask.is_none()
-            && recipe.kind.slot_dim().is_none();
-
-        let ([weight, bias, slopes], x) = (recipe.parameters(), Some(&*plan.x.tensor));
-        let models = [x, x.filter(|_| !residual_gets_dy), weight, bias, slopes];
-        let mut buffers = Sources::default();
-        for ((buffer, model), &wanted) in buffers.iter_mut().zip(models).zip(wanted) {
-            *buffer = model.filter(|_| wanted).map(Buffer::like).transpose()?;
+    fn gradients(&self, dy: &Tensor) -> Result<Vec<Tensor>> {
+        let Self { saved, inputs, wanted, .. } = self;
+        let (plan, x) = (saved.plan().candle()?, &inputs[0].1);
+        let dy = in_own_order(plan, dy.detach())?;
+        let model = |input| find(inputs, input).unwrap_or(x);
+        let is_dy = |gradient| gradient == Operand::Dresidual && saved.dresidual_is_dy();
+        let mut outputs = Named::new();
+        for &(input, gradient) in wanted.iter().filter(|&&(_, gradient)| !is_dy(gradient)) {
+            outputs.push((gradient, Buffer::like(plan, gradient, model(input))?));
         }
-        plan.with_norm(|norm| {
-            let (x, dy) = (plan.x.lock(), dy.lock());
-            let residual = plan.residual.as_ref().map(Readable::lock);
-            let mut pass = Backward::new(x.input(), dy.input(), saved);
-            if let Some(residual) = &residual {
-                pass = pass.residual(residual.input());
-            }
-            let requests = [
-                Backward::dx,
-                Backward::dresidual,
-                Backward::dweight,
-                Backward::dbias,
-                Backward::dslopes,
-            ];
-            for (buffer, request) in buffers.iter_mut().zip(requests) {
-                if let Some(buffer) = buffer {
-                    pass = request(pass, buffer.output());
-                }
-            }
-            on_device!(backward(plan, norm, pass))
-        })?;
+        let read =
+            inputs.iter().map(|(operand, tensor)| (*operand, tensor)).chain([(Operand::Dy, &dy)]);
+        pass::run(plan, x.device(), read, &mut outputs, Direction::Backward(saved))?.candle()?;
 
         // SAFETY: each was an output of the pass, which succeeded.
-        let written = buffers.map(|buffer| buffer.map(|buffer| unsafe { buffer.written() }.into()));
-        let [dx, dresidual, dweight, dbias, dslopes] = written;
-        let dresidual = if residual_gets_dy { Some(dy.tensor.into_owned()) } else { dresidual };
-        let restore = |gradient: Option<_>| gradient.map(|of| plan.order.restore(of)).transpose();
-        Ok([restore(dx)?, restore(dresidual)?, dweight, dbias, dslopes])
+        let mut written = outputs.into_iter().map(|(_, buffer)| unsafe { buffer.written() }.into());
+        let gradient = |&(input, gradient): &(Operand, Operand)| {
+            if is_dy(gradient) {
+                return Ok(dy.clone());
+            }
+            let found: Tensor = written.next().expect("one for each of the others");
+            let found = if gradient.follows_x() { in_own_order(plan, found)? } else { found };
+            (model(input).rank()..found.rank()).try_fold(found, |found, _| found.squeeze(0))
+        };
+        wanted.iter().map(gradient).collect()
     }
 }
 

@@ -1,13 +1,13 @@
 //! candle's storage as the core's inputs and outputs.
 
-use std::borrow::Cow;
-
 use candle_core::backend::BackendDevice;
 use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, StorageRef, Tensor, Var};
-use normkit::{Element, Input, Output};
+use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor, Var};
+use normkit::backend::Owner;
+use normkit::{Input, Operand, Operands, Output, Plan, Strided};
 
-use crate::error::{IntoCandle, require};
+use crate::call::{stored, strides};
+use crate::error::IntoCandle;
 
 /// Evaluates the body with `$values` as the vector in a storage of one of the four types.
 macro_rules! with_values {
@@ -22,86 +22,37 @@ macro_rules! with_values {
     };
 }
 
-/// An empty storage of `dtype`, or an error if the engine has no such type.
-pub fn element_type(name: &'static str, dtype: DType) -> Result<CpuStorage> {
-    let known = matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16);
-    require!(known, name, "F32, F64, F16 or BF16", "{dtype:?}");
-    Ok(match dtype {
-        DType::F32 => CpuStorage::F32(Vec::new()),
-        DType::F64 => CpuStorage::F64(Vec::new()),
-        DType::F16 => CpuStorage::F16(Vec::new()),
-        _ => CpuStorage::BF16(Vec::new()),
-    })
-}
-
-/// A tensor that the engine can read where it lies.
-#[derive(Clone)]
-pub struct Readable<'a> {
-    pub tensor: Cow<'a, Tensor>,
-    row_stride: Option<usize>,
-}
-
-impl<'a> Readable<'a> {
-    /// Copies the tensor unless its rows, the axes from `row_axis` on, are dense and evenly apart.
-    pub fn new(tensor: Cow<'a, Tensor>, row_axis: usize) -> Result<Self> {
-        if tensor.is_contiguous() {
-            return Ok(Self { tensor, row_stride: None });
-        }
-        let row_stride = row_stride(&tensor, row_axis);
-        let tensor =
-            if row_stride.is_some() { tensor } else { Cow::Owned(tensor.detach().contiguous()?) };
-        Ok(Self { tensor, row_stride })
-    }
-
-    pub fn vector(vector: &'a Tensor) -> Result<Self> {
-        Self::new(Cow::Borrowed(vector), 0)
-    }
-
-    pub fn into_owned(self) -> Readable<'static> {
-        Readable { tensor: Cow::Owned(self.tensor.into_owned()), row_stride: self.row_stride }
-    }
-
-    pub fn lock(&self) -> Locked<'_> {
-        Locked { storage: self.tensor.storage_and_layout().0, readable: self }
-    }
-}
-
-/// The distance between rows, if they are dense, evenly apart and do not overlap.
-pub fn row_stride(tensor: &Tensor, row_axis: usize) -> Option<usize> {
-    let axes = |range: std::ops::Range<usize>| {
-        let axes = range.rev().map(|axis| (tensor.dims()[axis], tensor.stride()[axis]));
-        axes.filter(|&(size, _)| size != 1)
+/// Where a storage starts, and on which device unless the CPU.
+#[inline]
+fn locate(storage: &Storage) -> Result<(*mut u8, Option<&'static Owner>)> {
+    let start: *const u8 = match storage {
+        Storage::Cpu(CpuStorage::U8(bytes)) => bytes.as_ptr(),
+        Storage::Cpu(CpuStorage::I64(offsets)) => offsets.as_ptr().cast(),
+        Storage::Cpu(storage) => with_values!(storage, values => values.as_ptr().cast()),
+        #[cfg(feature = "cuda")]
+        Storage::Cuda(storage) => return super::cuda::locate(storage),
+        _ => unreachable!("a call checks its devices first"),
     };
-    let follow = |next, (size, stride)| (stride == next).then_some(next * size);
-    let row_len = axes(row_axis..tensor.rank()).try_fold(1, follow)?;
-    let (_, stride) = axes(0..row_axis).next()?;
-    axes(0..row_axis).try_fold(stride, follow)?;
-    (stride >= row_len && tensor.elem_count() > 0).then_some(stride)
+    Ok((start.cast_mut(), None))
 }
 
-/// A tensor that nothing can write for now.
-pub struct Locked<'a> {
-    storage: StorageRef<'a>,
-    readable: &'a Readable<'a>,
-}
-
-impl Locked<'_> {
-    pub fn input(&self) -> Input<'_> {
-        let Readable { tensor, row_stride } = self.readable;
-        let start = tensor.layout().start_offset();
-        let len = row_stride.is_none().then(|| tensor.elem_count());
-        let input = match &*self.storage {
-            Storage::Cpu(storage) => with_values!(storage, values => {
-                // An empty view may start past the end of its storage.
-                let rest = values.get(start..).unwrap_or_default();
-                Input::from(&rest[..len.unwrap_or(rest.len())])
-            }),
-            #[cfg(feature = "cuda")]
-            Storage::Cuda(storage) => super::cuda::region(storage, start, len),
-            _ => unreachable!("a call checks its devices first"),
-        };
-        row_stride.iter().copied().fold(input, Input::row_stride)
-    }
+/// Binds a tensor to be read, if the engine can walk it where it lies.
+///
+/// # Safety
+///
+/// `storage` is the tensor's, and stays alive and unchanged until the pass has run.
+#[inline]
+pub unsafe fn bind(
+    operands: &mut Operands,
+    operand: Operand,
+    tensor: &Tensor,
+    storage: &Storage,
+) -> Result<bool> {
+    let (stored, (start, device)) = (stored(operand, tensor.dtype())?, locate(storage)?);
+    let data = start.wrapping_add(tensor.layout().start_offset() * stored.size());
+    let tensor = Strided { data, stored, shape: tensor.dims(), strides: &strides(tensor), device };
+    // SAFETY: the caller's promise, and candle keeps a layout within its storage.
+    unsafe { operands.bind(operand, tensor) }.candle()
 }
 
 /// The storage of a tensor to be.
@@ -111,17 +62,35 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// Uninitialised memory for a dense tensor of the same shape and type.
-    pub fn like(tensor: &Tensor) -> Result<Self> {
-        let (shape, dtype) = (tensor.shape().clone(), tensor.dtype());
-        if let Device::Cuda(device) = tensor.device() {
+    /// Uninitialised memory for a dense tensor, of a type that the engine has.
+    #[inline]
+    pub fn new(shape: Shape, dtype: DType, device: &Device) -> Result<Self> {
+        if let Device::Cuda(device) = device {
             // SAFETY: nothing reads it before `written`.
             let storage = Storage::Cuda(unsafe { device.alloc_uninit(&shape, dtype) }?);
             return Ok(Self { storage, shape });
         }
-        let mut storage = element_type("x", dtype)?;
-        with_values!(&mut storage, values => reserve(values, shape.elem_count())).candle()?;
-        Ok(Self { storage: Storage::Cpu(storage), shape })
+        let len = shape.elem_count();
+        let storage = match dtype {
+            DType::F32 => room(len).map(CpuStorage::F32),
+            DType::F64 => room(len).map(CpuStorage::F64),
+            DType::F16 => room(len).map(CpuStorage::F16),
+            _ => room(len).map(CpuStorage::BF16),
+        };
+        Ok(Self { storage: Storage::Cpu(storage.candle()?), shape })
+    }
+
+    /// Room for an operand with the size and type of `model`. If its axes follow those of x, it has
+    /// them all, in memory order.
+    #[inline]
+    pub fn like(plan: &Plan, operand: Operand, model: &Tensor) -> Result<Self> {
+        let (dims, rank) = (model.dims(), plan.shape().len());
+        let size = |place| {
+            (plan.axis_at(place) + dims.len()).checked_sub(rank).map_or(1, |axis| dims[axis])
+        };
+        let shape: Vec<_> =
+            if operand.follows_x() { (0..rank).map(size).collect() } else { dims.into() };
+        Self::new(shape.into(), model.dtype(), model.device())
     }
 
     /// A copy of a variable, which is always the whole of its storage.
@@ -130,23 +99,18 @@ impl Buffer {
         Ok(Self { storage: storage.try_clone(layout)?, shape: variable.shape().clone() })
     }
 
-    pub fn output(&mut self) -> Output<'_> {
-        fn whole<T: Element>(values: &mut Vec<T>, len: usize) -> Output<'_> {
-            // SAFETY: the vector has room for `len` values and is borrowed exclusively. The engine
-            // reads only running statistics, and those are copies.
-            unsafe { Output::from_raw_parts(values.as_mut_ptr().cast(), len, T::DTYPE) }
-        }
-        match &mut self.storage {
+    #[inline]
+    pub fn output(&mut self) -> Result<Output<'_>> {
+        let (len, stored) = (self.shape.elem_count(), stored(Operand::Y, self.storage.dtype())?);
+        let (start, device) = match &mut self.storage {
             Storage::Cpu(storage) => {
-                with_values!(storage, values => whole(values, self.shape.elem_count()))
+                (with_values!(storage, values => values.as_mut_ptr().cast()), None)
             }
-            #[cfg(feature = "cuda")]
-            Storage::Cuda(storage) => {
-                // SAFETY: the storage is borrowed exclusively.
-                unsafe { Output::from_input(super::cuda::region(storage, 0, None)) }
-            }
-            _ => unreachable!("a call checks its devices first"),
-        }
+            storage => locate(storage)?,
+        };
+        // SAFETY: it has room for `len` values and is borrowed exclusively. The engine reads only
+        // running statistics, and those are copies.
+        Ok(unsafe { Output::from_input(Input::on(device, start, len, stored)) })
     }
 
     /// # Safety
@@ -170,7 +134,8 @@ impl From<Written> for Tensor {
     }
 }
 
-fn reserve<T>(values: &mut Vec<T>, len: usize) -> normkit::Result<()> {
+fn room<T>(len: usize) -> normkit::Result<Vec<T>> {
+    let mut values = Vec::<T>::new();
     let bytes = len.saturating_mul(size_of::<T>());
     values.try_reserve_exact(len).map_err(|_| normkit::Error::OutOfMemory { bytes })?;
     // Faulting a large output in by small pages takes several times as long as the pass.
@@ -183,5 +148,5 @@ fn reserve<T>(values: &mut Vec<T>, len: usize) -> normkit::Result<()> {
         // SAFETY: the range lies within the allocation, and the advice changes no contents.
         unsafe { libc::madvise(first, end - first.addr(), libc::MADV_HUGEPAGE) };
     }
-    Ok(())
+    Ok(values)
 }

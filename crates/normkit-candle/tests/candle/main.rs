@@ -6,4 +6,5 @@ mod errors;
 mod extras;
 mod folding;
 mod harness;
+mod modulation;
 mod reference;

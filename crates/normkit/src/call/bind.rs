@@ -45,8 +45,41 @@ impl<'a> Operands<'a> {
     /// read by anything else, and all but those of an output must be initialised.
     #[inline]
     pub unsafe fn bind(&mut self, operand: Operand, tensor: Strided<'a, '_>) -> Result<bool> {
+        let written = self.writes(operand);
+        // SAFETY: the caller's promise.
+        match unsafe { self.fit(operand, tensor) }? {
+            Some(values) if self.is_apart(operand, &values, written)? => {
+                self.put(operand, values, written);
+                Ok(true)
+            }
+            None if written => {
+                check_distinct(self.plan.name(operand), tensor.shape, tensor.strides)
+                    .map(|()| false)
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// Names an operand that has no memory, so that a call can be checked as one on a device.
+    pub fn describe(&mut self, operand: Operand, stored: Stored, shape: &[usize]) -> Result<()> {
+        let (data, strides) = (std::ptr::null_mut(), &self.plan.strides(operand, shape));
+        // SAFETY: no back end owns that device, so none follows the address.
+        let values = unsafe {
+            self.fit(operand, Strided { data, stored, shape, strides, device: Some(&()) })
+        }?;
+        self.put(operand, values.expect("the plan's own strides"), self.writes(operand));
+        Ok(())
+    }
+
+    /// The tensor's memory, if the engine can walk it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`bind`](Self::bind).
+    #[inline]
+    unsafe fn fit(&self, operand: Operand, tensor: Strided<'a, '_>) -> Result<Option<Input<'a>>> {
         let (Strided { data, stored, shape, strides, device }, plan) = (tensor, self.plan);
-        let (rank, written) = (shape.len(), self.writes(operand));
+        let rank = shape.len();
         ensure!(strides.len() == rank, plan.name(operand), "{rank} strides", "{strides:?}");
         let mut padded = None;
         let matrix = match operand.role() {
@@ -71,10 +104,7 @@ impl<'a> Operands<'a> {
             rows * len == 0 || data.addr() & (stored.size() - 1) == 0
         };
         let Some([rows, len, pitch]) = matrix.filter(aligned) else {
-            if written {
-                check_distinct(plan.name(operand), shape, strides)?;
-            }
-            return Ok(false);
+            return Ok(None);
         };
         let span =
             rows.checked_sub(1).map_or(0, |gaps| gaps.saturating_mul(pitch)) + len * rows.min(1);
@@ -86,11 +116,7 @@ impl<'a> Operands<'a> {
         if let Some(shape) = padded {
             values = plan.broadcast(operand, values, &plan.in_memory_order(&shape))?;
         }
-        if !self.is_apart(operand, &values, written)? {
-            return Ok(false);
-        }
-        self.read(operand, values).writable |= if written { operand.bit() } else { 0 };
-        Ok(true)
+        Ok(Some(values))
     }
 
     #[inline]

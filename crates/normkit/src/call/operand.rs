@@ -183,6 +183,12 @@ impl Operand {
         self.role() == Role::Tensor
     }
 
+    /// Whether its axes are those of x, and lie in memory in the same order.
+    #[inline]
+    pub fn follows_x(self) -> bool {
+        matches!(self.role(), Role::Tensor | Role::Modulation | Role::Mask)
+    }
+
     /// Whether it can hold values of this type.
     #[inline]
     pub fn takes(self, stored: Stored) -> bool {

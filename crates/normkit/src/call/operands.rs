@@ -78,14 +78,19 @@ impl<'a> Operands<'a> {
     /// Names values to read, which are in memory order.
     #[inline]
     pub fn read(&mut self, operand: Operand, values: impl Into<Input<'a>>) -> &mut Self {
+        self.put(operand, values.into(), false)
+    }
+
+    #[inline]
+    pub(super) fn put(&mut self, operand: Operand, values: Input<'a>, writable: bool) -> &mut Self {
         match operand {
             Operand::Mask => drop(self.mask_copy.take()),
             Operand::Offsets => drop(self.offsets_copy.take()),
             _ => {}
         }
-        self.slots[operand as usize] = Some(values.into());
+        self.slots[operand as usize] = Some(values);
         self.present |= operand.bit();
-        self.writable &= !operand.bit();
+        self.writable = self.writable & !operand.bit() | if writable { operand.bit() } else { 0 };
         self
     }
 
@@ -113,8 +118,7 @@ impl<'a> Operands<'a> {
     /// Names values to write.
     #[inline]
     pub fn write(&mut self, operand: Operand, values: impl Into<Output<'a>>) -> &mut Self {
-        self.read(operand, values.into().memory).writable |= operand.bit();
-        self
+        self.put(operand, values.into().memory, true)
     }
 
     /// Whether a pass writes this operand.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::{Kind, Operand, Role, Spec};
+use super::{Kind, Operand, Spec};
 use crate::problem::{Axes, Input, Layout, Result, Shape, View, checked_product, ensure};
 
 /// A [`Spec`] for inputs of one shape and layout.
@@ -74,7 +74,7 @@ impl Plan {
     /// Finds the view, anew if the kind has changed.
     pub(crate) fn look(&mut self) -> Result<()> {
         let moved;
-        let shape = if self.axis == self.place {
+        let shape = if self.is_in_order() {
             &self.shape
         } else {
             moved = self.in_memory_order(&self.shape);
@@ -124,8 +124,7 @@ impl Plan {
     /// The strides, with no gaps, in which the engine can use an operand of this shape.
     pub fn strides(&self, operand: Operand, shape: &[usize]) -> SmallVec<[isize; 6]> {
         let (mut strides, mut step) = (SmallVec::from_elem(0, shape.len()), 1isize);
-        let follows_x = matches!(operand.role(), Role::Tensor | Role::Modulation);
-        let missing = self.shape.len().checked_sub(shape.len()).filter(|_| follows_x);
+        let missing = self.shape.len().checked_sub(shape.len()).filter(|_| operand.follows_x());
         for place in (0..shape.len() + missing.unwrap_or(0)).rev() {
             let axis = missing.map_or(Some(place), |by| self.axis_at(place).checked_sub(by));
             if let Some(axis) = axis {
@@ -136,6 +135,12 @@ impl Plan {
         strides
     }
 
+    /// Whether the engine walks the axes in their own order.
+    #[inline]
+    pub fn is_in_order(&self) -> bool {
+        self.axis == self.place
+    }
+
     /// Whether a tensor like x with these strides is in the engine's layout, with no gaps.
     pub fn is_dense(&self, strides: &[isize]) -> bool {
         strides.len() == self.shape.len()
@@ -144,7 +149,7 @@ impl Plan {
 
     /// The axis of the shape at a place in memory order.
     #[inline]
-    fn axis_at(&self, place: usize) -> usize {
+    pub fn axis_at(&self, place: usize) -> usize {
         if place == self.place {
             return self.axis;
         }

@@ -29,9 +29,9 @@ impl Spare {
 impl Operands<'_> {
     /// Runs the forward pass, and fills `saved` for a backward pass.
     pub fn forward(&mut self, engine: &mut Engine, saved: Option<&mut Saved>) -> Result<()> {
-        let mut increment = self.increment.take();
+        let increment = self.increment.take();
         let checked = self.check_forward(false)?;
-        checked.forward(engine, checked.operands.measured, increment.as_deref_mut(), saved)
+        checked.forward(engine, checked.operands.measured, increment, saved)
     }
 
     /// Runs BatchNorm's forward pass on the statistics of all ranks, with one gather, and returns

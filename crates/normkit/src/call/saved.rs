@@ -3,10 +3,10 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use super::{Checked, Plan, Source};
+use super::{Checked, Operand, Plan, Source};
 use crate::cpu::Signs;
 use crate::math::Moments;
-use crate::problem::{Axes, DType, Owner, Result, ensure};
+use crate::problem::{Activation, Axes, DType, Owner, Result, ensure};
 
 /// The plan and the statistics of a forward pass and, after a residual and a ReLU, one bit an
 /// element.
@@ -61,6 +61,15 @@ impl Saved {
     /// The memory that it holds.
     pub fn bytes(&self) -> usize {
         self.moments.capacity() * size_of::<Moments>() + self.signs.bytes()
+    }
+
+    /// Whether the residual's gradient equals the output's, so that no pass need write it.
+    pub fn dresidual_is_dy(&self) -> bool {
+        self.record.as_ref().is_some_and(|Record { plan, present, .. }| {
+            let is_ragged =
+                plan.spec.kind.slot_dim().is_some() || present & Operand::Mask.bit() != 0;
+            plan.spec.activation == Activation::Identity && !is_ragged
+        })
     }
 
     /// Whether the pass ran on another device than the CPU.

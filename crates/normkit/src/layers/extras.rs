@@ -14,29 +14,36 @@ use crate::problem::Input;
 /// assert_eq!(y, [-1.0, 1.0, 0.0]);
 /// # Ok::<(), normkit::Error>(())
 /// ```
-pub type Extras<'a> = ExtrasOf<'a, Input<'a>, (&'a [bool], &'a [usize])>;
+pub type Extras<'a> = ExtrasOf<'a, Input<'a>, (&'a [bool], &'a [usize]), (Input<'a>, &'a [usize])>;
 
-/// [`Extras`] for layers whose tensors are of type `T`, and whose masks of type `M`.
+/// [`Extras`] for layers whose tensors are of type `T`, whose masks of type `M`, and whose other
+/// values that broadcast of type `B`.
 #[derive(Clone, Copy, Debug)]
-pub struct ExtrasOf<'a, T, M> {
+pub struct ExtrasOf<'a, T, M, B> {
     /// As [`Forward::residual`](crate::Forward::residual).
     pub residual: Option<T>,
     /// As [`Norm::mask`](crate::Norm::mask).
     pub mask: Option<M>,
     /// As [`Norm::offsets`](crate::Norm::offsets).
     pub offsets: Option<&'a [usize]>,
+    /// As [`Norm::scale`](crate::Norm::scale).
+    pub scale: Option<B>,
+    /// As [`Norm::shift`](crate::Norm::shift).
+    pub shift: Option<B>,
+    /// As [`Norm::gate`](crate::Norm::gate).
+    pub gate: Option<B>,
 }
 
-impl<T, M> Default for ExtrasOf<'_, T, M> {
+impl<T, M, B> Default for ExtrasOf<'_, T, M, B> {
     fn default() -> Self {
         Self::new()
     }
 }
 
-impl<'a, T, M> ExtrasOf<'a, T, M> {
+impl<'a, T, M, B> ExtrasOf<'a, T, M, B> {
     /// Nothing extra.
     pub fn new() -> Self {
-        Self { residual: None, mask: None, offsets: None }
+        Self { residual: None, mask: None, offsets: None, scale: None, shift: None, gate: None }
     }
 
     /// Adds a tensor of the input's shape and type before the activation.
@@ -55,5 +62,23 @@ impl<'a, T, M> ExtrasOf<'a, T, M> {
     #[must_use]
     pub fn offsets(self, offsets: &'a [usize]) -> Self {
         Self { offsets: Some(offsets), ..self }
+    }
+
+    /// Multiplies the value after the bias by `1 + scale`.
+    #[must_use]
+    pub fn scale(self, scale: B) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Adds a shift after the scale.
+    #[must_use]
+    pub fn shift(self, shift: B) -> Self {
+        Self { shift: Some(shift), ..self }
+    }
+
+    /// Multiplies the branch of an add.
+    #[must_use]
+    pub fn gate(self, gate: B) -> Self {
+        Self { gate: Some(gate), ..self }
     }
 }

@@ -174,6 +174,21 @@ impl<const CENTRED: bool, P: Element> Layer<Trailing<CENTRED>, P> {
         Ok(if CENTRED { layer } else { layer.with_eps(Spec::rms_eps(P::DTYPE)) })
     }
 
+    /// As [`Norm::weight_offset`]. The weight then starts at `1 - offset`.
+    #[must_use]
+    pub fn with_weight_offset(mut self, offset: f64) -> Self {
+        self.spec.weight_offset = offset;
+        let affine = self.weight.is_some();
+        self.with_affine(affine)
+    }
+
+    /// As [`Norm::eps_is_floor`].
+    #[must_use]
+    pub fn with_eps_as_floor(mut self, is_floor: bool) -> Self {
+        self.spec.eps_is_floor = is_floor;
+        self
+    }
+
     /// Over the last axis of inputs like `shape`, which has at least 2 axes.
     pub fn for_shape(shape: &[usize]) -> Result<Self> {
         Self::new(&[channels_of(shape, Layout::ChannelsLast)?])

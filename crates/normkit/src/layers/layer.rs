@@ -102,7 +102,11 @@ impl<K: Kind, P: Element> Layer<K, P> {
     #[must_use]
     pub fn with_affine(self, affine: bool) -> Self {
         let parameter = |value| affine.then(|| Parameter::filled(self.features, value));
-        Self { weight: parameter(1.0), bias: parameter(0.0).filter(|_| K::HAS_BIAS), ..self }
+        Self {
+            weight: parameter(1.0 - self.spec.weight_offset),
+            bias: parameter(0.0).filter(|_| K::HAS_BIAS),
+            ..self
+        }
     }
 
     /// Sets the fused activation. PReLU gets a slope of 0.25 for each feature.
@@ -167,8 +171,9 @@ impl<K: Kind, P: Element> Layer<K, P> {
 
     /// Returns the parameters and all learned state to their starting values.
     pub fn reset(&mut self) {
+        let weight = 1.0 - self.spec.weight_offset;
         let starts =
-            [(&mut self.weight, 1.0), (&mut self.bias, 0.0), (&mut self.slopes, INITIAL_SLOPE)];
+            [(&mut self.weight, weight), (&mut self.bias, 0.0), (&mut self.slopes, INITIAL_SLOPE)];
         for (parameter, value) in starts {
             *parameter = parameter.as_ref().map(|old| Parameter::filled(old.values.len(), value));
         }

@@ -2,7 +2,7 @@
 
 use super::kind::Kind;
 use super::{Extras, Layer};
-use crate::call::Spec;
+use crate::call::{Operand, Spec};
 use crate::math::{Noise, Preset};
 use crate::ops::{Backward, Forward, Norm};
 use crate::problem::{Element, Error, Input, Output, Result, ensure, try_resize};
@@ -30,6 +30,12 @@ impl<K: Kind, P: Element> Layer<K, P> {
         extras: Extras<'a>,
         y: impl Into<Output<'a>>,
     ) -> Result<()> {
+        self.forward_with(Forward::new(x, y), shape, extras)
+    }
+
+    /// As [`forward_into`](Self::forward_into), for tensors that may include an [add](Forward::add).
+    /// The layer supplies the statistics and the record.
+    pub fn forward_with(&mut self, call: Forward, shape: &[usize], extras: Extras) -> Result<()> {
         let noise = self.kind.noise().filter(|_| self.training);
         let mut norm = self.plain_norm(shape, extras, noise)?;
         if let Some(weight) = &self.weight {
@@ -41,7 +47,7 @@ impl<K: Kind, P: Element> Layer<K, P> {
         if let Some(slopes) = &self.slopes {
             norm = norm.prelu(&slopes.values);
         }
-        let mut call = Forward::new(x.into(), y.into()).save(&mut self.saved);
+        let mut call = call.save(&mut self.saved);
         if let Some(residual) = extras.residual {
             call = call.residual(residual);
         }
@@ -72,11 +78,18 @@ impl<K: Kind, P: Element> Layer<K, P> {
         dx: Option<Output<'a>>,
         dresidual: Option<Output<'a>>,
     ) -> Result<()> {
+        let call = dx.into_iter().fold(Backward::of_layer(x, dy), Backward::dx);
+        self.backward_with(dresidual.into_iter().fold(call, Backward::dresidual), extras)
+    }
+
+    /// As [`backward_into`](Self::backward_into), for any gradients. The call comes from
+    /// [`Backward::of_layer`].
+    pub fn backward_with(&mut self, call: Backward, extras: Extras) -> Result<()> {
         let plan = self.saved.plan();
         let plan =
             plan.map_err(|_| Error::invalid("backward", "a forward pass before it", "none"))?;
         let mut norm = self.plain_norm(plan.shape(), extras, plan.spec().noise)?;
-        let mut call = Backward::new(x.into(), dy.into(), &self.saved);
+        let mut call = call.after(&self.saved);
         if let Some(weight) = &mut self.weight {
             (norm, call) = (norm.weight(&weight.values), call.dweight(&mut weight.gradient));
         }
@@ -88,12 +101,6 @@ impl<K: Kind, P: Element> Layer<K, P> {
         }
         if let Some(residual) = extras.residual {
             call = call.residual(residual);
-        }
-        if let Some(dx) = dx {
-            call = call.dx(dx);
-        }
-        if let Some(dresidual) = dresidual {
-            call = call.dresidual(dresidual);
         }
         norm.backward(&mut self.engine, call)
     }
@@ -114,6 +121,15 @@ impl<K: Kind, P: Element> Layer<K, P> {
         }
         if let Some((mask, shape)) = extras.mask {
             norm = norm.mask(mask, shape)?;
+        }
+        for (operand, given) in [
+            (Operand::Scale, extras.scale),
+            (Operand::Shift, extras.shift),
+            (Operand::Gate, extras.gate),
+        ] {
+            if let Some((values, shape)) = given {
+                norm = norm.broadcasting(operand, values, shape)?;
+            }
         }
         Ok(norm)
     }

@@ -127,8 +127,9 @@ impl<S: AsRef<[f64]>> Summary<S> {
         Ok(())
     }
 
+    /// Checks that it can normalise this many columns, as every call on the CPU does.
     #[inline(always)]
-    pub(crate) fn check(&self, columns: usize) -> Result<()> {
+    pub fn check(&self, columns: usize) -> Result<()> {
         self.check_lengths(columns)?;
         let Summary { batch_size, batch_sum, batch_square_sum } = self.borrowed();
         for (name, values, floor, expected) in [

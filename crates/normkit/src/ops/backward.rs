@@ -3,7 +3,7 @@
 use super::Norm;
 use crate::call::{Operand, Operands, Saved};
 use crate::cpu::Engine;
-use crate::problem::{Input, Output, Result};
+use crate::problem::{Error, Input, Output, Result};
 
 /// The buffers of one backward pass. Only the gradients named are computed, and each overwrites
 /// its output.
@@ -25,7 +25,7 @@ use crate::problem::{Input, Output, Result};
 #[derive(Debug)]
 #[must_use]
 pub struct Backward<'a> {
-    saved: &'a Saved,
+    saved: Option<&'a Saved>,
     /// The operands from `X` on, and from `Dx` on.
     inputs: [Option<Input<'a>>; Operand::Dtotal as usize - Operand::X as usize + 1],
     gradients: [Option<Output<'a>>; Operand::GRADIENTS.len()],
@@ -47,8 +47,19 @@ impl<'a> Backward<'a> {
     /// gradient of its output, and what it saved.
     #[inline]
     pub fn new(x: impl Into<Input<'a>>, dy: impl Into<Input<'a>>, saved: &'a Saved) -> Self {
-        let call = Self { saved, inputs: Default::default(), gradients: Default::default() };
+        Self::of_layer(x, dy).after(saved)
+    }
+
+    /// For [`Layer::backward_with`](crate::Layer::backward_with), which has the record.
+    #[inline]
+    pub fn of_layer(x: impl Into<Input<'a>>, dy: impl Into<Input<'a>>) -> Self {
+        let call = Self { saved: None, inputs: Default::default(), gradients: Default::default() };
         call.reading(Operand::X, x.into()).reading(Operand::Dy, dy.into())
+    }
+
+    #[inline]
+    pub(crate) fn after(self, saved: &'a Saved) -> Self {
+        Self { saved: Some(saved), ..self }
     }
 
     #[inline]
@@ -117,7 +128,7 @@ impl Norm<'_> {
                     operands.write(operand, values);
                 }
             }
-            pass(operands, call.saved)
+            pass(operands, call.saved.ok_or_else(|| Error::invalid("saved", "a record", "none"))?)
         })
     }
 }

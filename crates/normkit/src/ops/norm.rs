@@ -45,7 +45,12 @@ impl<'a> Norm<'a> {
         self
     }
 
-    fn broadcasting(self, operand: Operand, values: Input<'a>, shape: &[usize]) -> Result<Self> {
+    pub(crate) fn broadcasting(
+        self,
+        operand: Operand,
+        values: Input<'a>,
+        shape: &[usize],
+    ) -> Result<Self> {
         let values = self.plan.broadcast(operand, values, shape)?;
         Ok(self.with(operand, values))
     }

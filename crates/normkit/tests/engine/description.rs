@@ -2,8 +2,8 @@
 
 use normkit::backend::Stored;
 use normkit::{
-    Backward, BatchNorm, DType, Engine, Error, Forward, Kind, Layout, Momentum, Norm, Operand,
-    Operands, Plan, Preset, Result, Saved, Spec, Strided,
+    Backward, BatchNorm, DType, Engine, Error, Extras, Forward, Kind, LayerNorm, Layout, Momentum,
+    Norm, Operand, Operands, Plan, Preset, Result, RmsNorm, Saved, Spec, Strided,
 };
 
 const X: [f32; 8] = [1.0, 5.0, 2.0, 7.0, 4.0, 6.0, 9.0, 3.0];
@@ -48,6 +48,37 @@ fn an_option_that_does_not_apply_is_refused() -> Result<()> {
     }
     assert_refuses("scale", batch.scale(&X[..2], &[1, 2]));
     assert_refuses("mask", data.mask(&[true; 4], &[4, 1]));
+    Ok(())
+}
+
+#[test]
+fn a_layer_norm_with_channels_first_normalises_over_them() -> Result<()> {
+    let mut layer = LayerNorm::<f32>::new(&[2])?.with_layout(Layout::ChannelsFirst).with_eps(0.0);
+    assert_eq!(layer.forward(&[1.0f32, 7.0, 3.0, 5.0], &[1, 2, 2])?, [-1.0, 1.0, 1.0, -1.0]);
+    let mut planes = LayerNorm::<f32>::new(&[2, 2])?.with_layout(Layout::ChannelsFirst);
+    assert_refuses("layout", planes.forward(&X, &[2, 2, 2]));
+    Ok(())
+}
+
+#[test]
+fn a_layer_adds_and_modulates_as_its_norm_does() -> Result<()> {
+    let (shape, spread, scale, gate) = ([2, 2, 2], [2, 1, 2], &X[..4], &X[4..]);
+    let (mut layer, mut saved) =
+        (RmsNorm::<f32>::new(&[2])?.with_eps(0.1).with_weight_offset(1.0), Saved::new());
+    let extras = Extras::new().scale((scale.into(), &spread)).gate((gate.into(), &spread));
+    let [mut y, mut total, mut dx] = [X; 3];
+    let mut dgate = [0.0f32; 4];
+    layer.forward_with(Forward::new(&X, &mut y).add(&X, &mut total), &shape, extras)?;
+    let call = Backward::of_layer(&total, &X).branch(&X).dtotal(&X).dx(&mut dx).dgate(&mut dgate);
+    layer.backward_with(call, extras)?;
+    let found = (y, total, dx, dgate);
+
+    let (engine, norm) = (&mut Engine::new(), Norm::rms(&shape, 1)?.eps(0.1));
+    let norm = norm.scale(scale, &spread)?.gate(gate, &spread)?;
+    norm.forward(engine, Forward::new(&X, &mut y).add(&X, &mut total).save(&mut saved))?;
+    let call = Backward::new(&total, &X, &saved).branch(&X).dtotal(&X);
+    norm.backward(engine, call.dx(&mut dx).dgate(&mut dgate))?;
+    assert_eq!(found, (y, total, dx, dgate));
     Ok(())
 }
 
