@@ -44,7 +44,34 @@ class Normalize(Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> _Gradients:
-        return None, *_gradients(ctx, dy, ctx.needs_input_grad[1:])
+        return None, *_gradients(ctx, ctx.saved_tensors, dy, ctx.needs_input_grad[1:])
+
+
+class NormalizePlainly(Function):
+    """`Normalize` for the commonest call: x needs a gradient, and has only a weight and a bias.
+
+    A small step spends most of its time in Python, so this does the least that it can.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, finished: Any, x: Tensor, weight: Any, bias: Any) -> Any:
+        y, ctx.record = finished
+        ctx.bias = bias
+        ctx.save_for_backward(x, weight)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> _Gradients:
+        wanted = ctx.needs_input_grad[1:]
+        if is_grad_enabled() or is_intercepted():
+            return None, *_gradients(ctx, ctx.saved_tensors, dy, wanted)
+        tensors = ctx.saved_tensors
+        gradients = torch_backward(ctx.record, (*tensors, ctx.bias), dy, wanted)
+        if gradients is None:
+            gradients = _gradients(ctx, tensors, dy, wanted)
+        elif not keeps_graph():
+            ctx.record = ctx.bias = None
+        return None, *gradients
 
 
 class AddAndNormalize(Function):
@@ -71,7 +98,7 @@ class AddAndNormalize(Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> _Gradients:
-        return None, *_gradients(ctx, dy, ctx.needs_input_grad[1:], dtotal)
+        return None, *_gradients(ctx, ctx.saved_tensors, dy, ctx.needs_input_grad[1:], dtotal)
 
 
 class NormalizeIntoColumns(Function):
@@ -96,7 +123,8 @@ class NormalizeIntoColumns(Function):
 
     @staticmethod
     def backward(ctx: Any, dmatrix: Tensor) -> _Gradients:
-        gradients = _gradients(ctx, dmatrix[:, ctx.columns], ctx.needs_input_grad[1:5])
+        dy = dmatrix[:, ctx.columns]
+        gradients = _gradients(ctx, ctx.saved_tensors, dy, ctx.needs_input_grad[1:5])
         if not ctx.needs_input_grad[5]:
             return None, *gradients, None, None
         if not ctx.hides_nothing:
@@ -105,12 +133,14 @@ class NormalizeIntoColumns(Function):
         return None, *gradients, dmatrix, None
 
 
-def _gradients(ctx: Any, dy: Any, wanted: tuple[bool, ...], dtotal: Any = None) -> _Gradients:
-    tensors, record, bias = ctx.saved_tensors, ctx.record, ctx.bias
+def _gradients(
+    ctx: Any, tensors: tuple[Any, ...], dy: Any, wanted: tuple[bool, ...], dtotal: Any = None
+) -> _Gradients:
+    record, bias = ctx.record, ctx.bias
     if not keeps_graph():
         # The node lasts as long as the loss does, and a record may hold a bit for each value.
         ctx.record = ctx.bias = None
-    if bias is not None and tensors[2] is None:
+    if bias is not None and (len(tensors) == 2 or tensors[2] is None):
         tensors = (tensors[0], tensors[1], bias, *tensors[3:])
     if dy is None:
         dy = torch.zeros_like(tensors[0])

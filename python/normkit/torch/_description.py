@@ -98,7 +98,7 @@ def describe(settings: tuple[Any, ...], inputs: tuple[Any, ...], state: dict[str
     size = given.size
     if given.kind in ("layer", "rms"):
         size = tuple(size) if isinstance(size, (tuple, list)) else (size,)
-    numbers = {
+    numbers: dict[str, Any] = {
         name: float(value)
         for name, value in (("eps", given.eps), ("momentum", given.momentum))
         if isinstance(value, Tensor)

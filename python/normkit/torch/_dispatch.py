@@ -12,10 +12,14 @@ from torch.nn import functional as F
 
 from normkit._call import SUMMARY, bad_value
 from normkit._native import torch_forward
-from normkit.torch._autograd import AddAndNormalize, Normalize, NormalizeIntoColumns
+from normkit.torch._autograd import (
+    AddAndNormalize,
+    Normalize,
+    NormalizeIntoColumns,
+    NormalizePlainly,
+)
 from normkit.torch._checkpoint import (
     is_repeat,
-    may_repeat,
     recall_noise,
     recall_summary,
     same_route,
@@ -25,19 +29,26 @@ from normkit.torch._decomposition import absorb, autocast_widens, decompose, fin
 from normkit.torch._description import INPUTS, Call, describe, spec_of
 from normkit.torch._memory import recording
 from normkit.torch._operators import compiled_noise, has_operator, run_compiled
-from normkit.torch._private import bare_apply, base_of, is_intercepted, without_dispatch_modes
+from normkit.torch._private import (
+    bare_apply,
+    base_of,
+    is_intercepted,
+    is_ordinary,
+    without_dispatch_modes,
+)
 
 NO_STATE: dict[str, Any] = {}
 HALVES = (torch.float16, torch.bfloat16)
 
 _normalize, _add_and_normalize = bare_apply(Normalize), bare_apply(AddAndNormalize)
+_normalize_plainly = bare_apply(NormalizePlainly)
 
 
 def run(
     settings: tuple[Any, ...], inputs: tuple[Any, ...], state: dict[str, Any] = NO_STATE
 ) -> Any:
     """Returns y, or `(y, total)` after an add. `inputs` has at least the first five."""
-    if not (is_dynamo_compiling() or is_intercepted() or may_repeat()):
+    if not is_dynamo_compiling() and is_ordinary():
         result = run_directly(settings, inputs, state)
         if result is not None:
             return result
@@ -54,7 +65,13 @@ def run_directly(settings: tuple[Any, ...], inputs: tuple[Any, ...], state: dict
     except (AttributeError, TypeError, ValueError):
         # The general route mends what PyTorch allows, and raises the rest.
         return None
-    return _attach(result, inputs) if type(result) is tuple else result
+    if type(result) is not tuple:
+        return result
+    # On the CPU the record has its own copy of the bias.
+    is_plain = len(inputs) == 5 and inputs[3] is None and x.requires_grad and x.is_cpu
+    if is_plain and not recording.state.is_on:
+        return _normalize_plainly(result, x, inputs[1], inputs[2])
+    return _attach(result, inputs)
 
 
 def _attach(finished: tuple[Any, ...], inputs: tuple[Any, ...]) -> Any:
@@ -212,7 +229,7 @@ def run_data(
     is_shared = (
         training and sync_stats and distributed.is_available() and distributed.is_initialized()
     )
-    if not (first or is_shared or is_dynamo_compiling() or is_intercepted() or may_repeat()):
+    if not (first or is_shared or is_dynamo_compiling()) and is_ordinary():
         result = run_directly(settings, inputs, dict(zip(SUMMARY, summary, strict=True)))
         if result is not None:
             return result

@@ -201,9 +201,9 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
 
     def returned(index: int, gradient: Tensor | None) -> Tensor:
         if gradient is None:
-            return dy.new_empty(0)
-        gradient = dy.clone() if gradient is dy else gradient
-        return _as_promised(call, gradient) if index in (0, 3) else gradient.contiguous()
+            return torch.empty(0, dtype=dy.dtype, device=dy.device)
+        own = gradient.clone() if gradient is dy else gradient
+        return _as_promised(call, own) if index in (0, 3) else own.contiguous()
 
     return tuple(itertools.starmap(returned, enumerate(gradients)))
 
@@ -216,7 +216,7 @@ def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     call, (_, dy, wanted) = _call(arguments), arguments[CALL_LENGTH:]
 
     def gradient(index: int) -> Tensor:
-        like: Any = call[index]
+        like: Tensor = call[index]
         return _like_x(call, dy.device) if index in (0, 3) else like.new_empty(like.shape)
 
     return tuple(gradient(i) if flag else dy.new_empty(0) for i, flag in enumerate(wanted))

@@ -199,7 +199,10 @@ def autocasts(operator: str, device: str) -> bool:
 
 
 def bare_apply(function: type[Function]) -> Any:
-    """`function.apply`, less the support for `torch.func` where Python adds that."""
+    """`function.apply`, less Python's layers around both passes: `torch.func` needs those."""
+    node = getattr(function, "_backward_cls", None)
+    if node is not None:
+        node.apply = function.backward
     return getattr(super(Function, function), "apply", function.apply)
 
 
@@ -222,6 +225,20 @@ def after_backward(callback: Callable[[], None]) -> bool:
         return False
     _queue_callback(callback)
     return True
+
+
+def is_ordinary() -> bool:
+    """Neither `is_intercepted()` nor `may_repeat()`, in one call."""
+    return not (
+        _dispatch_modes()
+        or is_transformed()
+        or _is_jit_tracing()
+        or _dual_level() >= 0
+        or (_has_function_mode() and _pre_dispatch_modes())
+        or top_hooks()
+        or backward_id() != -1
+        or not (has_forward_gradients() or torch.is_inference_mode_enabled())
+    )
 
 
 def pack_hooks() -> list[Any]:
@@ -249,7 +266,11 @@ def checkpoint_of(pack_hook: Any) -> tuple[Any, bool] | None:
 def saved_tensors(node: Any) -> Iterator[Any]:
     """What a node saved, as objects with `data`, `unpack_hook` and `register_hooks`."""
     for name in _saved_names(node.__class__):
-        saved = getattr(node, name)
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:
+            # An earlier backward pass has freed them.
+            return
         yield from saved if isinstance(saved, tuple) else (saved,)
 
 

@@ -101,7 +101,7 @@ def _run_shared(call: Call, group: Any) -> Tensor:
     return y
 
 
-def _run_recorded(call: Call, group: Any) -> Tensor:
+def _run_recorded(call: Call, group: Any) -> Any:
     """A graph of `torch.fx` may run with or without the group that it was traced in."""
     return (
         _run_shared(call, group)
@@ -110,7 +110,7 @@ def _run_recorded(call: Call, group: Any) -> Tensor:
     )
 
 
-def synchronize(call: Call, group: Any) -> Tensor:
+def synchronize(call: Call, group: Any) -> Any:
     """Runs a training call on the statistics of all the ranks in `group`."""
     x, records = call.x, torch.is_grad_enabled()
     needs_gradient = records and any(

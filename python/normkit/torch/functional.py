@@ -125,9 +125,9 @@ def group_norm(
     elif isinstance(input, Tensor) and input.numel() == num_groups and input.dim() > 1:
         _refuse_single_values(input, input.shape[1], "value per channel")
     fused, slopes = resolve(activation)
-    inputs: tuple[Any, ...] = (input, weight, bias, residual, slopes, scale, shift)
-    if mask is not None or offsets is not None:
-        inputs += (None, None, mask, offsets)
+    inputs: tuple[Any, ...] = (input, weight, bias, residual, slopes)
+    if not (scale is None and shift is None and mask is None and offsets is None):
+        inputs += (scale, shift, None, None, mask, offsets)
     y: Tensor = run(("group", eps, fused, num_groups), inputs)
     return y
 
@@ -150,7 +150,10 @@ def layer_norm(
     fused, slopes = resolve(activation)
     size = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
     settings = ("layer", eps, fused, size, True, None, axis, weight_offset)
-    y: Tensor = run(settings, (input, weight, bias, residual, slopes, scale, shift))
+    inputs: tuple[Any, ...] = (input, weight, bias, residual, slopes)
+    y: Tensor = run(
+        settings, inputs if scale is None and shift is None else (*inputs, scale, shift)
+    )
     return y
 
 
@@ -175,7 +178,10 @@ def rms_norm(
     fused, slopes = resolve(activation)
     size = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
     settings = ("rms", eps, fused, size, True, None, axis, weight_offset, eps_is_floor)
-    y: Tensor = run(settings, (input, weight, None, residual, slopes, scale, shift))
+    inputs: tuple[Any, ...] = (input, weight, None, residual, slopes)
+    y: Tensor = run(
+        settings, inputs if scale is None and shift is None else (*inputs, scale, shift)
+    )
     return y
 
 
@@ -257,9 +263,8 @@ def sparse_batch_norm(
     settings = ("sparse", eps, leaky_activation(leakiness), None, training, momentum)
     inputs = (input, weight, bias, residual, None)
     state = {"running_mean": running_mean, "running_var": running_var}
-    y: Tensor
     if not noise and out is None:
-        y = run(settings, inputs, state)
+        y: Tensor = run(settings, inputs, state)
     else:
         y = run_sparse(describe(settings, inputs, {**state, "out": out}), noise)
     return y

@@ -53,7 +53,7 @@ class Facts:
 
 def facts_of(tensor: Any) -> Facts | None:
     """The facts of a tensor that can take part."""
-    node = tensor.grad_fn if type(tensor) is Tensor else None
+    node: Any = tensor.grad_fn if type(tensor) is Tensor else None
     if node is None or tensor.output_nr != 0 or version_of(tensor) != 0:
         return None
     facts: Facts | None = node.metadata.get(_FACTS)
@@ -87,7 +87,7 @@ def source_of(tensor: Tensor) -> Source | None:
 
 def sweep(tensors: Iterable[Tensor]) -> None:
     """Drops what it can from the nodes that these tensors come from and no sweep has seen."""
-    waiting = [(tensor.grad_fn, False) for tensor in tensors]
+    waiting: list[tuple[Any, bool]] = [(tensor.grad_fn, False) for tensor in tensors]
     while waiting:
         node, is_ready = waiting.pop()
         if is_ready:
@@ -209,7 +209,8 @@ def _enlarge(node: Any, output: Tensor) -> Recipe | None:
     # PyTorch finds the nearest in floating point, which is exact for powers of two.
     if any(f & (f - 1) or g not in (None, f) for f, g in zip(factors, given, strict=True)):
         return None
-    small = output.detach()[(..., *(slice(None, None, factor) for factor in factors))].clone()
+    steps: Any = (..., *(slice(None, None, factor) for factor in factors))
+    small = output.detach()[steps].clone()
 
     def make(recipe: Recipe, tensor: Tensor) -> Tensor:
         return F.interpolate(tensor, tuple(recipe.shape[2:]))

@@ -120,7 +120,7 @@ def _forgetting(recipe: Recipe) -> Callable[[], None]:
 def is_dense(tensor: Tensor) -> bool:
     """Whether its values are exactly its storage."""
     size = tensor.untyped_storage().nbytes()
-    return tensor.storage_offset() == 0 and tensor.nbytes == size > 0 and 0 not in tensor.stride()
+    return not tensor.storage_offset() and tensor.nbytes == size > 0 and 0 not in tensor.stride()
 
 
 def _sample(tensor: Tensor) -> Any:

@@ -70,6 +70,7 @@ def note_norm(y: Any, residual: Tensor | None) -> None:
         sources.append(held(tensor, y) if isinstance(tensor, Tensor) else dropped_from(saved))
     if not sources:
         return
+    sources += [None] * (_RESIDUAL + 1 - len(sources))
     if sources[_BIAS] is None and node.bias is not None:
         sources[_BIAS] = Kept(node.bias.detach().clone())
     if sources[_RESIDUAL] is None and residual is not None:
