@@ -77,10 +77,14 @@ def torch_forward(spec: Spec, grad_enabled: bool, /, *inputs: Any, **operands: A
     gate that the engine cannot walk: expand that to x's shape and type, and call again. No pass
     asks PyTorch about modes, tracers or recomputation.
 
-    Three keywords are no operands. `exchange` is the way to the other ranks. `save` overrides
+    Four keywords are no operands. `exchange` is the way to the other ranks. `save` overrides
     whether a record is made. `overwrite=True` says that nobody reads x again, so that y (or the
     total) may be x itself; it is ignored where a record is made or x's memory does not suit.
+    `wide=True` makes y float32 beside a half x on a GPU, and the residual and dy must be so too.
     """
+
+def serves_cuda(ordinal: int) -> bool:
+    """Whether the kernels can run on this device. If not, the first question or call warns."""
 
 def torch_backward(
     record: Record,

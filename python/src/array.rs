@@ -63,6 +63,11 @@ pub trait Host<'py> {
     /// A fresh array with the type and shape of `like`, and with these dense strides.
     fn empty(&self, like: &Array<'py>, strides: &[isize]) -> Result<Array<'py>>;
 
+    /// The same in `f32`, where a pass can write that beside a half x.
+    fn empty_wide(&self, _like: &Array<'py>, _strides: &[isize]) -> Result<Array<'py>> {
+        Err(Stop::Declined)
+    }
+
     fn assign(&self, destination: &Object<'py>, source: &Object<'py>) -> Result<()>;
 
     /// Tells the framework of writes that it did not see.

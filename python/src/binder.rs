@@ -1,7 +1,7 @@
 //! Arrays as the operands of one pass, through a copy where their memory leaves no other way.
 
 use normkit::backend::Stored;
-use normkit::{Operand, Operands, Plan};
+use normkit::{DType, Operand, Operands, Plan};
 use smallvec::SmallVec;
 
 use crate::array::{Array, Host, Object, Pass};
@@ -12,6 +12,8 @@ pub struct Binder<'a, 'py, H> {
     host: &'a H,
     x: &'a Array<'py>,
     pub operands: Operands<'a>,
+    /// Whether what follows the norm is in `f32`, beside a half x on a device.
+    pub wide: bool,
     /// Each copy, with the caller's array that it stands in for if the pass writes it.
     copies: Vec<(Object<'py>, Option<Object<'py>>)>,
     /// The caller's arrays that the pass writes, and where each starts.
@@ -23,7 +25,7 @@ impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
     #[inline]
     pub fn new(host: &'a H, plan: &'a Plan, x: &'a Array<'py>) -> Self {
         let (copies, written, starts) = Default::default();
-        Self { host, x, operands: Operands::new(plan), copies, written, starts }
+        Self { host, x, operands: Operands::new(plan), wide: false, copies, written, starts }
     }
 
     pub fn read(&self, operand: Operand, object: &Object<'py>) -> Result<Array<'py>> {
@@ -57,10 +59,11 @@ impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
     pub fn fresh(&mut self, operand: Operand, like: &Array<'py>) -> Result<Object<'py>> {
         let plan = self.operands.plan();
         // Axes of size 1 can have any stride, and PyTorch reads a memory format from them.
+        let empty = if self.wide && operand.follows_norm() { H::empty_wide } else { H::empty };
         let array = if operand.is_like_x() && plan.is_dense(&like.strides) {
-            self.host.empty(like, &like.strides)?
+            empty(self.host, like, &like.strides)?
         } else {
-            self.host.empty(like, &plan.strides(operand, &like.shape))?
+            empty(self.host, like, &plan.strides(operand, &like.shape))?
         };
         let bound = self.try_bind(operand, &array)?;
         assert!(bound, "a fresh array has the plan's strides");
@@ -110,7 +113,8 @@ impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
         let Some(stored) = array.stored.filter(|&stored| operand.takes(stored)) else {
             return Err(array.wrong_type(self.name(operand), operand.types()));
         };
-        match self.x.stored {
+        let is_wide = self.wide && operand.follows_norm();
+        match if is_wide { Some(Stored::Float(DType::F32)) } else { self.x.stored } {
             Some(ours) if ours != stored && operand.is_like_x() => {
                 decline_if(H::HAS_AUTOGRAD && !self.operands.writes(operand))?;
                 Err(array.wrong_type(self.name(operand), &format!("the type of x, {ours}")))

@@ -26,7 +26,7 @@ mod _native {
     #[pymodule_export]
     use crate::spec::Spec;
     #[pymodule_export]
-    use crate::torch::{torch_backward, torch_forward, torch_repeat};
+    use crate::torch::{serves_cuda, torch_backward, torch_forward, torch_repeat};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -31,6 +31,8 @@ pub struct Given<'py> {
     pub save: Option<bool>,
     /// Whether nothing reads x again.
     pub overwrite: bool,
+    /// Whether the output is in `f32`, beside a half x on a device.
+    pub wide: bool,
 }
 
 impl<'py> Given<'py> {
@@ -48,6 +50,7 @@ impl<'py> Given<'py> {
                 "out" => given.arrays.push((Operand::Y, value)),
                 "exchange" => given.exchange = Some(Exchange::read(&value)?),
                 "save" => given.save = Some(value.is_truthy()?),
+                "wide" => given.wide = value.is_truthy()?,
                 "overwrite" => given.overwrite = value.is_truthy()?,
                 name => {
                     match Operand::named(name).filter(|&operand| given.get(operand).is_none()) {
@@ -84,6 +87,7 @@ pub struct Record {
     /// Whether it added a residual.
     #[pyo3(get)]
     had_residual: bool,
+    wide: bool,
     pub saved: Saved,
     /// The bias as it was, since PyTorch lets it change before the backward pass.
     bias: Option<Vec<f64>>,
@@ -152,7 +156,7 @@ pub fn forward<'py, H: Host<'py>>(
     let plan = spec.get().plan(&x)?;
     let mut binder = Binder::new(host, &plan, &x);
     let update = spec.get().update(|operand| given.get(operand).is_some())?;
-    binder.operands.update = update;
+    (binder.operands.update, binder.wide) = (update, given.wide);
     binder.bind(Operand::X, &x)?;
     for written in [false, true] {
         for &(operand, ref object) in &given.arrays {
@@ -164,7 +168,7 @@ pub fn forward<'py, H: Host<'py>>(
     }
 
     let mut saved = given.save.unwrap_or(false).then(Saved::new);
-    let mut x_is_free = given.overwrite && saved.is_none();
+    let mut x_is_free = given.overwrite && saved.is_none() && !given.wide;
     let mut output = |operand| -> Result<Object<'py>> {
         if let Some(object) = given.get(operand) {
             return Ok(object.clone());
@@ -181,7 +185,14 @@ pub fn forward<'py, H: Host<'py>>(
     let record = saved.map(|saved| {
         let exchange = given.exchange.as_ref().map(|exchange| exchange.clone_ref(spec.py()));
         let had_residual = given.get(Operand::Residual).is_some();
-        Record { spec: spec.clone().unbind(), had_residual, saved, bias, exchange }
+        Record {
+            spec: spec.clone().unbind(),
+            had_residual,
+            wide: given.wide,
+            saved,
+            bias,
+            exchange,
+        }
     });
     Ok((y, record, total))
 }
@@ -197,6 +208,7 @@ pub fn backward<'py, H: Host<'py>>(
     use Operand::{Dbranch, Dresidual, Dx, Dy, Gate, X};
     let (plan, x) = (record.saved.plan()?, host.read("x", given.x()?)?);
     let mut binder = Binder::new(host, plan, &x);
+    binder.wide = record.wide;
     let mut gradients: SmallVec<[_; Operand::GRADIENTS.len()]> = SmallVec::new();
     for (flag, &(input, gradient)) in wanted.iter_borrowed().zip(&Operand::GRADIENTS) {
         gradients.push((input, flag.is_truthy()?.then_some(gradient)));
@@ -246,6 +258,7 @@ pub fn repeat<'py, H: Host<'py>>(
 ) -> Result<Object<'py>> {
     let x = host.read("x", given.x()?)?;
     let mut binder = Binder::new(host, record.saved.plan()?, &x);
+    binder.wide = record.wide;
     binder.bind(Operand::X, &x)?;
     for &(operand, ref object) in &given.arrays {
         if !matches!(operand, Operand::X | Operand::Branch) {

@@ -3,6 +3,8 @@
 import copy
 import os
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,10 +15,11 @@ from torch.utils.checkpoint import checkpoint
 import normkit.torch as nk
 import normkit.torch.functional as NF
 from comparing import converted_pair, image
-from normkit._native import HAS_CUDA
+from normkit._native import HAS_CUDA, Spec, torch_forward, torch_repeat
 from reference import DTYPES, Case, channels_last
 from test_accuracy import KINDS, draw_case
 from test_convert import stack
+from test_modulation import SHAPES, formula, ours, tensors_for
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no CUDA device"),
@@ -124,10 +127,12 @@ def test_second_derivatives_match_the_cpu(name, training):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_converted_model_matches_the_original(compiled, engine_only):
+def test_a_converted_model_matches_the_original(compiled, request):
     converted, original = (model.cuda() for model in converted_pair(stack()))
     if compiled:
         converted.compile(fullgraph=True, dynamic=True)
+    else:
+        request.getfixturevalue("engine_only")
     x = channels_last(image()).cuda()
     dy = torch.randn_like(copy.deepcopy(original)(x))
     found, expected = ((step(m, x, dy), m.state_dict()) for m in (converted, original))
@@ -150,12 +155,118 @@ def test_calls_run_on_the_current_stream(engine_only):
 )
 def test_autocast_gives_pytorchs_types(name, engine_only):
     sizes = (2, 8) if name == "GroupNorm" else (8,)
-    ours, theirs = getattr(nk, name)(*sizes).cuda(), getattr(nn, name)(*sizes).cuda()
+    layer, theirs = getattr(nk, name)(*sizes).cuda(), getattr(nn, name)(*sizes).cuda()
     x = torch.randn(4, 8, 8, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     with torch.autocast("cuda", torch.bfloat16):
-        found, expected = ours(x), theirs(x)
+        found, expected = layer(x), theirs(x)
     torch.testing.assert_close(found, expected, rtol=2e-2, atol=2e-2)
     assert torch.autograd.grad(found.sum(), x)[0].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("name", ["GroupNorm", "LayerNorm"])
+def test_autocast_reads_half_values_without_a_copy(name, create_graph, activation):
+    layer = getattr(nk, name)(*((2, 8) if name == "GroupNorm" else (8,)), activation=activation)
+    layer, (x, dy), saved = layer.cuda(), on_device((4, 8, 8)), []
+    x, residual = x.bfloat16().requires_grad_(), dy.cos().requires_grad_()
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
+    with torch.autocast("cuda", torch.bfloat16), hooks:
+        found = layer(x, residual=residual)
+    assert saved[0].data_ptr() == x.data_ptr()
+    expected, inputs = layer(x.float(), residual=residual), [x, residual, *layer.parameters()]
+    torch.testing.assert_close(found, expected)
+    found, expected = (
+        torch.autograd.grad(y, inputs, dy, create_graph=create_graph) for y in (found, expected)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("shapes", SHAPES)
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+def test_modulation_and_the_add(kind, shapes, adds, engine_only):
+    tensors, axis = tensors_for(shapes, torch.float32)
+    unused = {"bias"} if kind == "rms" else set()
+    unused |= set() if adds else {"branch", "gate"}
+    exact = {n: None if n in unused else t.double().requires_grad_() for n, t in tensors.items()}
+    given = {n: None if n in unused else t.cuda().requires_grad_() for n, t in tensors.items()}
+    total = exact["x"] + exact["gate"] * exact["branch"] if adds else exact["x"]
+    others = (exact[name] for name in ("weight", "bias", "scale", "shift", "residual"))
+
+    def results(outputs, inputs):
+        loss = sum((output * output.detach().cos()).sum() for output in outputs)
+        return *outputs, *torch.autograd.grad(loss, [t for t in inputs.values() if t is not None])
+
+    if not adds:
+        del given["gate"]
+    found = [tensor.double() for tensor in results(ours(kind, axis, **given), given)]
+    assert_like(found, list(results((formula(kind, axis, total, *others), total), exact)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", ["batch", "instance", "layer"])
+def test_a_repeat_has_the_same_bits(kind, dtype):
+    size = {"normalized_shape": 2000} if kind == "layer" else {}
+    spec = Spec(kind, activation=("silu", 0.0, 0.0), **size)
+    x, residual = (tensor.to(dtype) for tensor in on_device((20, 2, 2000)))
+    inputs = (x + 3, None, None, residual)
+    y, record = torch_forward(spec, False, *inputs, save=True)
+    assert_same(torch_repeat(record, inputs), y)
+
+
+def test_a_cumulative_average_skips_a_batch_that_is_not_finite(engine_only):
+    layer = nk.BatchNorm1d(600, momentum=None).cuda()
+    twin, (first, second) = copy.deepcopy(layer), on_device((5, 600))
+    spoiled = first.clone()
+    spoiled[2, 555] = torch.nan
+    for batch in (spoiled, first, spoiled, second):
+        layer(batch)
+    for batch in (first, second):
+        twin(batch)
+    assert layer.num_batches_tracked == 2
+    assert_same(layer.state_dict(), twin.state_dict())
+
+
+def test_the_backward_pass_keeps_a_mask_alive(engine_only):
+    layer, (x, dy) = nk.GroupNorm(2, 4).cuda(), on_device((3, 4, 512))
+    mask = x[:, :1] > 0
+    expected = step(layer, x, dy, lambda x: layer(x, mask=mask))[1]
+    y = layer(x.requires_grad_(), mask=mask.clone())
+    reused = [torch.zeros_like(mask) for _ in range(8)]
+    assert_same(torch.autograd.grad(y, x, dy)[0], expected)
+    del reused
+
+
+@each_layer
+def test_a_device_that_is_not_the_current_one(make, shape, engine_only):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs a second CUDA device")
+    layer, (x, dy) = make().cuda(), on_device(shape)
+    twin, expected = copy.deepcopy(layer), step(layer, x, dy)
+    found = step(twin.to("cuda:1"), x.to("cuda:1"), dy.to("cuda:1"))
+    assert torch.cuda.current_device() == 0
+    assert_like(found, expected)
+
+
+WITHOUT_A_COMPILER = """
+import warnings, torch, normkit.torch as nk
+x = torch.randn(4, 8, device="cuda", requires_grad=True)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for name in ("BatchNorm1d", "LayerNorm"):
+        ours, theirs = (getattr(source, name)(8).cuda()(x) for source in (nk, torch.nn))
+        torch.testing.assert_close(ours, theirs)
+        ours.sum().backward()
+print(*(warning.message for warning in caught if "normkit" in str(warning.message)), sep="\\n")
+"""
+
+
+def test_without_a_compiler_pytorch_takes_over_with_one_warning(tmp_path):
+    environment = {**os.environ, "NORMKIT_CUDA_PATH": str(tmp_path)}
+    command = [sys.executable, "-c", WITHOUT_A_COMPILER]
+    (warning,) = subprocess.check_output(command, env=environment, text=True).splitlines()
+    assert "leaves cuda:0 to PyTorch's own operators" in warning and "cannot find NVRTC" in warning
 
 
 @pytest.mark.parametrize("rows", [4, 40000])
@@ -165,7 +276,7 @@ def test_a_batch_that_is_not_finite_or_empty_leaves_its_statistics(rows, engine_
     assert layer(x)[:, 0].isnan().all()
     layer(x[:0])
     layer(x, mask=torch.zeros(rows, 1, dtype=torch.bool, device="cuda"))
-    assert_like((layer.running_mean.tolist(), layer.running_var.tolist()), ([0, 0.1], [1, 0.9]))
+    assert_like((layer.running_mean.tolist(), layer.running_var.tolist()), ([0.0, 0.1], [1.0, 0.9]))
     assert layer.num_batches_tracked == 1
 
 

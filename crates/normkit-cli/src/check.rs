@@ -5,7 +5,10 @@ use std::io::{self, Write};
 use anyhow::{Result, ensure};
 use clap::Args;
 use normkit::{Engine, SimdLevel};
-use normkit_testkit::{Conformance, Failure, SCENARIOS, conformance_cases, random_case};
+use normkit_testkit::{
+    Conformance, Failure, SCENARIOS, conformance_cases, modulated_conformance_cases, random_case,
+    random_modulated_case,
+};
 use serde::Serialize;
 
 use crate::machine::{Device, Machine};
@@ -68,9 +71,13 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     report.verdict()
 }
 
+fn named_cases() -> impl Iterator<Item = Conformance> {
+    conformance_cases().into_iter().chain(modulated_conformance_cases())
+}
+
 fn check_level(options: &Options, engine: &mut Engine) -> Tally {
     let mut tally = Tally { level: engine.level().name().into(), ..Tally::default() };
-    for conformance in conformance_cases() {
+    for conformance in named_cases() {
         tally.record(&conformance.name, conformance.check(engine));
     }
     for (name, scenario) in SCENARIOS {
@@ -97,8 +104,7 @@ fn check_gpu(options: &Options) -> Result<Tally> {
         None => at.check(&mut EverySchedule(gpu)),
     };
     let mut tally = Tally { level: open()?.name(), ..Tally::default() };
-    let cases: Vec<_> =
-        conformance_cases().into_iter().chain(options.random_cases(200, 40_000)).collect();
+    let cases: Vec<_> = named_cases().chain(options.random_cases(200, 40_000)).collect();
     for (case, outcome) in cases.iter().zip(gpu::check(open, &cases, check)?) {
         match outcome {
             Some(outcome) => tally.record(&case.name, outcome),
@@ -118,7 +124,8 @@ impl Options {
     fn random_cases(&self, default_count: u64, usual: usize) -> impl Iterator<Item = Conformance> {
         (0..self.random.unwrap_or(default_count)).map(move |index| {
             let seed = self.seed.wrapping_add(index);
-            let case = random_case(seed, if seed % 25 == 0 { 1_000_000 } else { usual });
+            let draw = if seed % 4 == 3 { random_modulated_case } else { random_case };
+            let case = draw(seed, if seed % 25 == 0 { 1_000_000 } else { usual });
             let name = format!(
                 "seed {seed}, {} {:?} in {}",
                 case.operation.name(),

@@ -27,7 +27,7 @@ pub fn open(device: Device) -> Result<Gpu<'static>> {
 pub fn open_compiler(device: Device, capability: u32) -> Result<Gpu<'static>> {
     ensure!(device == Device::Cuda, "--compile-for {capability} is for --device cuda");
     #[cfg(feature = "cuda")]
-    return Ok(Gpu::cuda_compiler(capability)?);
+    return Ok(normkit_gpu::testing::compile_only(capability)?);
     #[cfg(not(feature = "cuda"))]
     Err(device.missing())
 }

@@ -35,20 +35,6 @@ impl<'a> Gpu<'a> {
         self.launcher.name()
     }
 
-    /// The facts that decide how its work is cut up.
-    pub fn limits(&self) -> Limits {
-        self.limits
-    }
-
-    /// Cuts work up as for another device, so that small tests reach the schedules of large
-    /// tensors. A binding never grows beyond the device's own limit.
-    pub fn set_limits(&mut self, limits: Limits) {
-        let binding_bytes =
-            limits.binding_bytes.max(1024).min(self.launcher.limits().binding_bytes);
-        self.limits =
-            Limits { processors: limits.processors.clamp(1, 1 << 16), binding_bytes, ..limits };
-    }
-
     /// Queues a forward pass.
     pub fn forward<'b>(
         &self,
@@ -165,8 +151,7 @@ impl<'a> Gpu<'a> {
 
     /// Queues a pass that writes the output of the one that filled `saved` again.
     pub fn run_repeat(&self, operands: &mut Operands, saved: &Saved) -> Result<()> {
-        operands.check_repeat(saved, true)?;
-        Err(Error::Unsupported("repeating a pass on a GPU".into()))
+        pass::repeat(self, &operands.check_repeat(saved, true)?, saved)
     }
 
     /// Waits until all that was queued has run.

@@ -8,8 +8,8 @@ use normkit::backend::{Owner, Stored};
 
 use crate::kernel::{Arguments, Role, Variant};
 
-/// A cube streams about 40 bytes a nanosecond, and two launches take about 5 microseconds.
-const LAUNCH_KILOBYTES: usize = 64;
+/// An estimate, which no device has confirmed.
+const LAUNCH_KILOBYTES: usize = 56;
 
 /// The facts about a device that decide how work is cut up.
 #[derive(Clone, Copy, Debug)]

@@ -33,14 +33,19 @@ mod kernel;
 mod launch;
 mod pass;
 mod schedule;
+#[cfg(feature = "cuda")]
+mod self_test;
 mod tensor;
+#[cfg(any(test, feature = "testing"))]
+#[doc(hidden)]
+pub mod testing;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 
 pub use collective::Collective;
 pub use extras::{DeviceSummary, Extras};
 pub use gpu::Gpu;
-pub use launch::{Block, Limits};
+pub use launch::Block;
 pub use normkit::backend::Stored;
 pub use pass::saved_statistics;
 pub use tensor::{Integers, Tensor, Value};

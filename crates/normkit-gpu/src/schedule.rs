@@ -1,64 +1,72 @@
 //! How a problem is cut into units and teams: a pure function of its sizes and the device's limits.
 
-use normkit::DType;
-use normkit::backend::Problem;
+use normkit::backend::{Axes, Problem};
 
-use crate::kernel::{Arguments, Job, Size, Variant, Walk};
+use crate::kernel::{Arguments, Focus, Size, Source, Variant, Walk};
 use crate::launch::Limits;
+
+const THREADS: usize = Variant::THREADS as usize;
 
 /// Planes of fewer bytes are read as columns.
 const SHORT_PLANE: usize = 128;
 
-/// Threads in a cube for planes, where a large team can take a whole channel, and for the others.
-const PLANE_THREADS: usize = 512;
-const THREADS: usize = 256;
+/// The cubes that each multiprocessor must get, and hold at once, so that one loads while another
+/// computes.
+const FEWEST_CUBES: usize = 2;
 
-/// The 16-byte vectors of each tensor that a thread has in flight, forward and backward.
-const FORWARD_DEPTH: usize = 4;
-const BACKWARD_DEPTH: usize = 4;
-
-/// The threads that must fit on a multiprocessor, likewise.
-const FORWARD_RESIDENT: usize = 512;
-const BACKWARD_RESIDENT: usize = 512;
-
-/// A split sweep aims at this many cubes of [`THREADS`] for each multiprocessor, but gives each
-/// thread at least these batches of vectors while that fills the device.
+/// A split sweep aims at this many cubes for each multiprocessor, but gives each thread at least
+/// these batches of vectors while that fills the device.
 const CUBES: usize = 12;
 const FEWEST_BATCHES: usize = 2;
 
 /// The bytes of a row that a split sweep's cube reads together.
 const SPAN: usize = 256;
 
-/// How many times its fair share of the device's rate a cube reaches alone, in tenths.
-const LONE_CUBE_RATE: usize = 18;
-
 /// The most vectors that one thread sums, which bounds its rounding error.
 const MOST_PER_THREAD: usize = 256;
+const _: () = assert!(THREADS * MOST_PER_THREAD <= 1 << 16, "kernels rely on it to divide");
 
 /// The walk for a problem whose planes could be read `plane_width` values at a time.
-pub fn walk(problem: &Problem, plane_width: usize) -> Walk {
+pub fn walk(problem: &Problem, plane_width: usize) -> (Walk, Focus) {
     let (axes, size) = (problem.view.axes, problem.dtype.size());
     // Short planes would waste most of each memory transaction, so their positions become columns.
     let short = axes.inner * size < SHORT_PLANE || (plane_width * size < 8 && axes.inner < 1024);
     let stacked = !problem.per_sample && problem.mask.is_none() && axes.total_outer >= 32;
     match axes.inner {
-        _ if axes.parameter_strides.inner != 0 => Walk::Rows,
-        1 => Walk::Columns,
-        _ if short && stacked => Walk::Columns,
-        _ => Walk::Planes,
+        _ if axes.parameter_strides.inner != 0 => (Walk::Rows, Focus::Statistic),
+        _ if axes.parameter_strides.outer != 0 => (Walk::Stacks, Focus::Statistic),
+        1 => (Walk::Columns, Focus::Both),
+        _ if short && stacked => (Walk::Columns, Focus::Both),
+        _ => (Walk::Planes, Focus::Both),
     }
 }
 
-/// Gives a sweep its threads, the vectors that each keeps in flight, and its share of registers.
-pub fn shape_cube(v: &mut Variant, dtype: DType) {
-    let threads = if v.walk == Walk::Planes && !v.portable { PLANE_THREADS } else { THREADS };
-    let (depth, resident) = match v.job {
-        Job::Backward => (BACKWARD_DEPTH, BACKWARD_RESIDENT),
-        _ => (FORWARD_DEPTH, FORWARD_RESIDENT),
+/// The kernel and the view that make each parameter of a layer or RMS norm a channel. The samples
+/// stay apart only on request.
+pub fn across(v: Variant, axes: Axes, by_sample: bool) -> (Variant, Axes) {
+    let samples = if by_sample { axes.samples } else { 1 };
+    let axes_with = |total_outer, inner| {
+        let (channels, groups) = (axes.parameters, axes.parameters);
+        Axes { samples, total_outer, channels, inner, groups, ..axes }
     };
-    let narrow = v.width * dtype.size() < 16 && !v.portable;
-    v.depth = if narrow { 2 * depth } else { depth } as u32;
-    (v.threads, v.resident) = (threads as u32, (resident / threads).max(1) as u32);
+    let v = Variant { focus: Focus::Parameter, source: Source::Given, ..v };
+    if v.walk == Walk::Rows {
+        return (
+            Variant { walk: Walk::Columns, ..v },
+            axes_with(axes.total_outer * axes.channels, 1),
+        );
+    }
+    // Each vector comes with vectors of coefficients, which need the registers.
+    let depth = (v.depth / 2).max(2);
+    (Variant { walk: Walk::Planes, depth, ..v }, axes_with(axes.samples, axes.channels))
+}
+
+/// Gives a sweep the vectors that each thread keeps in flight, and its share of registers. Its
+/// tensors have `read` bytes of input for each value of x, which has `size`.
+pub fn shape_cube(v: &mut Variant, size: usize, read: usize) {
+    let depth = if read <= 2 * size { 4 } else { 2 };
+    v.depth = if v.width * size < 16 && !v.portable { 2 * depth } else { depth };
+    v.resident = FEWEST_CUBES as u32;
 }
 
 /// Teams of threads, and how many share a cube.
@@ -71,9 +79,9 @@ pub struct Teams {
 
 impl Teams {
     /// Teams that each combine this many partials.
-    pub fn for_merging(all: usize, entries: usize, threads: u32) -> Self {
-        let members = entries.div_ceil(4).clamp(1, threads as usize);
-        Self { all, in_cube: threads as usize / members, members }
+    pub fn for_merging(all: usize, entries: usize) -> Self {
+        let members = entries.div_ceil(4).clamp(1, THREADS);
+        Self { all, in_cube: THREADS / members, members }
     }
 
     /// Returns the cubes.
@@ -105,7 +113,6 @@ pub struct Tiling {
 
 /// The sizes that the tilings of all walks start from.
 struct Extent {
-    threads: usize,
     depth: usize,
     vector_bytes: usize,
     /// The vectors in the matrix.
@@ -119,46 +126,56 @@ struct Extent {
 }
 
 impl Extent {
-    /// Whether one cube would be done with this many vectors before a split sweep was with all.
+    /// The most vectors that a cube can have without leaving the device short of cubes.
+    fn share(&self) -> usize {
+        self.vectors / (FEWEST_CUBES * self.limits.processors)
+    }
+
+    /// Whether a cube may have this many vectors: it leaves enough cubes, or the tensor is so small
+    /// that the launches of a split would cost more.
     fn suits_one_cube(&self, vectors: usize) -> bool {
-        let share = self.vectors * LONE_CUBE_RATE / (10 * self.limits.processors);
-        self.wants_whole && vectors <= share + self.limits.launch_bytes / self.vector_bytes
+        let launch = self.limits.launch_bytes / self.vector_bytes;
+        let is_small = self.vectors <= launch * self.limits.processors;
+        self.wants_whole && vectors <= self.share() + if is_small { 2 * launch } else { 0 }
     }
 
     /// The vectors for one thread of a split sweep.
     fn per_thread(&self) -> usize {
         let threads = self.limits.processors * CUBES * THREADS;
         let least = self.depth * FEWEST_BATCHES;
-        let few = self.vectors < least * self.limits.processors * 2 * THREADS;
+        let few = self.share() < 2 * least * THREADS;
         self.vectors.div_ceil(threads).clamp(if few { self.depth } else { least }, MOST_PER_THREAD)
     }
 }
 
 impl Tiling {
     /// With `wants_whole`, a team that measures a whole statistic can go on to apply it.
-    pub fn new(problem: &Problem, v: &Variant, limits: Limits, wants_whole: bool) -> Self {
-        let ([rows, row_len], axes) =
-            ([problem.view.rows(), problem.view.row_len()], problem.view.axes);
-        let columns = row_len / v.width;
+    pub fn new(
+        axes: Axes,
+        problem: &Problem,
+        v: &Variant,
+        limits: Limits,
+        wants_whole: bool,
+    ) -> Self {
+        let (rows, columns) = (axes.total_outer, axes.channels * axes.inner / v.width);
         let packed = problem.offsets.is_some();
         if rows * columns * axes.samples.min(1) == 0 {
             return Self { repeats: 1, tile_rows: 1, ..Self::default() };
         }
         let repeats = if v.walk == Walk::Columns { axes.inner } else { 1 };
-        let alone = v.is_row_wise() || (axes.groups == axes.channels && repeats == 1);
+        let alone = axes.groups == axes.channels && repeats == 1;
         let extent = Extent {
-            threads: v.threads as usize,
             depth: v.depth as usize,
             vector_bytes: v.width * problem.dtype.size(),
             vectors: rows * columns,
             samples: axes.samples,
-            outer: if v.walk == Walk::Rows { 1 } else { rows.div_ceil(axes.samples) },
+            outer: rows.div_ceil(axes.samples),
             limits,
             wants_whole: wants_whole && alone && !packed,
         };
-        let mut tiling = match v.walk {
-            Walk::Columns | Walk::Across => Self::columns(&extent, columns, v.width),
-            Walk::Planes | Walk::Rows => Self::planes(&extent, axes.channels, axes.inner / v.width),
+        let mut tiling = match v.walks_down() {
+            true => Self::columns(&extent, columns, v.width),
+            false => Self::planes(&extent, axes.channels, axes.inner / v.width),
         };
         tiling.sample_tiles = extent.outer.div_ceil(tiling.tile_rows) * tiling.column_tiles;
         tiling.tiles = match packed {
@@ -176,15 +193,15 @@ impl Tiling {
     }
 
     fn columns(extent: &Extent, lines: usize, width: usize) -> Self {
-        let Extent { threads, depth, outer, samples, .. } = *extent;
+        let Extent { depth, outer, samples, .. } = *extent;
         // Each slot needs a thread, and a member with no rows is wasted.
-        let most = threads / width;
-        let fewest = (threads / outer.div_ceil(depth)).clamp(1, most);
+        let most = THREADS / width;
+        let fewest = (THREADS / outer.div_ceil(depth)).clamp(1, most);
         let tiling = |in_cube: usize, tile_rows| Self {
             teams: Teams {
                 all: 0,
                 in_cube,
-                members: (threads / in_cube).min(outer.div_ceil(depth)),
+                members: (THREADS / in_cube).min(outer.div_ceil(depth)),
             },
             lines,
             tile_rows,
@@ -194,22 +211,22 @@ impl Tiling {
         };
         let spanning = |bytes: usize| (bytes / extent.vector_bytes).min(lines).clamp(fewest, most);
 
-        let spread = (lines * samples / extent.limits.processors).max(1);
-        let narrow = spanning((extent.vector_bytes << spread.ilog2()).clamp(32, 256));
-        if extent.suits_one_cube(outer * narrow) && outer <= threads / narrow * MOST_PER_THREAD {
+        let spread = (lines * samples / (FEWEST_CUBES * extent.limits.processors)).max(1);
+        let narrow = spanning((extent.vector_bytes << spread.ilog2()).clamp(32, 2 * SPAN));
+        if extent.suits_one_cube(outer * narrow) && outer <= THREADS / narrow * MOST_PER_THREAD {
             return tiling(narrow, outer);
         }
         let wide = spanning(SPAN);
         let in_cube = if lines <= most && lines < 2 * wide { lines.max(fewest) } else { wide };
-        let batch = threads / in_cube * depth;
-        let tiles = outer.div_ceil(threads / in_cube * extent.per_thread());
+        let batch = THREADS / in_cube * depth;
+        let tiles = outer.div_ceil(THREADS / in_cube * extent.per_thread());
         tiling(in_cube, outer.div_ceil(tiles).next_multiple_of(batch))
     }
 
     fn planes(extent: &Extent, lines: usize, plane: usize) -> Self {
-        let Extent { threads, depth, outer, .. } = *extent;
+        let Extent { depth, outer, .. } = *extent;
         let whole = extent.suits_one_cube(outer * plane);
-        let most = threads * if whole { MOST_PER_THREAD } else { extent.per_thread() };
+        let most = THREADS * if whole { MOST_PER_THREAD } else { extent.per_thread() };
         let column_tiles = plane.div_ceil(most);
         let tile_columns = plane.div_ceil(column_tiles).next_multiple_of(8).min(plane);
         let tile_rows = outer.div_ceil(outer.div_ceil((most / tile_columns).max(1)));
@@ -220,12 +237,15 @@ impl Tiling {
             few @ ..=8 => few,
             many => many.next_multiple_of(8),
         };
-        let least = count.div_ceil(threads * depth);
+        let least = count.div_ceil(THREADS * depth);
         let mut sizes = (least..least + 3).map(team_for);
-        let fills = |members: &usize| threads % members <= threads / 4;
+        let fills = |members: &usize| {
+            let is_shared_out = THREADS / members * count <= extent.share().max(THREADS * depth);
+            THREADS % members <= THREADS / 4 && is_shared_out
+        };
         let members = sizes.find(fills).unwrap_or(team_for(least));
         Self {
-            teams: Teams { all: 0, in_cube: threads / members, members },
+            teams: Teams { all: 0, in_cube: THREADS / members, members },
             lines,
             tile_rows,
             tile_columns,

@@ -9,7 +9,6 @@ use normkit::{DType, Error, Input, Output, Result, bf16, f16};
 
 use crate::Gpu;
 use crate::launch::Block;
-use crate::pass::invalid;
 
 /// A flat array of floating-point values on a [`Gpu`]. A [`Norm`](normkit::Norm) gives it a shape.
 ///
@@ -38,9 +37,9 @@ impl Value for f16 {}
 impl Value for bf16 {}
 
 impl Tensor {
-    /// The table of four numbers an entry that a block starts with.
-    pub(crate) fn table(block: &Block, entries: usize, dtype: DType) -> Self {
-        Self { block: block.clone(), len: 4 * entries, dtype }
+    /// The values that a block starts with.
+    pub(crate) fn over(block: &Block, len: usize, dtype: DType) -> Self {
+        Self { block: block.clone(), len, dtype }
     }
 
     /// The memory that starts with the values, for handing them to another library.
@@ -70,7 +69,7 @@ impl Tensor {
     /// Some of the values, to be read.
     pub fn slice(&self, range: Range<usize>) -> Result<Input<'_>> {
         if range.start > range.end || range.end > self.len {
-            return Err(invalid(
+            return Err(Error::invalid(
                 "range",
                 format!("one within 0..{}", self.len),
                 format!("{range:?}"),
@@ -126,7 +125,7 @@ impl Gpu<'_> {
     fn require_own(&self, name: &'static str, block: &Block) -> Result<()> {
         match self.launcher.owns(&*block.owner) {
             true => Ok(()),
-            false => Err(invalid(name, "this device's memory", "another's")),
+            false => Err(Error::invalid(name, "this device's memory", "another's")),
         }
     }
 
@@ -182,7 +181,11 @@ impl Gpu<'_> {
     pub fn download<T: Value>(&self, tensor: &Tensor) -> Result<Vec<T>> {
         self.require_own("tensor", &tensor.block)?;
         if tensor.dtype != T::DTYPE {
-            return Err(invalid("tensor", format!("values of type {}", T::DTYPE), tensor.dtype));
+            return Err(Error::invalid(
+                "tensor",
+                format!("values of type {}", T::DTYPE),
+                tensor.dtype,
+            ));
         }
         let mut values = vec![T::default(); tensor.len];
         self.launcher.read(&tensor.block, cast_slice_mut(&mut values))?;
@@ -197,7 +200,7 @@ impl Gpu<'_> {
     pub fn download_integers(&self, integers: &Integers) -> Result<Vec<i64>> {
         self.require_own("integers", &integers.block)?;
         if integers.stored != Stored::Int64 {
-            return Err(invalid("integers", "offsets or a counter", "a mask"));
+            return Err(Error::invalid("integers", "offsets or a counter", "a mask"));
         }
         let mut values = vec![0; integers.len];
         self.launcher.read(&integers.block, cast_slice_mut(&mut values)).map(|()| values)
@@ -209,7 +212,7 @@ impl Gpu<'_> {
         self.require_own("to", &to.block)?;
         let describe = |tensor: &Tensor| format!("{} values of type {}", tensor.len, tensor.dtype);
         if (from.len, from.dtype) != (to.len, to.dtype) {
-            return Err(invalid("to", describe(from), describe(to)));
+            return Err(Error::invalid("to", describe(from), describe(to)));
         }
         self.launcher.copy(&from.block, &to.block, from.bytes())
     }

@@ -5,10 +5,11 @@
 use std::sync::{Barrier, Mutex};
 
 use normkit::{
-    Activation, Backward, DType, Engine, Error, Estimator, Forward, Input, Layout, Momentum, Norm,
-    Output, Result, Saved, Summary,
+    Activation, Backward, DType, Engine, Error, Estimator, Forward, Input, Kind, Layout, Momentum,
+    Norm, Operand, Operands, Output, Plan, Result, Saved, Spec, Summary, f16,
 };
-use normkit_gpu::{Collective, DeviceSummary, Extras, Gpu, Limits, Tensor};
+use normkit_gpu::testing::{self, Limits};
+use normkit_gpu::{Collective, DeviceSummary, Extras, Gpu, Tensor};
 
 fn on_cuda() -> bool {
     std::env::var("NORMKIT_TEST_DEVICE").is_ok_and(|name| name == "cuda")
@@ -109,6 +110,91 @@ fn the_counter_decides_cumulative_momentum_and_skips_empty_batches() -> Result<(
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_cumulative_average_skips_a_batch_that_is_not_finite_in_every_channel() -> Result<()> {
+    let (gpu, channels) = (open()?, 300);
+    for has_counter in [true, false] {
+        let [mut mean, mut variance] =
+            [(); 2].map(|()| gpu.upload(&vec![9.0f32; channels]).unwrap());
+        let counter = gpu.upload_integers(&[1])?;
+        for last in [f32::INFINITY, 2.0] {
+            let batch = [vec![0.0; channels], vec![2.0; channels - 1], vec![last]].concat();
+            let (mut x, momentum) = (gpu.upload(&batch)?, Momentum::Cumulative { batches_seen: 1 });
+            let call = Forward::in_place(&mut x).track(
+                &mut mean,
+                &mut variance,
+                momentum,
+                Estimator::Biased,
+            );
+            let extras =
+                Extras { counter: has_counter.then(|| counter.region()), ..Extras::default() };
+            gpu.forward(&Norm::sparse(2, channels)?, call, extras)?;
+        }
+        let running = [gpu.download::<f32>(&mean)?, gpu.download(&variance)?].concat();
+        assert_close(&running, &vec![5.0; 2 * channels], 1e-6);
+        assert_eq!(gpu.download_integers(&counter)?, [1 + i64::from(has_counter)]);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_repeat_has_the_same_bits() -> Result<()> {
+    let (gpu, shape, len) = (open()?, [5, 8, 44], 5 * 8 * 44);
+    let x = gpu.upload(&Vec::from_iter(wave(len).iter().map(|value| value + 1e3)))?;
+    let (residual, group) = (gpu.upload(&wave(len))?, Kind::Group { groups: 2, strided: false });
+    for (kind, parameters) in [
+        (Kind::Batch, 8),
+        (Kind::Folded, 8),
+        (group, 8),
+        (Kind::Channel, 8),
+        (Kind::Layer { axes: 1 }, 44),
+    ] {
+        let (mut spec, mut saved) = (Spec::new(kind), Saved::new());
+        spec.activation = Activation::Silu;
+        let (plan, weight) =
+            (Plan::new(spec, &shape, &[352, 44, 1])?, gpu.upload(&wave(parameters))?);
+        let mut run = |repeats: bool| {
+            let (mut y, mut operands) = (gpu.zeros(len, DType::F32)?, Operands::new(&plan));
+            operands
+                .read(Operand::X, &x)
+                .read(Operand::Residual, &residual)
+                .write(Operand::Y, &mut y);
+            operands.read(Operand::Weight, &weight).read(Operand::Bias, &weight);
+            match repeats {
+                true => gpu.run_repeat(&mut operands, &saved)?,
+                false => gpu.run_forward(&mut operands, Some(&mut saved), None)?,
+            }
+            gpu.download::<f32>(&y)
+        };
+        assert_eq!(run(false)?, run(true)?, "{kind:?}");
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_half_input_may_have_an_output_in_f32() -> Result<()> {
+    let (gpu, norm) = (open()?, Norm::layer(&[6, 40], 1)?.activation(Activation::Relu));
+    let halves = Vec::from_iter(wave(240).into_iter().map(f16::from_f32));
+    let (widened, dy) = (Vec::from_iter(halves.iter().map(|&x| f32::from(x))), wave(240));
+    let (mut engine, mut saved) = (Engine::new(), Saved::new());
+    let [mut y, mut dx] = [dy.clone(), dy.clone()];
+    norm.forward(&mut engine, Forward::new(&widened, &mut y).residual(&dy).save(&mut saved))?;
+    norm.backward(&mut engine, Backward::new(&widened, &dy, &saved).dx(&mut dx))?;
+
+    let (x, dy) = (gpu.upload(&halves)?, gpu.upload(&dy)?);
+    let (mut wide_y, mut half_dx) = (gpu.zeros(240, DType::F32)?, gpu.zeros(240, DType::F16)?);
+    let call = Forward::new(&x, &mut wide_y).residual(&dy).save(&mut saved);
+    gpu.forward(&norm, call, Extras::default())?;
+    gpu.backward(&norm, Backward::new(&x, &dy, &saved).dx(&mut half_dx), Extras::default())?;
+    assert_close(&gpu.download(&wide_y)?, &y, 1e-5);
+    let found = gpu.download::<f16>(&half_dx)?;
+    assert_close(&Vec::from_iter(found.into_iter().map(f32::from)), &dx, 1e-3);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn measuring_and_normalising_apart_equals_one_pass() -> Result<()> {
     let (gpu, mut saved) = (open()?, Saved::new());
     let norm = Norm::sparse(4, 1)?.eps(0.0);
@@ -136,7 +222,8 @@ fn measuring_and_normalising_apart_equals_one_pass() -> Result<()> {
 #[ignore = "needs a GPU"]
 fn bad_offsets_write_nothing_outside_the_output() -> Result<()> {
     let (mut gpu, mut saved, len) = (open()?, Saved::new(), 3000 * 4);
-    gpu.set_limits(Limits { launch_bytes: 0, ..gpu.limits() });
+    let limits = Limits { launch_bytes: 0, ..testing::limits(&gpu) };
+    testing::set_limits(&mut gpu, limits);
     let fenced = |fence: f32| [vec![fence; len], wave(len), vec![fence; len]].concat();
     let (x, norm) =
         (gpu.upload(&fenced(f32::NAN))?, Norm::group(&[3000, 4], Layout::ChannelsLast, 2)?);
@@ -245,17 +332,28 @@ fn memory_of_another_device_is_refused() -> Result<()> {
 struct Rank<'a> {
     gpu: &'a Gpu<'static>,
     rank: usize,
-    board: &'a (Vec<Mutex<Vec<f32>>>, Barrier),
+    board: &'a (Vec<Mutex<Vec<f64>>>, Barrier),
 }
 
 impl Rank<'_> {
-    fn exchange(&self, part: &Tensor) -> Result<Vec<Vec<f32>>> {
+    fn exchange(&self, part: &Tensor) -> Result<Vec<Vec<f64>>> {
         let (parts, barrier) = self.board;
-        *parts[self.rank].lock().unwrap() = self.gpu.download(part)?;
+        *parts[self.rank].lock().unwrap() = match part.dtype() {
+            DType::F64 => self.gpu.download(part)?,
+            _ => self.gpu.download::<f32>(part)?.into_iter().map(f64::from).collect(),
+        };
         barrier.wait();
         let all = parts.iter().map(|part| part.lock().unwrap().clone()).collect();
         barrier.wait();
         Ok(all)
+    }
+
+    fn fill(&self, tensor: &mut Tensor, values: Vec<f64>) -> Result<()> {
+        let source = match tensor.dtype() {
+            DType::F64 => self.gpu.upload(&values)?,
+            _ => self.gpu.upload(&Vec::from_iter(values.into_iter().map(|value| value as f32)))?,
+        };
+        self.gpu.copy(&source, tensor)
     }
 }
 
@@ -264,15 +362,20 @@ impl Collective for Rank<'_> {
         self.board.0.len()
     }
 
+    fn notes(&self) -> [f64; 2] {
+        [self.rank as f64, 0.5]
+    }
+
     fn all_gather(&mut self, part: &Tensor, gathered: &mut Tensor) -> Result<()> {
-        self.gpu.copy(&self.gpu.upload(&self.exchange(part)?.concat())?, gathered)
+        let parts = self.exchange(part)?;
+        assert!(parts[self.rank].ends_with(&self.notes()));
+        self.fill(gathered, parts.concat())
     }
 
     fn all_sum(&mut self, values: &mut Tensor) -> Result<()> {
         let parts = self.exchange(values)?;
         let sum = |index: usize| parts.iter().map(|part| part[index]).sum();
-        let sums: Vec<f32> = (0..values.len()).map(sum).collect();
-        self.gpu.copy(&self.gpu.upload(&sums)?, values)
+        self.fill(values, (0..parts[0].len()).map(sum).collect())
     }
 }
 

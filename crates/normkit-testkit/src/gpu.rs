@@ -4,13 +4,15 @@ use bytemuck::cast_slice;
 use normkit::{
     Backward, DType, Error, Forward, Input, Norm, Output, Result, Saved, Summary, bf16, f16,
 };
-use normkit_gpu::{DeviceSummary, Extras, Gpu, Integers, Limits, Value};
+use normkit_gpu::testing::{self, Limits};
+use normkit_gpu::{DeviceSummary, Extras, Gpu, Integers, Value};
 
 use crate::{Backend, Case, Failure, Inputs, Outputs, Quantity, Statistics, Tensor, judge, run};
 
 /// Whether a GPU has the types of a case.
 pub fn supports(gpu: &Gpu, case: &Case) -> bool {
-    gpu.supports(case.dtype) && gpu.supports(case.parameter_dtype)
+    let modulations = case.modulations.iter().flatten().map(|modulation| modulation.dtype);
+    modulations.chain([case.dtype, case.parameter_dtype]).all(|dtype| gpu.supports(dtype))
 }
 
 /// A tensor's whole buffer on the device, guards included.
@@ -67,13 +69,16 @@ pub struct GpuCall<'a> {
     x: Resident,
     dy: Option<Resident>,
     residual: Option<Resident>,
+    branch: Option<Resident>,
+    dtotal: Option<Resident>,
     parameters: [Option<Resident>; 3],
+    modulations: [Option<Resident>; 3],
     given: [Option<Resident>; 2],
     summary: Option<[normkit_gpu::Tensor; 3]>,
     mask: Option<(Integers, Vec<usize>)>,
     offsets: Option<Integers>,
     /// By [`Quantity`], but for the increment.
-    outputs: [Option<Resident>; 8],
+    outputs: [Option<Resident>; 13],
     increment: Option<normkit_gpu::Tensor>,
     saved: Saved,
 }
@@ -91,7 +96,8 @@ impl<'a> GpuCall<'a> {
             gpu.upload_integers(&offsets.iter().map(|&offset| offset as i64).collect::<Vec<_>>())
         });
         let mask = inputs.mask.as_ref().map(|values| gpu.upload_mask(values)).transpose()?;
-        let mut residents = [const { None }; 8];
+        let [scale, shift, gate] = &inputs.modulations;
+        let mut residents = [const { None }; 13];
         for (resident, quantity) in residents.iter_mut().zip(Quantity::ALL) {
             *resident = Resident::optional(gpu, outputs.get(quantity))?;
         }
@@ -104,6 +110,9 @@ impl<'a> GpuCall<'a> {
             dy: upload(&inputs.dy)?,
             residual: upload(&inputs.residual)?,
             parameters: [upload(&inputs.weight)?, upload(&inputs.bias)?, upload(&inputs.slopes)?],
+            branch: upload(&inputs.branch)?,
+            dtotal: upload(&inputs.dtotal)?,
+            modulations: [upload(scale)?, upload(shift)?, upload(gate)?],
             given: [given(0)?, given(1)?],
             summary: inputs.summary.as_ref().map(summary).transpose()?,
             mask: mask.zip(case.mask.as_ref().map(|mask| case.in_memory_order(&mask.shape))),
@@ -118,19 +127,29 @@ impl<'a> GpuCall<'a> {
     pub fn run(&mut self) -> Result<()> {
         let (case, x, residual) =
             (self.case, self.x.input(), self.residual.as_ref().map(Resident::input));
-        let norm =
-            case.norm(self.parameters.each_ref().map(|at| at.as_ref().map(Resident::input)))?;
+        let [parameters, modulations] = [&self.parameters, &self.modulations]
+            .map(|all| all.each_ref().map(|at| at.as_ref().map(Resident::input)));
+        let norm = case.modulate(case.norm(parameters)?, modulations)?;
+        let branch = self.branch.as_ref().map(Resident::input);
         let ragged = || Extras {
             mask: self.mask.as_ref().map(|(values, shape)| (values.region(), &shape[..])),
             offsets: self.offsets.as_ref().map(Integers::region),
             ..Extras::default()
         };
+        let [y, dx, dresidual, dweight, dbias, dslopes, mean, variance, total, others @ ..] =
+            &mut self.outputs;
         let [y, dx, dresidual, dweight, dbias, dslopes, mean, variance] =
-            self.outputs.each_mut().map(|at| at.as_mut().map(Resident::output));
+            [y, dx, dresidual, dweight, dbias, dslopes, mean, variance]
+                .map(|at| at.as_mut().map(Resident::output));
+        let [dscale, dshift, dgate, dbranch] =
+            others.each_mut().map(|at| at.as_mut().map(Resident::output));
 
         let y = y.expect("every case has an output");
         let mut call = if case.in_place { Forward::in_place(y) } else { Forward::new(x, y) };
         call = residual.into_iter().fold(call, Forward::residual);
+        if let Some((branch, total)) = branch.zip(total.as_mut()) {
+            call = call.add(branch, total.output());
+        }
         if let (Statistics::Tracked(momentum, estimator), Some((mean, variance))) =
             (case.statistics, mean.zip(variance))
         {
@@ -148,7 +167,14 @@ impl<'a> GpuCall<'a> {
         self.gpu.forward(&norm, call, Extras { summary, increment, ..ragged() })?;
 
         let Some(dy) = &self.dy else { return Ok(()) };
-        let mut call = Backward::new(x, dy.input(), &self.saved);
+        let mut call =
+            Backward::new(total.as_ref().map_or(x, Resident::input), dy.input(), &self.saved);
+        call = branch.into_iter().fold(call, Backward::branch);
+        call = self.dtotal.iter().map(Resident::input).fold(call, Backward::dtotal);
+        call = dscale.into_iter().fold(call, Backward::dscale);
+        call = dshift.into_iter().fold(call, Backward::dshift);
+        call = dgate.into_iter().fold(call, Backward::dgate);
+        call = dbranch.into_iter().fold(call, Backward::dbranch);
         call = residual.into_iter().fold(call, Backward::residual);
         call = dx.into_iter().fold(call, Backward::dx);
         call = dresidual.into_iter().fold(call, Backward::dresidual);
@@ -222,7 +248,7 @@ impl EverySchedule<'_, '_> {
         if run(self.0, case, inputs)? != *first {
             return Err(Failure::Wrong("a second run gave other bits".into()));
         }
-        let (own, bytes) = (self.0.limits(), case.elements() * case.dtype.size());
+        let (own, bytes) = (testing::limits(self.0), case.elements() * case.dtype.size());
         let row_bytes = case.slot_dim.map_or(0, |_| case.shape[1] * case.dtype.size());
         let others = [
             Limits { processors: 1, ..own },
@@ -230,9 +256,9 @@ impl EverySchedule<'_, '_> {
             Limits { binding_bytes: (bytes / 3).max(row_bytes), ..own },
         ];
         for limits in others.into_iter().filter(|_| case.elements() <= Self::MOST_ELEMENTS) {
-            self.0.set_limits(limits);
+            testing::set_limits(self.0, limits);
             let outputs = run(self.0, case, inputs);
-            self.0.set_limits(own);
+            testing::set_limits(self.0, own);
             let judged = outputs.and_then(|outputs| judge(case, inputs, &outputs));
             judged.map_err(|failure| Failure::Wrong(format!("with {limits:?}, {failure}")))?;
         }

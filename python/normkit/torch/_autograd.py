@@ -162,7 +162,9 @@ def _differentiate(
         call = _as_it_ran(saved._replace(branch=None, gate=None), record)
         if bias is not None:
             call = call._replace(bias=_first_bias(record, saved) + (bias - bias.detach()))
-        slopes = _constant_slopes(record, saved)
+        # Under autocast, the engine may have written float32 from a half x.
+        call = call._replace(x=call.x.to(dy.dtype))
+        slopes = _constant_slopes(record, saved, dy.dtype)
         if slopes is not None:
             # A slope of 0 stops even an infinite gradient.
             dy = torch.where(slopes == 0, 0.0, dy) * slopes
@@ -223,11 +225,12 @@ def _statistics(record: Record, x: Tensor) -> tuple[Tensor, Tensor]:
         mean, variance = x.new_tensor(record.statistics(), dtype=torch.float64)
         return mean, variance
     memory, count = table
-    _, high, low, variance = resident((memory, 4 * count, x.dtype == torch.float64)).double().T
+    moments = resident((memory, 4 * count, x.dtype == torch.float64))
+    _, high, low, variance = moments.view(-1, 4).double().T
     return high + low, variance
 
 
-def _constant_slopes(record: Record, saved: Call) -> Tensor | None:
+def _constant_slopes(record: Record, saved: Call, dtype: torch.dtype) -> Tensor | None:
     """The slopes of an activation made of straight pieces, on the side that the engine took."""
     family, setting, _ = record.spec.activation or ("", 0.0, 0.0)
     if family not in ("relu", "clamped_relu", "leaky_relu"):
@@ -235,7 +238,7 @@ def _constant_slopes(record: Record, saved: Call) -> Tensor | None:
     with without_dispatch_modes(), torch.no_grad():
         if record.had_residual:
             # Only the signs were kept. They are the residual's gradient when the output's is 1.
-            wanted, ones = (False, False, False, True), torch.ones_like(saved.x)
+            wanted, ones = (False, False, False, True), torch.ones_like(saved.x, dtype=dtype)
             found = torch_backward(record, saved[:11], ones, wanted, None, True)
             slopes: Tensor | None = None if found is None else found[3]
         elif family == "leaky_relu":

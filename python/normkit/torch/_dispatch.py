@@ -38,6 +38,7 @@ from normkit.torch._private import (
 )
 
 NO_STATE: dict[str, Any] = {}
+_BRANCH = Call._fields.index("branch")
 HALVES = (torch.float16, torch.bfloat16)
 
 _normalize, _add_and_normalize = bare_apply(Normalize), bare_apply(AddAndNormalize)
@@ -59,8 +60,12 @@ def run_directly(settings: tuple[Any, ...], inputs: tuple[Any, ...], state: dict
     """The engine's result for a call that needs no preparation, and `None` for any other."""
     x = inputs[0]
     try:
-        if inputs[4] is not None or (x.is_cuda and _widens(settings[0], x)):
+        if inputs[4] is not None:
             return None
+        if x.is_cuda and _widens(settings[0], x):
+            if len(inputs) > _BRANCH and inputs[_BRANCH] is not None:
+                return None
+            state = {**state, "wide": True}
         result = torch_forward(spec_of(*settings), is_grad_enabled(), *inputs, **state)
     except (AttributeError, TypeError, ValueError):
         # The general route mends what PyTorch allows, and raises the rest.
@@ -99,7 +104,8 @@ def run_call(call: Call, engine_only: bool = False) -> Any:
         result = run_call(call._replace(num_batches_tracked=whole), engine_only)
         counter.detach().add_((whole - counter.detach().to(torch.int64)).to(counter.dtype))
         return result
-    call = _with_common_type(call)
+    if not _stays_half(call):
+        call = _with_common_type(call)
     return (_run_any if call.slopes is None else _run_prelu)(call, engine_only)
 
 
@@ -113,10 +119,14 @@ def _run_any(call: Call, engine_only: bool = False) -> Any:
     if same_route(not intercepted, "engine"):
         with without_dispatch_modes() if intercepted else contextlib.nullcontext():
             result = _run_engine(call)
+            if result is None and _stays_half(call):
+                call = _with_common_type(call)
+                result = _run_engine(call)
             if result is None and (expanded := _with_whole_modulation(call)) is not None:
                 result = _run_engine(expanded)
     if result is not None or engine_only:
         return result
+    call = _with_common_type(call) if _stays_half(call) else call
     result = _run_namesake(call) if _has_own_functions(call) else decompose(call)
     return result if call.out is None else call.out.copy_(result)
 
@@ -124,6 +134,8 @@ def _run_any(call: Call, engine_only: bool = False) -> Any:
 def _run_engine(call: Call) -> Any:
     inputs, operands = call[:INPUTS], call.named_operands()
     spec = spec_of(*call.settings)
+    if _stays_half(call):
+        operands = {**operands, "wide": True}
     result = torch_forward(spec, is_grad_enabled(), *inputs, **operands, exchange=call.exchange)
     if type(result) is not tuple:
         return result
@@ -272,6 +284,18 @@ def _run_prelu(call: Call, engine_only: bool) -> Any:
 
 def _widens(kind: str, x: Tensor) -> bool:
     return x.dtype in HALVES and autocast_widens(kind, x.device.type)
+
+
+def _stays_half(call: Call) -> bool:
+    """Whether autocast wants float32 of a half x, which the GPU engine writes without a copy."""
+    x, residual = call.x, call.residual
+    return (
+        x.is_cuda
+        and not is_dynamo_compiling()
+        and _widens(call.settings.kind, x)
+        and call.branch is None
+        and (residual is None or residual.dtype == torch.float32)
+    )
 
 
 def _with_common_type(call: Call) -> Call:

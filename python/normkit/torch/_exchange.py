@@ -16,10 +16,10 @@ Table = tuple[Tensor, int, bool]
 
 
 def resident(table: Table) -> Tensor:
-    """A view of the table, with its four values to a row."""
+    """A flat view of the table."""
     memory, values, is_double = table
     dtype = torch.float64 if is_double else torch.float32
-    return memory[: values * dtype.itemsize].view(dtype).view(-1, 4)
+    return memory[: values * dtype.itemsize].view(dtype)
 
 
 class Exchange:
@@ -28,6 +28,8 @@ class Exchange:
     def __init__(self, group: Any, needs_gradient: bool) -> None:
         self.group, self.ranks = group, distributed.get_world_size(group)
         self._needs_gradient = needs_gradient
+        # What ends a message of the GPU engine's, as in `gather`.
+        self.engine_flags = (float(needs_gradient), 1.0)
         self._messages: Tensor | None = None
 
     def gather(self, moments: Tensor, by_engine: bool = False) -> Tensor:
@@ -61,19 +63,16 @@ class Exchange:
         return values[None]
 
     def gather_resident(self, part: Table, gathered: Table) -> None:
-        """The GPU engine has variances where a message has square sums, and may have float32."""
-        ours, theirs = resident(part).to(torch.float64, copy=True), resident(gathered)
-        ours[:, 3].mul_(ours[:, 0])
-        messages = self.gather(ours, by_engine=True).reshape(-1, 4)
-        count, high, low, squares = messages.unbind(1)
-        low = high - high.to(theirs.dtype) + low
-        theirs.copy_(torch.stack([count, high, low, squares / count.clamp(min=1)], 1))
+        """The GPU engine writes and reads whole messages, so nothing runs but the collective."""
+        messages = resident(gathered)
+        if self._messages is None:
+            _all_gather(messages, resident(part), self.group)
+            self._messages = messages.view(self.ranks, -1)
+        else:
+            messages.copy_(self._messages.flatten())
 
     def sum_resident(self, table: Table) -> None:
-        sums = resident(table)[:, :2].T
-        message = sums.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
-        distributed.all_reduce(message, group=self.group)
-        sums.copy_(message)
+        distributed.all_reduce(resident(table), group=self.group)
 
     def merge(self, count: Tensor, high: Tensor, low: Tensor, variance: Tensor) -> list[Tensor]:
         """The same four over all ranks, in float64. The mean is `high + low`."""

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit import _native
 from normkit._native import HAS_CUDA, torch_backward, torch_forward
 from normkit.torch._autograd import differentiate
-from normkit.torch._checkpoint import is_repeat, recall_noise, recall_summary
+from normkit.torch._checkpoint import is_repeat, may_repeat, recall_noise, recall_summary
 from normkit.torch._checks import check
 from normkit.torch._decomposition import add_branch
 from normkit.torch._description import INPUTS, Call, Settings, spec_of
@@ -43,13 +44,30 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_traced_in_checkpoint() -> bool:
+    return may_repeat()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _serves(ordinal: int) -> bool:
+    return _native.serves_cuda(ordinal)
+
+
+def _is_needed_on_gpu(call: Call) -> bool:
+    """The compiler fuses the decomposition there, and an operator would split its CUDA graphs.
+
+    But only an operator can tell that a checkpoint around the compiled code is repeating it.
+    """
+    tracks = call.settings.training and call.running_mean is not None
+    may_differ = call.summary is not None or (tracks and _is_traced_in_checkpoint())
+    return may_differ and call.x.is_cuda and _serves(call.x.device.index)
+
+
 def has_operator(call: Call) -> bool:
     """Whether a call under Dynamo should use the engine. Export needs PyTorch's own operators."""
     state = _state(call)
-    # On a GPU the compiler fuses the decomposition, but only an operator can tell that an outer
-    # checkpoint is repeating it.
-    updates = call.summary is not None or (call.settings.training and state[0] is not None)
-    return (updates or call.x.device.type == "cpu") and not (
+    return (call.x.device.type == "cpu" or _is_needed_on_gpu(call)) and not (
         _is_exporting()
         or is_transformed()
         or has_duals()

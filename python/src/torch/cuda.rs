@@ -1,15 +1,18 @@
 //! PyTorch's CUDA tensors: the passes run on their device's current stream, in PyTorch's memory.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ffi::CString;
 use std::path::PathBuf;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use dlpk::sys::{DLDevice, DLDeviceType};
 use normkit::backend::Owner;
 use normkit::{DType, Error, Operands};
-use normkit_gpu::cuda::{Device, add_search_path};
+use normkit_gpu::cuda::{Device, add_search_path, prefer_version};
 use normkit_gpu::{Block, Collective, Gpu, Tensor};
+use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
@@ -24,6 +27,7 @@ struct Functions {
     /// It allocates on the current device.
     empty_strided: Py<PyAny>,
     byte_type: Py<PyAny>,
+    float_type: Py<PyAny>,
     exchange_device: Py<PyAny>,
     restore_device: Py<PyAny>,
 }
@@ -34,20 +38,50 @@ impl Functions {
         FUNCTIONS.get_or_try_init(py, || {
             let find =
                 |module: &str, name: &str| py.import(module)?.getattr(name).map(Bound::unbind);
-            // PyTorch's wheel brings NVRTC and the headers in this package.
+            // PyTorch's wheel brings NVRTC in this package, or on Windows beside its own libraries.
             if let Ok(nvidia) = find("nvidia", "__path__") {
                 for root in nvidia.bind(py).try_iter()? {
                     add_search_path(root?.extract::<PathBuf>()?);
                 }
             }
+            add_search_path(
+                find("torch", "__file__")?.extract::<PathBuf>(py)?.with_file_name("lib"),
+            );
+            let version = find("torch.version", "cuda")?.extract::<Option<String>>(py)?;
+            if let Some(major) = version.and_then(|all| all.split('.').next()?.parse().ok()) {
+                prefer_version(major);
+            }
             Ok(Self {
                 empty_strided: private(py, "empty_strided_cuda")?,
                 byte_type: find("torch", "uint8")?,
+                float_type: find("torch", "float32")?,
                 exchange_device: private(py, "exchange_device")?,
                 restore_device: private(py, "restore_device")?,
             })
         })
     }
+}
+
+/// The device with this number. If it cannot be used, every call declines, and the first says why.
+pub fn open(py: Python, ordinal: i32) -> Result<&'static Device> {
+    fn known() -> MutexGuard<'static, BTreeMap<i32, Option<&'static Device>>> {
+        static KNOWN: Mutex<BTreeMap<i32, Option<&Device>>> = Mutex::new(BTreeMap::new());
+        KNOWN.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+    if let Some(device) = known().get(&ordinal) {
+        return device.ok_or(Stop::Declined);
+    }
+    Functions::get(py)?;
+    let outcome = py.detach(|| Device::get(ordinal as usize));
+    // Memory may be free again at the next call.
+    decline_if(matches!(outcome, Err(Error::OutOfMemory { .. })))?;
+    let is_first = known().insert(ordinal, outcome.as_ref().ok().copied()).is_none();
+    if let (Err(error), true) = (&outcome, is_first) {
+        let message = format!("normkit leaves cuda:{ordinal} to PyTorch's own operators: {error}");
+        let message = CString::new(message).map_err(PyErr::from)?;
+        PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &message, 1)?;
+    }
+    outcome.map_err(|_| Stop::Declined)
 }
 
 /// One device, which is PyTorch's current one for as long as this lives.
@@ -78,7 +112,7 @@ impl<'py> Cuda<'py> {
         Ok(Self {
             torch,
             functions,
-            device: Device::get(ordinal as usize)?,
+            device: open(py, ordinal)?,
             ordinal,
             previous: functions.exchange_device.bind(py).call1((ordinal,))?,
         })
@@ -103,9 +137,11 @@ impl<'py> Cuda<'py> {
             Python::attach(|py| block(py).map_err(|error| error.restore(py)))
                 .map_err(|()| Error::OutOfMemory { bytes })
         };
+        let compiling =
+            |compile: &mut (dyn FnMut() + Send)| Python::attach(|py| py.detach(compile));
         // SAFETY: the stream is this device's, and PyTorch aligns memory to 512 bytes and reuses it
         // only in the order of that stream.
-        match pass(&unsafe { self.device.on_stream(stream, &allocate) }) {
+        match pass(&unsafe { self.device.on_stream_with(stream, &allocate, &compiling) }) {
             Ok(()) => Ok(()),
             Err(error) => Err(PyErr::take(py).map_or_else(|| error.into(), Stop::from)),
         }
@@ -123,7 +159,12 @@ impl<'py> Host<'py> for Cuda<'py> {
     }
 
     fn empty(&self, like: &Array<'py>, strides: &[isize]) -> Result<Array<'py>> {
-        self.torch.empty_by(&self.functions.empty_strided, like, strides)
+        self.torch.empty_by(&self.functions.empty_strided, like, strides, None)
+    }
+
+    fn empty_wide(&self, like: &Array<'py>, strides: &[isize]) -> Result<Array<'py>> {
+        let Functions { empty_strided, float_type, .. } = self.functions;
+        self.torch.empty_by(empty_strided, like, strides, Some(float_type))
     }
 
     fn assign(&self, destination: &Object<'py>, source: &Object<'py>) -> Result<()> {
@@ -136,12 +177,12 @@ impl<'py> Host<'py> for Cuda<'py> {
 
     fn run(
         &self,
-        _: Python<'py>,
+        py: Python<'py>,
         operands: &mut Operands,
         pass: Pass,
         exchange: Option<&Exchange>,
     ) -> Result<()> {
-        let mut ranks = exchange.map(Ranks);
+        let mut ranks = exchange.map(|exchange| Ranks::new(py, exchange)).transpose()?;
         let ranks = ranks.as_mut().map(|ranks| ranks as &mut dyn Collective);
         self.on_stream(|gpu| match pass {
             Pass::Forward(saved) => gpu.run_forward(operands, saved, ranks),
@@ -152,9 +193,17 @@ impl<'py> Host<'py> for Cuda<'py> {
 }
 
 /// An exchange of tables that lie in tensors of bytes.
-struct Ranks<'a>(&'a Exchange);
+struct Ranks<'a> {
+    exchange: &'a Exchange,
+    notes: [f64; 2],
+}
 
-impl Ranks<'_> {
+impl<'a> Ranks<'a> {
+    fn new(py: Python, exchange: &'a Exchange) -> PyResult<Self> {
+        let notes = exchange.object.getattr(py, pyo3::intern!(py, "engine_flags"))?.extract(py)?;
+        Ok(Self { exchange, notes })
+    }
+
     fn call(&self, method: &str, tables: &[&Tensor]) -> normkit::Result<()> {
         let call = |py: Python| {
             let describe = |table: &&Tensor| {
@@ -163,7 +212,7 @@ impl Ranks<'_> {
                 (memory.clone_ref(py), table.len(), table.dtype() == DType::F64)
             };
             let arguments = PyTuple::new(py, tables.iter().map(describe))?;
-            self.0.object.call_method1(py, method, arguments).map(drop)
+            self.exchange.object.call_method1(py, method, arguments).map(drop)
         };
         // As for an allocation, the exception is left for `Cuda::on_stream`.
         Python::attach(|py| call(py).map_err(|error| error.restore(py)))
@@ -173,7 +222,11 @@ impl Ranks<'_> {
 
 impl Collective for Ranks<'_> {
     fn ranks(&self) -> usize {
-        self.0.ranks
+        self.exchange.ranks
+    }
+
+    fn notes(&self) -> [f64; 2] {
+        self.notes
     }
 
     fn all_gather(&mut self, part: &Tensor, gathered: &mut Tensor) -> normkit::Result<()> {

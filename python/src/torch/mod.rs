@@ -128,3 +128,13 @@ pub fn torch_repeat<'py>(
     let run = |given: Given<'py>| on_device!(torch, given, |host| repeat(host, record, &given));
     or_none(Given::new(inputs, None).and_then(run))
 }
+
+/// Whether the kernels can run on this CUDA device.
+#[pyfunction]
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub fn serves_cuda(py: Python, ordinal: i32) -> PyResult<bool> {
+    #[cfg(feature = "cuda")]
+    return Ok(or_none(cuda::open(py, ordinal))?.is_some());
+    #[cfg(not(feature = "cuda"))]
+    Ok(false)
+}

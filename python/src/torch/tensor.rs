@@ -89,15 +89,18 @@ impl Torch {
         })
     }
 
-    /// A fresh tensor from `allocate`, which takes sizes, strides and a type.
+    /// A fresh tensor from `allocate`, which takes sizes, strides and a type: by default, that of
+    /// `like`.
     pub fn empty_by<'py>(
         &self,
         allocate: &Py<PyAny>,
         like: &Array<'py>,
         strides: &[isize],
+        dtype: Option<&Py<PyAny>>,
     ) -> Result<Array<'py>> {
         let py = like.object.py();
-        let dtype = like.object.getattr(intern!(py, "dtype"))?;
+        let own = || like.object.getattr(intern!(py, "dtype"));
+        let dtype = dtype.map_or_else(own, |dtype| Ok(dtype.bind(py).clone()))?;
         let arguments = (PyTuple::new(py, &like.shape)?, PyTuple::new(py, strides)?, dtype);
         self.describe_memory(allocate.bind(py).call1(arguments)?, true, |_| Ok(like.device))
     }
@@ -114,7 +117,7 @@ impl<'py> Host<'py> for Torch {
     }
 
     fn empty(&self, like: &Array<'py>, strides: &[isize]) -> Result<Array<'py>> {
-        let array = self.empty_by(&self.empty_strided, like, strides)?;
+        let array = self.empty_by(&self.empty_strided, like, strides, None)?;
         #[cfg(target_os = "linux")]
         advise_huge_pages(&array);
         Ok(array)

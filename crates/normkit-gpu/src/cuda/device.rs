@@ -1,26 +1,29 @@
 //! A CUDA device, and the kernels loaded on it.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::{CStr, CString};
-use std::ptr;
+use std::ffi::{CStr, CString, c_int};
 use std::sync::{Mutex, PoisonError, RwLock};
 
-use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
-use normkit::{Error, Result};
+use normkit::Result;
 
-use super::cache;
+use super::cache::Compiler;
+use super::driver::{self, Driver, Handle};
+use super::stream::Stream;
 use crate::kernel::Variant;
 use crate::launch::KernelId;
-
-const DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+use crate::{Gpu, self_test};
 
 /// A CUDA device. There is one value for each, which lasts as long as the process.
 #[derive(Debug)]
 pub struct Device {
     pub(super) name: String,
     pub(super) processors: usize,
-    capability: u32,
-    context: usize,
+    /// Whether it can allocate and free in the order of a stream.
+    pub(super) has_pools: bool,
+    pub(super) driver: &'static Driver,
+    driver_version: c_int,
+    compiler: Compiler,
+    context: Handle,
     kernels: RwLock<Kernels>,
 }
 
@@ -32,98 +35,127 @@ struct Kernels {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Function {
-    pub handle: usize,
+    pub handle: Handle,
     pub variant: Variant,
     pub shared_bytes: u32,
 }
 
-pub fn check(status: CUresult) -> Result<()> {
-    status.result().map_err(|error| Error::Device(format!("CUDA: {error}")))
-}
-
 impl Device {
-    /// The device with this number.
+    /// The device with this number, or why it cannot be used.
+    ///
+    /// The first use of a device compiles a few tiny calls and compares their results with the
+    /// CPU's. That verdict is cached with the kernels.
     pub fn get(ordinal: usize) -> Result<&'static Self> {
-        static DEVICES: Mutex<BTreeMap<usize, &Device>> = Mutex::new(BTreeMap::new());
+        /// Each with whether it has passed its test.
+        static DEVICES: Mutex<BTreeMap<usize, (&Device, bool)>> = Mutex::new(BTreeMap::new());
         let mut devices = DEVICES.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(device) = devices.get(&ordinal) {
-            return Ok(device);
-        }
-        let device = Box::leak(Box::new(Self::open(ordinal)?));
-        Ok(devices.entry(ordinal).or_insert(device))
+        let device = match devices.get(&ordinal) {
+            Some(&(device, true)) => return Ok(device),
+            Some(&(device, false)) => device,
+            None => Box::leak(Box::new(Self::open(ordinal)?)),
+        };
+        let verdict = device.test();
+        devices.insert(ordinal, (device, verdict.is_ok()));
+        verdict.map(|()| device)
     }
 
     fn open(ordinal: usize) -> Result<Self> {
-        // cudarc panics without the driver.
-        // SAFETY: the driver is safe to load.
-        let _driver = unsafe { libloading::Library::new(DRIVER) }.map_err(|_| {
-            Error::Device(format!("found no NVIDIA driver: {DRIVER} cannot be loaded"))
-        })?;
-        let (mut device, mut context, mut name) = (0, ptr::null_mut(), [0u8; 256]);
+        let driver = Driver::get()?;
+        let (mut device, mut driver_version, mut context, mut name) = (0, 0, 0, [0u8; 256]);
+        let ordinal = ordinal.try_into().unwrap_or(c_int::MAX);
         // SAFETY: each call writes only through its first argument, within the length given.
         unsafe {
-            check(sys::cuInit(0))?;
-            check(sys::cuDeviceGet(&raw mut device, ordinal.try_into().unwrap_or(i32::MAX)))?;
-            check(sys::cuDevicePrimaryCtxRetain(&raw mut context, device))?;
-            check(sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+            driver.check((driver.init)(0))?;
+            driver.check((driver.version)(&raw mut driver_version))?;
+            driver.check((driver.device)(&raw mut device, ordinal))?;
+            driver.check((driver.device_name)(name.as_mut_ptr(), 255, device))?;
         }
         let attribute = |which| {
             let mut value = 0;
             // SAFETY: it writes only `value`.
-            check(unsafe { sys::cuDeviceGetAttribute(&raw mut value, which, device) })
-                .map(|()| value as u32)
+            let status = unsafe { (driver.attribute)(&raw mut value, which, device) };
+            driver.check(status).map(|()| value as u32)
         };
+        let capability =
+            10 * attribute(driver::CAPABILITY_MAJOR)? + attribute(driver::CAPABILITY_MINOR)?;
+        let compiler = Compiler::new(capability, driver_version as u32 / 1000)?;
+        // SAFETY: it writes only `context`.
+        driver.check(unsafe { (driver.retain_context)(&raw mut context, device) })?;
         Ok(Self {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
-            processors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-            capability: 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-                + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-            context: context.expose_provenance(),
+            processors: attribute(driver::MULTIPROCESSOR_COUNT)? as usize,
+            has_pools: attribute(driver::MEMORY_POOLS_SUPPORTED)? != 0,
+            driver,
+            driver_version,
+            compiler,
+            context,
             kernels: RwLock::default(),
         })
     }
 
-    /// Runs `work` with this device's context current, and then restores the thread's own.
-    pub(super) fn in_context<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
-        let mut current = ptr::null_mut();
+    /// The test has a stream of its own, so that it neither waits for the caller's nor enters a
+    /// graph that is being captured.
+    fn test(&'static self) -> Result<()> {
+        let run = || {
+            let mut stream = 0;
+            // SAFETY: it writes only `stream`.
+            self.call(|at| unsafe { (at.create_stream)(&raw mut stream, driver::NON_BLOCKING) })?;
+            let faults = self_test::disagreement(Gpu::new(Stream::new(self, stream, None)));
+            // SAFETY: nothing is left that names the stream.
+            self.call(|at| unsafe { (at.destroy_stream)(stream) }).and(faults)
+        };
+        self.compiler.verdict(&self.name, self.driver_version, || self.outside_capture(run))
+    }
+
+    /// Lets this thread do what a graph's capture would otherwise forbid, and not record.
+    fn outside_capture<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = driver::CAPTURE_MODE_RELAXED;
+        // SAFETY: it reads and writes only `mode`.
+        let mut exchange = || self.call(|at| unsafe { (at.exchange_capture_mode)(&raw mut mode) });
+        exchange()?;
+        let outcome = work();
+        exchange().and(outcome)
+    }
+
+    /// Calls the driver with this device's context current, and then restores the thread's own.
+    pub(super) fn status_of(&self, call: impl FnOnce(&Driver) -> c_int) -> Result<c_int> {
+        let (driver, mut current) = (self.driver, 0);
         // SAFETY: the calls write only `current`, and the context is retained for good.
         unsafe {
-            check(sys::cuCtxGetCurrent(&raw mut current))?;
-            if current.addr() == self.context {
-                return Ok(work());
+            driver.check((driver.current_context)(&raw mut current))?;
+            if current == self.context {
+                return Ok(call(driver));
             }
-            check(sys::cuCtxPushCurrent_v2(ptr::with_exposed_provenance_mut(self.context)))?;
-            let outcome = work();
-            check(sys::cuCtxPopCurrent_v2(&raw mut current)).map(|()| outcome)
+            driver.check((driver.push_context)(self.context))?;
+            let status = call(driver);
+            driver.check((driver.pop_context)(&raw mut current)).map(|()| status)
         }
     }
 
-    pub(super) fn call(&self, work: impl FnOnce() -> CUresult) -> Result<()> {
-        check(self.in_context(work)?)
+    pub(super) fn call(&self, call: impl FnOnce(&Driver) -> c_int) -> Result<()> {
+        self.driver.check(self.status_of(call)?)
     }
 
     pub(super) fn function(&self, kernel: KernelId) -> Function {
         self.kernels.read().unwrap_or_else(PoisonError::into_inner).functions[kernel]
     }
 
+    pub(super) fn find(&self, variant: &Variant) -> Option<KernelId> {
+        self.kernels.read().unwrap_or_else(PoisonError::into_inner).ids.get(variant).copied()
+    }
+
     pub(super) fn load(&self, variant: &Variant) -> Result<KernelId> {
-        if let Some(&id) =
-            self.kernels.read().unwrap_or_else(PoisonError::into_inner).ids.get(variant)
-        {
-            return Ok(id);
-        }
-        let binary = cache::binary(variant, self.capability)?;
+        let binary = self.compiler.binary(variant)?;
         let name = CString::new(variant.name()).expect("a name without NUL");
-        let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
+        let (mut module, mut handle) = (0, 0);
         // SAFETY: the image is what NVRTC made, and the calls write only their first arguments.
-        unsafe {
-            self.call(|| sys::cuModuleLoadData(&raw mut module, binary.image.as_ptr().cast()))?;
-            self.call(|| sys::cuModuleGetFunction(&raw mut function, module, name.as_ptr()))?;
-        }
+        self.outside_capture(|| unsafe {
+            self.call(|at| (at.load_module)(&raw mut module, binary.image.as_ptr()))?;
+            self.call(|at| (at.function)(&raw mut handle, module, name.as_ptr()))
+        })?;
         let Kernels { ids, functions } =
             &mut *self.kernels.write().unwrap_or_else(PoisonError::into_inner);
-        let (handle, shared_bytes) = (function.expose_provenance(), binary.shared_bytes);
-        functions.push(Function { handle, variant: *variant, shared_bytes });
+        functions.push(Function { handle, variant: *variant, shared_bytes: binary.shared_bytes });
         Ok(*ids.entry(*variant).or_insert(functions.len() - 1))
     }
 }

@@ -21,6 +21,17 @@ listed! {
         /// `y` or `dx`.
         Output,
         Dresidual,
+        Branch,
+        Total,
+        Dtotal,
+        Dbranch,
+        /// These six have a row for each sample, or one for all, unless they are tensors like `x`.
+        Scale,
+        Shift,
+        Gate,
+        Dscale,
+        Dshift,
+        Dgate,
         /// `x` again, value by value, for DataNorm's show counts.
         Shows,
         /// A byte for each of the forward pass's vectors, with a bit for each value in it.
@@ -39,8 +50,13 @@ listed! {
         Measured,
         /// Each slot's moments or gradient sums, tile by tile.
         Partials,
-        /// Each statistic's two sums that pull on the input's gradient.
-        Pulls,
+        /// Two rows: each statistic's sum of `weight * g`, and of that times `xh`.
+        Sums,
+        /// Five rows: each statistic's coefficients, for a sweep that keeps parameters apart.
+        Factors,
+        /// This rank's moments as a collective sends them, and those of all ranks.
+        Message,
+        Messages,
         Mean,
         Variance,
         Counter,
@@ -52,46 +68,44 @@ listed! {
 }
 
 impl Role {
-    /// Whether it has the input's shape, and is read or written in vectors.
-    pub fn is_tensor(self) -> bool {
-        self as usize <= Self::Dresidual as usize
-    }
+    /// How many come first, and have a pitch.
+    pub const PITCHED: usize = Self::Dgate as usize + 1;
 }
 
 listed! {
-    /// A whole number or a flag. Columns and pitches are counted in vectors.
+    /// A whole number or a flag. Columns and pitches are counted in what a kernel loads at once.
     Size {
-        /// The tensors' row pitches, in the order of their roles.
+        /// The row pitches, in the order of their roles.
         XPitch,
         DyPitch,
         ResidualPitch,
         OutputPitch,
         DresidualPitch,
+        BranchPitch,
+        TotalPitch,
+        DtotalPitch,
+        DbranchPitch,
+        ScalePitch,
+        ShiftPitch,
+        GatePitch,
+        DscalePitch,
+        DshiftPitch,
+        DgatePitch,
         Rows,
         Columns,
         /// Rows in a sample, unless offsets say.
         Outer,
-        /// Values in a plane.
-        Inner,
+        /// Vectors in a plane.
+        Plane,
         Samples,
         Channels,
-        Groups,
-        GroupChannels,
+        Statistics,
         StridedGroups,
-        /// Units side by side in a tile.
-        Lines,
-        /// Slots in a tile, and those that one channel has.
+        /// Slots in a tile.
         Slots,
-        Repeats,
         TileRows,
         TileColumns,
-        ColumnTiles,
-        /// Tiles in a sample, unless offsets say, and in all.
-        SampleTiles,
         Tiles,
-        /// Teams in a cube, threads in a team, and teams in all.
-        Teams,
-        Members,
         AllTeams,
         /// The part of the matrix that is bound, its number, and how many there are.
         FirstRow,
@@ -104,22 +118,19 @@ listed! {
         Reduces,
         Applies,
         /// Whether those sums are whole statistics; are whole parameter gradients; go to partials.
-        Concludes,
-        Delivers,
-        Spills,
+        Completes,
+        WritesGradients,
+        WritesPartials,
         /// Whether each partial takes its own channel's weight.
-        Weighs,
+        WeighsPartials,
         Saves,
         Tracks,
-        Counts,
-        /// Whether the counter decides the momentum.
-        Cumulative,
         Unbiased,
+        EpsIsFloor,
         TracksUnbiased,
         /// Whether a DataNorm increment counts rows; whether the summary absorbs it.
         CountsRows,
         Absorbs,
-        SlotDim,
         /// Whether a sweep leaves out the show counts, or everything else.
         SkipsShows,
         SkipsOthers,
@@ -129,24 +140,47 @@ listed! {
         SeedHigh,
         /// Always 0, which the compiler cannot know.
         Zero,
-        /// The sizes and strides of a mask's axes, innermost first.
-        MaskSize0,
-        MaskSize1,
-        MaskSize2,
-        MaskSize3,
-        MaskSize4,
+        /// The strides of a mask's axes, innermost first.
         MaskStride0,
         MaskStride1,
         MaskStride2,
         MaskStride3,
         MaskStride4,
+        /// From here on they are divisors, which come with their reciprocals. First the mask's sizes.
+        MaskSize0,
+        MaskSize1,
+        MaskSize2,
+        MaskSize3,
+        MaskSize4,
+        Groups,
+        GroupChannels,
+        /// The slots that one channel has in a tile, and that one group has.
+        Repeats,
+        GroupSlots,
+        /// Units side by side in a tile.
+        Lines,
+        ColumnTiles,
+        /// Tiles in a sample, unless offsets say, and the tables of partials that they leave.
+        SampleTiles,
+        SampleTables,
+        /// Teams in a cube, and threads in a team.
+        Teams,
+        Members,
+        SlotDim,
     }
 }
 
 impl Size {
+    const DIVISORS: usize = Self::ALL.len() - Self::MaskSize0 as usize;
+
     /// The member `steps` further on.
     pub fn after(self, steps: usize) -> Self {
         Self::ALL[self as usize + steps]
+    }
+
+    /// Which word holds `u32::MAX` divided by it, if it is a divisor.
+    pub fn reciprocal(self) -> Option<usize> {
+        (self as usize >= Self::MaskSize0 as usize).then_some(self as usize + Self::DIVISORS)
     }
 }
 
@@ -154,6 +188,7 @@ listed! {
     /// A real number.
     Number {
         Eps,
+        WeightOffset,
         /// The activation's settings.
         Alpha,
         Beta,
@@ -166,32 +201,45 @@ listed! {
         IncrementEps,
         BatchHigh,
         BatchLow,
+        /// What follows the moments in a message.
+        FirstNote,
+        SecondNote,
         /// WGSL has no constant for it.
         NaN,
     }
 }
 
-/// The scalars of one launch. A kernel reads them as one list of words: the sizes, the numbers and,
-/// in WGSL, where each buffer starts in its binding.
+/// The scalars of one launch. A kernel reads them as one list of words: the sizes, the divisors'
+/// reciprocals, the numbers and, in WGSL, where each buffer starts in its binding.
 #[derive(Clone)]
 pub struct Arguments {
-    sizes: [u64; Size::ALL.len()],
+    sizes: [u64; Self::FIRST_NUMBER],
     numbers: [f64; Number::ALL.len()],
 }
 
 impl Arguments {
-    pub const FIRST_NUMBER: usize = Size::ALL.len();
+    pub const FIRST_NUMBER: usize = Size::ALL.len() + Size::DIVISORS;
     pub const FIRST_ORIGIN: usize = Self::FIRST_NUMBER + Number::ALL.len();
     pub const WORDS: usize = Self::FIRST_ORIGIN + Role::ALL.len();
 
     pub fn new() -> Self {
-        let mut arguments = Self { sizes: [0; Size::ALL.len()], numbers: [0.0; Number::ALL.len()] };
+        let mut arguments =
+            Self { sizes: [0; Self::FIRST_NUMBER], numbers: [0.0; Number::ALL.len()] };
         arguments.set_number(Number::NaN, f64::NAN);
         arguments
     }
 
     pub fn set(&mut self, size: Size, value: impl Into<usize>) {
-        self.sizes[size as usize] = value.into() as u64;
+        let value = value.into();
+        self.sizes[size as usize] = value as u64;
+        if let Some(word) = size.reciprocal() {
+            self.sizes[word] = (u32::MAX / (value as u32).max(1)).into();
+        }
+    }
+
+    #[cfg(test)]
+    pub fn get(&self, size: Size) -> u64 {
+        self.sizes[size as usize]
     }
 
     pub fn set_number(&mut self, number: Number, value: f64) {

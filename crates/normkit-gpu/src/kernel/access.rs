@@ -9,7 +9,7 @@ use cubecl::{define_scalar, define_size};
 use normkit::DType;
 use normkit::backend::Stored;
 
-use super::{Arguments, Number, Role, Size, Variant};
+use super::{Arguments, Form, Number, Role, Size, Variant, ptx};
 
 // The arithmetic's type, the device's widest, and the integers of their sizes.
 define_scalar!(pub Real);
@@ -17,9 +17,11 @@ define_scalar!(pub Wide);
 define_scalar!(pub Word);
 define_size!(pub Width);
 define_size!(pub Lanes);
-// What the buffer in hand holds.
-define_scalar!(Held);
-define_size!(HeldCount);
+// What the buffer in hand holds in one element, and the values and the 32-bit words in that.
+define_scalar!(pub Held);
+define_size!(pub HeldCount);
+define_size!(pub ValueCount);
+define_size!(pub WordCount);
 
 /// One vector of a tensor.
 pub type Values = Vector<Real, Width>;
@@ -42,17 +44,27 @@ fn element_type(stored: Stored) -> ElemType {
 }
 
 fn hold(scope: &Scope, role: Role, v: Variant) {
-    let (stored, count) = v.element(role);
-    scope.register_type::<Held>(element_type(stored));
-    scope.register_size::<HeldCount>(count);
+    let (stored, count, words) = (v.stored(role), v.count(role), v.bytes(role) / 4);
+    let as_words = (element_type(Stored::Int32), words);
+    let (held, held_count) = match stored {
+        Stored::Float(DType::F64) if v.portable => (element_type(Stored::Float(DType::F32)), 2),
+        Stored::Int64 if v.portable => as_words,
+        Stored::Bool if words > 0 => as_words,
+        _ if v.packed(role).is_some() && words > 0 => as_words,
+        _ if v.packed(role).is_some() => (ElemType::UInt(UIntKind::U16), 1),
+        _ => (element_type(stored), count),
+    };
+    scope.register_type::<Held>(held);
+    scope.register_size::<HeldCount>(held_count);
+    scope.register_size::<ValueCount>(count);
+    scope.register_size::<WordCount>(words.max(1));
 }
 
 /// Declares the types, the buffers and the scalars.
 pub fn declare(builder: &mut KernelBuilder, v: Variant) {
-    let (wide, word) =
-        if v.portable { (DType::F32, Stored::Int32) } else { (DType::F64, Stored::Int64) };
+    let word = if v.portable { Stored::Int32 } else { Stored::Int64 };
     builder.register_type::<Real>(element_type(Stored::Float(v.real())));
-    builder.register_type::<Wide>(element_type(Stored::Float(wide)));
+    builder.register_type::<Wide>(element_type(Stored::Float(v.wide())));
     builder.register_type::<Word>(element_type(word));
     builder.register_size::<Width>(v.width);
     builder.register_size::<Lanes>(v.lanes());
@@ -92,6 +104,17 @@ pub fn small(#[comptime] name: Size) -> u32 {
 #[cube]
 pub fn flag(#[comptime] name: Size) -> bool {
     small(name) != 0
+}
+
+/// The quotient and the remainder. A GPU has no instruction that divides integers.
+#[cube]
+pub fn divide(dividend: u32, #[comptime] name: Size) -> (u32, u32) {
+    let reciprocal = u32::cast_from(word(comptime![name.reciprocal().expect("a divisor")]));
+    // This is at most 1 too small.
+    let (quotient, divisor) = (dividend.mul_hi(reciprocal), small(name));
+    let rest = dividend - quotient * divisor;
+    let short = rest >= divisor;
+    (select(short, quotient + 1, quotient), select(short, rest - divisor, rest))
 }
 
 #[cube]
@@ -149,7 +172,49 @@ fn buffer<T: CubePrimitive>(#[comptime] role: Role, #[comptime] v: Variant) -> &
 #[cube]
 pub fn load<T: CubePrimitive>(#[comptime] role: Role, index: usize, #[comptime] v: Variant) -> T {
     let all = buffer::<Vector<Held, HeldCount>>(role, v);
-    T::cast_from(all[index])
+    if comptime![v.packed(role).is_some()] {
+        T::cast_from(ptx::unpack(all[index], role, v))
+    } else {
+        T::cast_from(all[index])
+    }
+}
+
+/// Reads the bytes of a vector's booleans, four to a word.
+#[cube]
+pub fn load_words(#[comptime] role: Role, index: usize, #[comptime] v: Variant) -> Sequence<u32> {
+    let all = buffer::<Vector<Held, HeldCount>>(role, v);
+    let held = all[index];
+    let mut words = Sequence::<u32>::new();
+    #[unroll]
+    for word in 0..comptime![v.width / 4] {
+        words.push(u32::cast_from(held.extract(word)));
+    }
+    words
+}
+
+#[cube]
+fn to_held<T: CubePrimitive>(
+    value: T,
+    #[comptime] role: Role,
+    #[comptime] v: Variant,
+) -> Vector<Held, HeldCount> {
+    if comptime![v.packed(role).is_some()] {
+        ptx::pack(Vector::<f32, ValueCount>::cast_from(value), role, v)
+    } else {
+        Vector::<Held, HeldCount>::cast_from(value)
+    }
+}
+
+/// The values, rounded as a tensor stores them.
+#[cube]
+pub fn as_stored(#[comptime] role: Role, values: Values, #[comptime] v: Variant) -> Values {
+    let _held = buffer::<Vector<Held, HeldCount>>(role, v);
+    let held = to_held::<Values>(values, role, v);
+    if comptime![v.packed(role).is_some()] {
+        Values::cast_from(ptx::unpack(held, role, v))
+    } else {
+        rounded::<Real, Width>(Values::cast_from(held), v)
+    }
 }
 
 #[cube]
@@ -160,7 +225,17 @@ pub fn store<T: CubePrimitive>(
     #[comptime] v: Variant,
 ) {
     let all = buffer::<Vector<Held, HeldCount>>(role, v);
-    all[index] = Vector::<Held, HeldCount>::cast_from(value);
+    let held = to_held::<T>(value, role, v);
+    if comptime![!v.portable && !v.has_as(role, Form::Values) && v.bytes(role) >= 8] {
+        let words = Vector::<u32, WordCount>::reinterpret(held);
+        ptx::store_words(
+            all.slice_mut(index, index + 1).as_mut_ptr(),
+            words,
+            comptime![v.bytes(role) / 4],
+        );
+    } else {
+        all[index] = held;
+    }
 }
 
 #[cube]

@@ -1,12 +1,12 @@
 //! The activations and their gradients. No exponential's argument is above 0.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
 use cubecl::prelude::*;
 use normkit::backend::normal_tail;
 
 use super::access::*;
-use super::{Curve, Number, Variant};
+use super::{Curve, Number, Variant, ptx};
 
 /// GELU's tanh form is `z * sigmoid(z * (LINEAR + CUBIC * z^2))`.
 const GELU_LINEAR: f64 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
@@ -42,25 +42,62 @@ fn hard_line(z: Values, #[comptime] v: Variant) -> Values {
     line(z, alpha(), Values::new(number(Number::Beta)), v)
 }
 
+/// `exp(-rate * distance)`, for a distance of at least 0.
+#[cube]
+fn falling(distance: Values, #[comptime] rate: f64, #[comptime] v: Variant) -> Values {
+    if comptime![v.portable || v.double] {
+        (distance * splat(comptime![-rate])).exp()
+    } else {
+        ptx::approximate(distance * splat(comptime![-rate * LOG2_E]), false, v)
+    }
+}
+
+/// The reciprocal of values of at least 1.
+#[cube]
+fn inverse(values: Values, #[comptime] v: Variant) -> Values {
+    if comptime![v.portable || v.double] {
+        splat(1.0) / values
+    } else {
+        ptx::approximate(values, true, v)
+    }
+}
+
+#[cube]
+fn tanh(z: Values, #[comptime] v: Variant) -> Values {
+    if comptime![v.double] {
+        let less_one = (z.abs() * splat(comptime![-2.0])).exp_m1();
+        let negative = less_one / (less_one + splat(2.0));
+        select_many(below_zero(z), negative, -negative)
+    } else {
+        let decay = falling(z.abs(), 2.0, v);
+        let far = (splat(1.0) - decay) * inverse(decay + splat(1.0), v);
+        // Near 0 that difference cancels, and the series takes over.
+        let square = z * z;
+        let terms = fma(square, splat(comptime![2.0 / 15.0]), splat(comptime![-1.0 / 3.0]));
+        let near = fma(z * square, terms, z);
+        select_many(z.abs().less_than(&splat(0.125)), near, select_many(below_zero(z), -far, far))
+    }
+}
+
 /// The sigmoid and its slope.
 #[cube]
-fn sigmoid(z: Values) -> (Values, Values) {
-    let decay = (-z.abs()).exp();
-    let upper = splat(1.0) / (decay + splat(1.0));
+fn sigmoid(z: Values, #[comptime] v: Variant) -> (Values, Values) {
+    let decay = falling(z.abs(), 1.0, v);
+    let upper = inverse(decay + splat(1.0), v);
     let lower = decay * upper;
     (select_many(below_zero(z), lower, upper), lower * upper)
 }
 
 #[cube]
-fn gelu_gate(z: Values) -> (Values, Values) {
-    sigmoid(z * fma(z * z, splat(GELU_CUBIC), splat(GELU_LINEAR)))
+fn gelu_gate(z: Values, #[comptime] v: Variant) -> (Values, Values) {
+    sigmoid(z * fma(z * z, splat(GELU_CUBIC), splat(GELU_LINEAR)), v)
 }
 
 /// The normal distribution function, and `exp(-z^2 / 2)`.
 #[cube]
 fn normal(z: Values, #[comptime] v: Variant) -> (Values, Values) {
-    let decay = (z * z * splat(comptime![-0.5])).exp();
-    let u = splat(1.0) / fma(z.abs(), splat(comptime![normal_tail(v.double).0]), splat(1.0));
+    let decay = falling(z * z, 0.5, v);
+    let u = inverse(fma(z.abs(), splat(comptime![normal_tail(v.double).0]), splat(1.0)), v);
     let mut polynomial = splat(comptime![normal_tail(v.double).1[0]]);
     #[unroll]
     for power in 1..comptime![normal_tail(v.double).1.len()] {
@@ -83,15 +120,11 @@ pub fn activate(z: Values, slope: Values, #[comptime] v: Variant) -> Values {
         Curve::HardSwish => {
             z * clamped(line(z, splat(comptime![1.0 / 6.0]), splat(0.5), v), splat(1.0))
         }
-        Curve::Tanh => {
-            let less_one = (z.abs() * splat(comptime![-2.0])).exp_m1();
-            let negative = less_one / (less_one + splat(2.0));
-            select_many(below_zero(z), negative, -negative)
-        }
-        Curve::Sigmoid => sigmoid(z).0,
-        Curve::Silu => z * sigmoid(z).0,
+        Curve::Tanh => tanh(z, v),
+        Curve::Sigmoid => sigmoid(z, v).0,
+        Curve::Silu => z * sigmoid(z, v).0,
         Curve::Gelu => z * normal(z, v).0,
-        Curve::GeluTanh => z * gelu_gate(z).0,
+        Curve::GeluTanh => z * gelu_gate(z, v).0,
     };
     // Shader compilers may assume that there is no NaN, and turn a select into a maximum.
     if comptime![v.portable && v.curve != Curve::Identity] {
@@ -129,7 +162,7 @@ pub fn gradient(z: Values, slope: Values, dy: Values, #[comptime] v: Variant) ->
         Curve::Leaky => linear_gradient(on_second_slope(z, v), dy, v),
         Curve::Clamped => linear_gradient(on_second_slope(z, v), dy, v),
         Curve::Prelu => select_many(below_zero(z), dy * slope, dy),
-        Curve::Elu => select_many(below_zero(z), dy * alpha() * (-z.abs()).exp(), dy),
+        Curve::Elu => select_many(below_zero(z), dy * alpha() * falling(z.abs(), 1.0, v), dy),
         Curve::HardSigmoid => {
             let line = hard_line(z, v);
             let flat = below_zero(line).or(line.greater_equal(&splat(1.0)));
@@ -140,10 +173,10 @@ pub fn gradient(z: Values, slope: Values, dy: Values, #[comptime] v: Variant) ->
             let upper = select_many(z.greater_equal(&splat(3.0)), dy, middle);
             select_many(z.less_equal(&splat(comptime![-3.0])), splat(0.0), upper)
         }
-        Curve::Sigmoid => dy * sigmoid(z).1,
-        Curve::Tanh => dy * sigmoid(z + z).1 * splat(4.0),
+        Curve::Sigmoid => dy * sigmoid(z, v).1,
+        Curve::Tanh => dy * sigmoid(z + z, v).1 * splat(4.0),
         Curve::Silu => {
-            let (gate, rise) = sigmoid(z);
+            let (gate, rise) = sigmoid(z, v);
             dy * fma(z, rise, gate)
         }
         Curve::Gelu => {
@@ -151,7 +184,7 @@ pub fn gradient(z: Values, slope: Values, dy: Values, #[comptime] v: Variant) ->
             dy * fma(z * decay, splat(DENSITY), gate)
         }
         Curve::GeluTanh => {
-            let (gate, rise) = gelu_gate(z);
+            let (gate, rise) = gelu_gate(z, v);
             let rate = fma(z * z, splat(comptime![3.0 * GELU_CUBIC]), splat(GELU_LINEAR));
             dy * fma(z * rise, rate, gate)
         }

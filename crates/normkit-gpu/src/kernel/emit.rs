@@ -8,7 +8,7 @@ use cubecl::prelude::*;
 use cubecl::profile::TimingMethod;
 use normkit::{Error, Result};
 
-use super::{Job, Variant, access, backward, finish, forward, summary};
+use super::{Job, Variant, access, backward, forward, merge, summary};
 
 /// The kernels' own source, which tells a cached binary from a stale one.
 #[cfg(feature = "cuda")]
@@ -19,12 +19,14 @@ pub const SOURCES: &[&str] = &[
     include_str!("backward.rs"),
     include_str!("coefficients.rs"),
     include_str!("emit.rs"),
-    include_str!("finish.rs"),
     include_str!("forward.rs"),
+    include_str!("merge.rs"),
     include_str!("moments.rs"),
+    include_str!("ptx.rs"),
     include_str!("ragged.rs"),
     include_str!("running.rs"),
     include_str!("summary.rs"),
+    include_str!("team.rs"),
     include_str!("unit.rs"),
     include_str!("variant.rs"),
 ];
@@ -56,7 +58,7 @@ fn properties() -> DeviceProperties {
 
 fn define(v: Variant, properties: &DeviceProperties) -> KernelDefinition {
     let addresses = if v.portable { AddressType::U32 } else { AddressType::U64 };
-    let cube = *CubeDim::new_1d(v.threads);
+    let cube = *CubeDim::new_1d(Variant::THREADS);
     let settings = KernelSettings::new(cube, ExecutionMode::Unchecked, addresses);
     let mut builder = KernelBuilder::new(settings.kernel_name(v.name()));
     builder.runtime_properties(TargetProperties::default());
@@ -65,7 +67,10 @@ fn define(v: Variant, properties: &DeviceProperties) -> KernelDefinition {
     let body = match v.job {
         Job::Forward => forward::forward::expand,
         Job::Backward => backward::backward::expand,
-        Job::MergeMoments | Job::MergeSums | Job::Track => finish::finish::expand,
+        Job::MergeMoments | Job::MergeSums | Job::MergeModulation | Job::Track => {
+            merge::merge::expand
+        }
+        Job::Average => merge::average::expand,
         Job::Absorb => summary::absorb::expand,
     };
     body(&builder.scope, v);
@@ -78,16 +83,17 @@ fn failed(v: Variant, error: impl std::fmt::Display) -> Error {
 
 /// CUDA C++, and the bytes of shared memory that a cube needs.
 #[cfg(feature = "cuda")]
-pub fn cuda_source(v: Variant) -> Result<(String, usize)> {
+pub fn cuda_source(v: Variant, capability: u32) -> Result<(String, usize)> {
     use cubecl_cpp::shared::{CompilationOptions, CppCompiler};
 
+    let v = Variant { rounds_pairs: capability >= 80, ..v };
     let (mut options, mut properties) = (CompilationOptions::default(), properties());
     options.supports_features.grid_constants = true;
     cubecl_cpp::register_supported_types(&mut properties);
     let mut compiler = CppCompiler::<cubecl_cpp::target::Cuda>::default();
     let kernel = compiler.compile(define(v, &properties), &options).map_err(|e| failed(v, e))?;
     // CubeCL has no setting for the second bound.
-    let bounds = format!("__launch_bounds__({}", v.threads);
+    let bounds = format!("__launch_bounds__({}", Variant::THREADS);
     let source = kernel.source.replacen(&bounds, &format!("{bounds}, {}", v.resident), 1);
     // Nor one for buffers that alias, without which a load could move behind a store.
     let source = if v.in_place { source.replace("__restrict__", "") } else { source };

@@ -4,54 +4,57 @@ use cubecl::prelude::*;
 
 use super::access::*;
 use super::activation::{activate, on_second_slope};
-use super::coefficients::{Coefficients, collect, point, publish};
-use super::moments::{measure, vetted};
+use super::coefficients::{Coefficients, point, put_coefficients, team_coefficients};
+use super::moments::{measure, nan_unless_finite};
 use super::ragged::{cleared, is_due, live_lanes};
-use super::running::{offer, track};
+use super::running::{contribution, track};
 use super::summary::summary_moments;
+use super::team::*;
 use super::unit::*;
 use super::{Role, Size, Source, Variant};
 
 #[cube]
 pub fn forward(#[comptime] v: Variant) {
-    let mut board = new_board(v);
-    let seat = seat(comptime![v.walks_down()]);
-    let unit = locate(seat.team, seat.taken, v);
+    let mut table = new_table(v);
+    let thread = this_thread(comptime![v.walks_down()]);
+    let unit = locate(thread.team, thread.in_team, v);
     let mut found = Four::new(real(0.0));
     if comptime![v.has(Role::Partials)] {
         if flag(Size::Reduces) {
-            measure(&mut board, &seat, &unit, v);
-            found = settle(&mut board, v);
+            measure(&mut table, &thread, &unit, v);
+            found = reduce(&mut table, v);
         }
     }
     if UNIT_POS_X < slots_in_cube(v) {
         let slot = own_slot(v);
         if comptime![v.has(Role::Partials)] {
-            if slot.exists && flag(Size::Spills) {
+            if slot.exists && flag(Size::WritesPartials) {
                 store::<Four>(Role::Partials, slot.partial, found, v);
             }
         }
         if slot.exists && flag(Size::Applies) {
             let moments = normalizer(&slot, found, v);
-            publish(&mut board, slot.channel, moments, Four::new(real(0.0)), v);
+            put_coefficients(&mut table, &slot, moments, Four::new(real(0.0)), v);
         }
     }
     if comptime![v.has(Role::Output)] {
         if flag(Size::Applies) {
             sync_cube();
-            apply(&seat, &unit, &collect(&board, seat.team, v), v);
+            apply(&thread, &unit, &team_coefficients(&table, thread.team, v), v);
         }
     }
 }
 
 /// Saves a whole statistic, and tracks it.
 #[cube]
-pub fn conclude(statistic: u32, moments: Four, #[comptime] v: Variant) {
+pub fn complete(statistic: u32, moments: Four, #[comptime] v: Variant) {
     if flag(Size::Saves) {
         store::<Four>(Role::Statistics, statistic as usize, moments, v);
     }
     if comptime![v.has(Role::Variance)] {
-        track(statistic, offer(moments), v);
+        if flag(Size::Tracks) {
+            track(statistic, contribution(moments), v);
+        }
     }
 }
 
@@ -59,21 +62,23 @@ pub fn conclude(statistic: u32, moments: Four, #[comptime] v: Variant) {
 #[cube]
 fn normalizer(slot: &Slot, found: Four, #[comptime] v: Variant) -> Four {
     let statistic = slot.statistic as usize;
-    let mut moments = vetted(found);
+    let mut moments = nan_unless_finite(found);
     if comptime![v.source == Source::Own] {
-        if flag(Size::Concludes) {
-            conclude(slot.statistic, moments, v);
+        if flag(Size::Completes) {
+            complete(slot.statistic, moments, v);
         } else {
             moments = load::<Four>(Role::Statistics, statistic, v);
         }
     } else if comptime![v.source != Source::Nothing] {
         moments = match comptime![v.source] {
-            Source::Measured => vetted(load::<Four>(Role::Measured, statistic, v)),
+            Source::Measured => nan_unless_finite(load::<Four>(Role::Measured, statistic, v)),
             Source::Summary => summary_moments(statistic, v),
             _ => given_moments(statistic, v),
         };
-        if slot.leads && flag(Size::Saves) {
-            store::<Four>(Role::Statistics, statistic, moments, v);
+        if comptime![v.has(Role::Statistics)] {
+            if slot.leads && flag(Size::Saves) {
+                store::<Four>(Role::Statistics, statistic, moments, v);
+            }
         }
     }
     moments
@@ -103,21 +108,26 @@ pub fn lane_bits(#[comptime] v: Variant) -> Vector<u32, Width> {
 }
 
 #[cube]
-fn apply(seat: &Seat, unit: &Unit, coefficients: &Coefficients, #[comptime] v: Variant) {
-    let mut index = seat.member;
+fn apply(thread: &Thread, unit: &Unit, coefficients: &Coefficients, #[comptime] v: Variant) {
+    let mut index = thread.member;
     while index < unit.count {
         let mut outputs = Sequence::<Values>::new();
         let mut signs = Sequence::<Flags>::new();
+        let mut totals = Sequence::<Values>::new();
         #[unroll]
         for step in 0..comptime![v.depth] {
             let site = site_of(unit, index, step, true, v).0;
             let point = point(&site, coefficients, v);
-            outputs.push(cleared(live_lanes(&site, v), activate(point.z, point.slope, v), v));
+            outputs.push(cleared(live_lanes(&site, true, v), activate(point.z, point.slope, v), v));
             signs.push(on_second_slope(point.z, v));
+            totals.push(point.input);
         }
         #[unroll]
         for step in 0..comptime![v.depth as usize] {
             let site = site_of(unit, index, comptime![step as u32], true, v).0;
+            if comptime![v.has(Role::Total)] {
+                write(Role::Total, &site, totals[step], v);
+            }
             if comptime![v.has(Role::Shows)] {
                 if is_due(&site) {
                     emit(&site, outputs[step], signs[step], v);
@@ -135,6 +145,6 @@ fn emit(site: &Site, y: Values, signs: Flags, #[comptime] v: Variant) {
     write(Role::Output, site, y, v);
     if comptime![v.has(Role::Signs)] {
         let byte = select_many(signs, lane_bits(v), Vector::new(0u32)).vector_sum();
-        store_byte(Role::Signs, site.row * size(Size::Columns) + site.column, byte, v);
+        store_byte(Role::Signs, index_of(site, size(Size::Columns)), byte, v);
     }
 }

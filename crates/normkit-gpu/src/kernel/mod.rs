@@ -13,12 +13,14 @@ mod activation;
 mod backward;
 mod coefficients;
 mod emit;
-mod finish;
 mod forward;
+mod merge;
 mod moments;
+mod ptx;
 mod ragged;
 mod running;
 mod summary;
+mod team;
 mod unit;
 mod variant;
 
@@ -27,4 +29,5 @@ pub(crate) use abi::{Arguments, Number, Role, Size};
 pub(crate) use emit::wgsl_source;
 #[cfg(feature = "cuda")]
 pub(crate) use emit::{SOURCES, cuda_source};
-pub(crate) use variant::{Curve, Job, MASK_AXES, Source, Variant, Walk};
+pub(crate) use normkit::backend::Source;
+pub(crate) use variant::{Buffer, Curve, Focus, Form, Job, MASK_AXES, Variant, Walk};

@@ -3,13 +3,15 @@
 use cubecl::prelude::*;
 
 use super::access::*;
+use super::coefficients::input;
 use super::ragged::{live_lanes, only};
-use super::unit::{Seat, Unit, pool, post, read, site_of};
+use super::team::{Thread, pool, put_partial};
+use super::unit::{Unit, site_of};
 use super::{Number, Role, Size, Variant};
 
 /// The moments of both sets of values.
 #[cube]
-pub fn merge(a: Four, b: Four, #[comptime] v: Variant) -> Four {
+pub fn merged(a: Four, b: Four, #[comptime] v: Variant) -> Four {
     // Moving the larger set's mean keeps the step, and so its rounding error, small.
     let swap = b.extract(0usize) > a.extract(0usize);
     let (large, small) = (select(swap, b, a), select(swap, a, b));
@@ -20,8 +22,8 @@ pub fn merge(a: Four, b: Four, #[comptime] v: Variant) -> Four {
     let low = kept::<Real>(large.extract(2usize) + step, v);
     let (high, low) = two_sum::<Real>(large.extract(1usize), low, v);
     let within = fma(share, small.extract(3usize) - large.extract(3usize), large.extract(3usize));
-    let merged = four(count, high, low, fma(step, gap - step, within));
-    select(small.extract(0usize) > real(0.0), merged, large)
+    let both = four(count, high, low, fma(step, gap - step, within));
+    select(small.extract(0usize) > real(0.0), both, large)
 }
 
 /// The mean of `a` less that of `b`.
@@ -33,12 +35,12 @@ pub fn mean_gap(a: Four, b: Four, #[comptime] v: Variant) -> Real {
 
 /// Gives moments that are not finite a NaN variance: an infinite one would scale by 0.
 #[cube]
-pub fn vetted(moments: Four) -> Four {
+pub fn nan_unless_finite(moments: Four) -> Four {
     let sound =
         is_finite::<Real>(moments.extract(1usize)) && is_finite::<Real>(moments.extract(3usize));
-    let mut vetted = moments;
-    vetted.insert(3usize, select(sound, moments.extract(3usize), number(Number::NaN)));
-    vetted
+    let mut marked = moments;
+    marked.insert(3usize, select(sound, moments.extract(3usize), number(Number::NaN)));
+    marked
 }
 
 /// The variance, with `unbiased` times `n / (n - 1)`.
@@ -51,92 +53,107 @@ pub fn estimate(moments: Four, unbiased: bool) -> Real {
 /// For each slot, one of the values that count.
 #[cube]
 fn any_value(values: &Sequence<Values>, live: &Sequence<Flags>, #[comptime] v: Variant) -> Pooled {
-    let mut chosen = values[0];
-    let mut found = live[0];
-    if comptime![v.is_ragged()] {
-        chosen = only(found, chosen);
-        #[unroll]
-        for step in 1..comptime![v.depth as usize] {
-            chosen = select_many(live[step], values[step], chosen);
-            found = found.or(live[step]);
-        }
-    }
     if comptime![v.lanes() == v.width] {
+        let mut chosen = values[0];
+        if comptime![v.is_ragged()] {
+            chosen = only(live[0], chosen);
+            #[unroll]
+            for step in 1..comptime![v.depth as usize] {
+                chosen = select_many(live[step], values[step], chosen);
+            }
+        }
         Pooled::cast_from(chosen)
-    } else {
-        let mut one = chosen.extract(0usize);
+    } else if comptime![v.is_ragged()] {
+        let mut one = real(0.0);
         #[unroll]
-        for lane in 1..comptime![if v.is_ragged() { v.width } else { 1 }] {
-            one = select(found.extract(lane), chosen.extract(lane), one);
+        for index in 0..comptime![v.depth as usize * v.width] {
+            let (step, lane) = comptime![(index / v.width, index % v.width)];
+            one = select(live[step].extract(lane), values[step].extract(lane), one);
         }
         Pooled::new(one)
+    } else {
+        Pooled::new(values[0].extract(0usize))
     }
 }
 
-/// Posts the moments of this thread's share of a unit.
+/// Puts the moments of this thread's share of a unit in the table.
 ///
 /// It sums `x - pivot` and its square. Before each batch is squared, the pivot moves to the mean of
 /// all values so far, that batch's included, so nothing large is ever squared and then taken off.
 #[cube]
-pub fn measure(board: &mut Shared<[Four]>, seat: &Seat, unit: &Unit, #[comptime] v: Variant) {
+pub fn measure(table: &mut Shared<[Four]>, thread: &Thread, unit: &Unit, #[comptime] v: Variant) {
     let (zero, one) = (Pooled::new(real(0.0)), Pooled::new(real(1.0)));
     let mut count = zero;
     let mut pivot = zero;
     let mut sum = zero;
     let mut squares = zero;
-    let mut index = seat.member;
+    let mut index = thread.member;
     while index < unit.count {
         let mut values = Sequence::<Values>::new();
         let mut live = Sequence::<Flags>::new();
-        let mut added = splat(0.0);
+        let mut ones = splat(0.0);
         #[unroll]
         for step in 0..comptime![v.depth] {
             let (site, exists) = site_of(unit, index, step, false, v);
-            let counts = live_lanes(&site, v).vec_and(Flags::new(exists));
-            values.push(read(Role::X, &site, v));
+            let counts = live_lanes(&site, exists, v);
+            values.push(input(&site, v));
             live.push(counts);
-            added += only(counts, splat(1.0));
+            ones += only(counts, splat(1.0));
         }
-        let total = count + pool(added, v);
+        let (before, added) = (alike(count, v), pool(ones, v));
+        let total = before + added;
         if comptime![v.centred] {
-            pivot = select_many(count.equal(&zero), any_value(&values, &live, v), pivot);
-            let mut rough = splat(0.0);
-            #[unroll]
-            for step in 0..comptime![v.depth as usize] {
-                rough += only(live[step], values[step] - Values::cast_from(pivot));
-            }
-            let moved = rounded::<Real, Lanes>(pivot + (sum + pool(rough, v)) / max(total, one), v);
-            let shift = rounded::<Real, Lanes>(moved - pivot, v);
-            let rest = sum - count * shift;
-            squares -= shift * (sum + rest);
-            sum = rest;
+            pivot = select_many(before.equal(&zero), any_value(&values, &live, v), pivot);
+        }
+        let mut distances = Sequence::<Values>::new();
+        let mut plain = splat(0.0);
+        #[unroll]
+        for step in 0..comptime![v.depth as usize] {
+            let distance = rounded::<Real, Width>(values[step] - Values::cast_from(pivot), v);
+            distances.push(only(live[step], distance));
+            plain += distances[step];
+        }
+        let mut shift = zero;
+        if comptime![v.centred] {
+            let fresh = pool(plain, v);
+            let moved = fma(sum + fresh, one / max(total, one), pivot);
+            let moved = rounded::<Real, Lanes>(moved, v);
+            shift = rounded::<Real, Lanes>(moved - pivot, v);
+            let rest = fma(-before, shift, sum);
+            squares = fma(-shift, sum + rest, squares);
+            sum = rest + fma(-added, shift, fresh);
             pivot = moved;
         }
-        let mut plain = splat(0.0);
         let mut squared = splat(0.0);
         #[unroll]
         for step in 0..comptime![v.depth as usize] {
-            let distance = only(live[step], values[step] - Values::cast_from(pivot));
-            plain += distance;
+            let mut distance = distances[step];
+            if comptime![v.centred] {
+                distance = fma(only(live[step], splat(1.0)), -Values::cast_from(shift), distance);
+            }
             squared = fma(distance, distance, squared);
-        }
-        if comptime![v.centred] {
-            sum += pool(plain, v);
         }
         squares += pool(squared, v);
         count = total;
         index += small(Size::Members) * comptime![v.depth];
     }
+    let count = alike(count, v);
     let low = sum / max(count, one);
     let variance = squares / max(count, one) - low * low;
     #[unroll]
     for lane in 0..comptime![v.lanes()] {
-        let finding = four(
+        let partial = four(
             count.extract(lane),
             pivot.extract(lane),
             low.extract(lane),
             variance.extract(lane),
         );
-        post(board, seat, comptime![lane as u32], finding, v);
+        put_partial(table, thread, comptime![lane as u32], partial, v);
     }
+}
+
+/// Tells the compiler that the lanes have one count, as they do outside DataNorm's slots.
+#[cube]
+fn alike(count: Pooled, #[comptime] v: Variant) -> Pooled {
+    if comptime![v.has(Role::Shows)] { count } else { Pooled::new(count.extract(0usize)) }
 }

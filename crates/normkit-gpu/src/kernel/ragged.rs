@@ -4,17 +4,17 @@ use cubecl::prelude::*;
 
 use super::access::*;
 use super::unit::Site;
-use super::{Role, Size, Variant};
+use super::{Form, Role, Size, Variant};
 
-/// Which values of a vector count.
+/// Which values of a vector count: none, unless it exists.
 #[cube]
-pub fn live_lanes(site: &Site, #[comptime] v: Variant) -> Flags {
+pub fn live_lanes(site: &Site, exists: bool, #[comptime] v: Variant) -> Flags {
     if comptime![v.has(Role::Mask)] {
-        unmasked(site, v)
+        unmasked(site, exists, v)
     } else if comptime![v.has(Role::Shows)] {
-        shown(site, v)
+        shown(site, v).vec_and(Flags::new(exists))
     } else {
-        Flags::new(true)
+        Flags::new(exists)
     }
 }
 
@@ -31,42 +31,68 @@ pub fn cleared(live: Flags, values: Values, #[comptime] v: Variant) -> Values {
 }
 
 #[cube]
-fn unmasked(site: &Site, #[comptime] v: Variant) -> Flags {
-    let mut position = site.row;
+fn unmasked(site: &Site, exists: bool, #[comptime] v: Variant) -> Flags {
+    let mut position = site.row as u32;
     if comptime![!v.walks_down()] {
-        let inner = size(Size::Inner);
-        position = position * inner + site.column * comptime![v.width] % inner;
+        position = (position * small(Size::Plane) + site.position) * comptime![v.width as u32];
     }
-    let mut first = 0usize;
+    let mut first = 0u32;
     #[unroll]
     for axis in 0..comptime![v.mask_axes] {
         let mut index = position;
         if comptime![axis + 1 < v.mask_axes] {
-            let len = size(comptime![Size::MaskSize0.after(axis)]);
-            index = position % len;
-            position /= len;
+            let (outer, inner) = divide(position, comptime![Size::MaskSize0.after(axis)]);
+            index = inner;
+            position = outer;
         }
-        first += index * size(comptime![Size::MaskStride0.after(axis)]);
+        first += index * small(comptime![Size::MaskStride0.after(axis)]);
     }
-    let mut bytes = Vector::<u32, Width>::new(load_byte(Role::Mask, first, v));
-    if comptime![!v.walks_down()] {
+    let mut bytes = Vector::<u32, Width>::new(0u32);
+    if comptime![v.has_as(Role::Mask, Form::Vectors)] {
+        let words = load_words(Role::Mask, (first / comptime![v.width as u32]) as usize, v);
         #[unroll]
-        for lane in 1..comptime![v.width] {
-            bytes.insert(lane, load_byte(Role::Mask, first + lane * size(Size::MaskStride0), v));
+        for lane in 0..comptime![v.width] {
+            let word = select(exists, words[comptime![lane / 4]], 0u32);
+            bytes.insert(lane, word & comptime![255u32 << (lane % 4 * 8)]);
         }
+    } else {
+        bytes = Vector::new(load_byte(Role::Mask, first as usize, v));
+        #[unroll]
+        for lane in 1..comptime![if v.by_lane { v.width } else { 1 }] {
+            let index = first + comptime![lane as u32] * small(Size::MaskStride0);
+            bytes.insert(lane, load_byte(Role::Mask, index as usize, v));
+        }
+        bytes = select(exists, bytes, Vector::new(0u32));
     }
     bytes.not_equal(&Vector::new(0u32))
 }
 
+/// The column of the show count in a lane's slot.
+#[cube]
+fn show_column(site: &Site, #[comptime] lane: usize, #[comptime] v: Variant) -> u32 {
+    let column = (site.column * comptime![v.width] + lane) as u32;
+    column - divide(column, Size::SlotDim).1
+}
+
+#[cube]
+fn show(site: &Site, #[comptime] lane: usize, #[comptime] v: Variant) -> Real {
+    let pitch = size(Size::XPitch) * comptime![v.width];
+    let first = site.top * pitch + show_column(site, lane, v) as usize;
+    load::<Real>(Role::Shows, first + site.down as usize * pitch, v)
+}
+
 #[cube]
 fn shown(site: &Site, #[comptime] v: Variant) -> Flags {
-    let (width, slot_dim) = (comptime![v.width], small(Size::SlotDim));
-    let mut shows = splat(0.0);
+    let (first, last) = (show(site, 0usize, v), show(site, comptime![v.width - 1], v));
+    let mut shows = Values::new(first);
     #[unroll]
-    for lane in 0..width {
-        let column = (site.column * width + lane) as u32 / slot_dim * slot_dim;
-        let index = site.row * size(Size::XPitch) * width + column as usize;
-        shows.insert(lane, load::<Real>(Role::Shows, index, v));
+    for lane in 1..comptime![v.width] {
+        if comptime![v.by_lane || lane + 1 == v.width] {
+            shows.insert(lane, show(site, lane, v));
+        } else {
+            let in_first = show_column(site, lane, v) == show_column(site, 0usize, v);
+            shows.insert(lane, select(in_first, first, last));
+        }
     }
     // A NaN is no dead slot.
     shows.abs().greater_equal(&splat(1e-7)).or(shows.is_nan())
@@ -75,6 +101,6 @@ fn shown(site: &Site, #[comptime] v: Variant) -> Flags {
 /// Whether this sweep writes the site. In place, the show counts must go last.
 #[cube]
 pub fn is_due(site: &Site) -> bool {
-    let is_show = site.column as u32 % small(Size::SlotDim) == 0;
+    let is_show = divide(site.column as u32, Size::SlotDim).1 == 0;
     !select(is_show, flag(Size::SkipsShows), flag(Size::SkipsOthers))
 }

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::access::*;
 use super::moments::mean_gap;
-use super::unit::team_number;
+use super::team::team_number;
 use super::{Number, Role, Size, Variant};
 
 type Pair = Vector<Wide, Const<2>>;

@@ -1,59 +1,48 @@
-//! Which part of the matrix a team has, and how its threads combine what they find.
+//! Which part of the matrix a team has.
 
 use cubecl::prelude::*;
 use normkit::backend::Stored;
 
 use super::access::*;
-use super::moments::merge;
-use super::{Job, Role, Size, Variant, Walk};
-
-/// A thread's place in its cube.
-#[derive(CubeType, Clone, Copy)]
-pub struct Seat {
-    pub team: u32,
-    pub member: u32,
-    /// False for the threads that are left over.
-    pub taken: bool,
-}
-
-/// Neighbouring threads read neighbouring memory: with `interleaved` that is another team's.
-#[cube]
-pub fn seat(#[comptime] interleaved: bool) -> Seat {
-    let (teams, members) = (small(Size::Teams), small(Size::Members));
-    let taken = UNIT_POS_X < teams * members;
-    if interleaved {
-        Seat { team: UNIT_POS_X % teams, member: UNIT_POS_X / teams, taken }
-    } else {
-        Seat { team: min(UNIT_POS_X / members, teams - 1), member: UNIT_POS_X % members, taken }
-    }
-}
-
-/// A team's number among those of all cubes.
-#[cube]
-pub fn team_number(team: u32) -> u32 {
-    (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) * small(Size::Teams) + team
-}
+use super::team::{slots_in_cube, team_number};
+use super::{Role, Size, Variant, Walk};
 
 /// One vector's place.
 #[derive(CubeType, Clone, Copy)]
 pub struct Site {
     pub row: usize,
     pub column: usize,
+    /// The same as its unit's first row and column, and the steps from there.
+    pub top: usize,
+    pub left: usize,
+    pub down: u32,
+    pub along: usize,
+    pub sample: u32,
+    /// In layer and RMS norm, the index of its parameters.
+    pub parameter: usize,
+    /// In a plane, how many of that plane's vectors come before it.
+    pub position: u32,
+}
+
+/// Its index in a matrix with this pitch. The first part is the same throughout a loop.
+#[cube]
+pub fn index_of(site: &Site, pitch: usize) -> usize {
+    (site.top * pitch + site.left) + (site.down as usize * pitch + site.along)
 }
 
 #[cube]
-pub fn address(#[comptime] role: Role, site: &Site) -> usize {
-    site.row * size(comptime![Size::XPitch.after(role as usize)]) + site.column
+pub fn pitch(#[comptime] role: Role) -> usize {
+    size(comptime![Size::XPitch.after(role as usize)])
 }
 
 #[cube]
 pub fn read(#[comptime] role: Role, site: &Site, #[comptime] v: Variant) -> Values {
-    load::<Values>(role, address(role, site), v)
+    load::<Values>(role, index_of(site, pitch(role)), v)
 }
 
 #[cube]
 pub fn write(#[comptime] role: Role, site: &Site, values: Values, #[comptime] v: Variant) {
-    store::<Values>(role, address(role, site), values, v);
+    store::<Values>(role, index_of(site, pitch(role)), values, v);
 }
 
 #[derive(CubeType, Clone, Copy)]
@@ -67,7 +56,11 @@ pub struct Unit {
     pub row: usize,
     pub column: usize,
     pub columns: u32,
-    /// The vectors in it.
+    /// `u32::MAX` divided by that.
+    pub reciprocal: u32,
+    /// Its first vector's position in a plane, or in a stack, its first plane.
+    pub first: u32,
+    /// The vectors in it: at most 2^16, unless it is one vector wide.
     pub count: u32,
 }
 
@@ -75,7 +68,7 @@ pub struct Unit {
 #[cube]
 fn offset(sample: u32, #[comptime] v: Variant) -> usize {
     let (index, rows) = (sample as usize, size(Size::Rows));
-    if comptime![v.portable && v.buffers[Role::Offsets as usize] == Some(Stored::Int64)] {
+    if comptime![v.portable && v.stored(Role::Offsets) == Stored::Int64] {
         min(load_halves(Role::Offsets, index, v).extract(0usize) as usize, rows)
     } else {
         min(load::<usize>(Role::Offsets, index, v), rows)
@@ -105,7 +98,7 @@ fn sample_of(tile: u32, #[comptime] v: Variant) -> u32 {
         }
         low
     } else {
-        tile / small(Size::SampleTiles)
+        divide(tile, Size::SampleTiles).0
     }
 }
 
@@ -125,40 +118,73 @@ pub fn locate(team: u32, taken: bool, #[comptime] v: Variant) -> Unit {
         // The cache holds what the sweep before this one read last.
         number = all - 1 - number;
     }
-    let (tile, line) = (number / small(Size::Lines), number % small(Size::Lines));
+    let (tile, line) = divide(number, Size::Lines);
     let sample = sample_of(tile, v);
     let part = tile - first_tile(sample, v);
     let (row_part, column_part) = if comptime![v.walks_down()] {
-        (part as usize, 0usize.runtime())
+        (part, 0u32.runtime())
     } else {
-        ((part / small(Size::ColumnTiles)) as usize, (part % small(Size::ColumnTiles)) as usize)
+        divide(part, Size::ColumnTiles)
     };
-
-    let (top, bottom) = if comptime![v.walk == Walk::Rows] {
-        (line as usize, line as usize + 1)
-    } else if comptime![v.has(Role::Offsets)] {
-        (offset(sample, v), offset(sample + 1, v))
+    let (row, rows) = rows_of(sample, line, row_part, v);
+    let (column, columns, first) = if comptime![v.walk == Walk::Stacks] {
+        stack_of(line, part)
     } else {
-        (sample as usize * size(Size::Outer), (sample as usize + 1) * size(Size::Outer))
+        columns_of(line, column_part, v)
     };
-    let first = top + row_part * size(Size::TileRows);
-    let end = min(first + size(Size::TileRows), bottom);
-    let (row, rows) = clip(first, end, Size::FirstRow, Size::EndRow);
-
-    let plane = size(Size::Inner) / comptime![v.width];
-    let (left, right) = if comptime![v.walks_down()] {
-        (line as usize, line as usize + 1)
-    } else if comptime![v.walk == Walk::Rows] {
-        (0usize.runtime(), plane)
-    } else {
-        (line as usize * plane, (line as usize + 1) * plane)
-    };
-    let first = left + column_part * size(Size::TileColumns);
-    let end = min(first + size(Size::TileColumns), right);
-    let (column, columns) = clip(first, end, Size::FirstColumn, Size::EndColumn);
-
     let count = select(exists, rows * columns, 0);
-    Unit { exists, line, tile, sample, leads: part == 0, row, column, columns, count }
+    let (leads, reciprocal) = (part == 0, 0xffff_ffffu32 / max(columns, 1));
+    Unit { exists, line, tile, sample, leads, row, column, columns, reciprocal, first, count }
+}
+
+/// A unit's first row, and how many it has.
+#[cube]
+fn rows_of(sample: u32, line: u32, part: u32, #[comptime] v: Variant) -> (usize, u32) {
+    let (first, end) = if comptime![v.walk == Walk::Rows] {
+        let row = (sample * small(Size::Lines) + line) as usize;
+        (row, row + 1)
+    } else if comptime![v.walk == Walk::Stacks] {
+        (sample as usize, sample as usize + 1)
+    } else {
+        let (top, bottom) = if comptime![v.has(Role::Offsets)] {
+            (offset(sample, v), offset(sample + 1, v))
+        } else {
+            (sample as usize * size(Size::Outer), (sample as usize + 1) * size(Size::Outer))
+        };
+        let first = top + part as usize * size(Size::TileRows);
+        (first, min(first + size(Size::TileRows), bottom))
+    };
+    clip(first, end, Size::FirstRow, Size::EndRow)
+}
+
+/// A unit's first column, how many it has, and where in its plane the first is.
+#[cube]
+fn columns_of(line: u32, part: u32, #[comptime] v: Variant) -> (usize, u32, u32) {
+    let (left, len) = if comptime![v.walk == Walk::Columns] {
+        (line as usize, 1usize.runtime())
+    } else if comptime![v.walk == Walk::Rows] {
+        (0usize.runtime(), size(Size::Plane))
+    } else {
+        (line as usize * size(Size::Plane), size(Size::Plane))
+    };
+    let first = left + part as usize * size(Size::TileColumns);
+    let end = min(first + size(Size::TileColumns), left + len);
+    let (column, columns) = clip(first, end, Size::FirstColumn, Size::EndColumn);
+    (column, columns, (column - left) as u32)
+}
+
+/// A stack's first column, how many planes it has, and the first of those.
+#[cube]
+fn stack_of(line: u32, part: u32) -> (usize, u32, u32) {
+    let lines = size(Size::Lines);
+    let mut first = part as usize * size(Size::TileRows);
+    let mut end = min(first + size(Size::TileRows), size(Size::Outer));
+    if small(Size::Windows) > 1 {
+        let spare = lines - 1 - line as usize;
+        first = max(first, (size(Size::FirstColumn) + spare) / lines);
+        end = max(min(end, (size(Size::EndColumn) + spare) / lines), first);
+    }
+    (first * lines + line as usize, (end - first) as u32, first as u32)
 }
 
 /// The `step`-th vector of a thread's batch that starts at `index`, and whether the unit has one.
@@ -177,14 +203,30 @@ pub fn site_of(
     if backwards {
         at = unit.count - 1 - at;
     }
-    let (down, along) = if comptime![v.walks_down()] {
-        (at, 0u32.runtime())
+    let none = 0u32.runtime();
+    let (down, along, parameter) = if comptime![v.walk == Walk::Columns] {
+        (at, none as usize, unit.line as usize)
     } else if comptime![v.walk == Walk::Rows] {
-        (0u32.runtime(), at)
+        (none, at as usize, unit.column + at as usize)
+    } else if comptime![v.walk == Walk::Stacks] {
+        (none, at as usize * small(Size::Lines) as usize, (unit.first + at) as usize)
     } else {
-        (at / unit.columns, at % unit.columns)
+        // For numbers up to 2^16 this quotient is exact.
+        let down = (at + 1).mul_hi(unit.reciprocal);
+        (down, (at - down * unit.columns) as usize, unit.line as usize)
     };
-    (Site { row: unit.row + down as usize, column: unit.column + along as usize }, exists)
+    let site = Site {
+        row: unit.row + down as usize,
+        column: unit.column + along,
+        top: unit.row,
+        left: unit.column,
+        down,
+        along,
+        sample: unit.sample,
+        parameter,
+        position: unit.first + along as u32,
+    };
+    (site, exists)
 }
 
 /// The slot whose scalar arithmetic this thread does, if any.
@@ -192,6 +234,7 @@ pub fn site_of(
 pub struct Slot {
     pub exists: bool,
     pub leads: bool,
+    pub sample: u32,
     pub channel: u32,
     pub statistic: u32,
     /// Where its sums go among the partials.
@@ -199,90 +242,23 @@ pub struct Slot {
 }
 
 #[cube]
-pub fn slots_in_cube(#[comptime] v: Variant) -> u32 {
-    small(Size::Teams) * comptime![v.lanes() as u32]
-}
-
-#[cube]
 pub fn own_slot(#[comptime] v: Variant) -> Slot {
-    let teams = small(Size::Teams);
-    let unit = locate(UNIT_POS_X % teams, UNIT_POS_X < slots_in_cube(v), v);
-    let index = unit.line * comptime![v.lanes() as u32] + UNIT_POS_X / teams;
-    let (channel, groups) = (index / small(Size::Repeats), small(Size::Groups));
-    let group =
-        select(flag(Size::StridedGroups), channel % groups, channel / small(Size::GroupChannels));
+    let (lane, team) = divide(UNIT_POS_X, Size::Teams);
+    let unit = locate(team, UNIT_POS_X < slots_in_cube(v), v);
+    let index = unit.line * comptime![v.lanes() as u32] + lane;
+    let channel = divide(index, Size::Repeats).0;
+    let group = select(
+        flag(Size::StridedGroups),
+        divide(channel, Size::Groups).1,
+        divide(channel, Size::GroupChannels).0,
+    );
     let table = unit.tile as usize * size(Size::Windows) + size(Size::Window);
     Slot {
         exists: unit.exists,
         leads: unit.leads,
+        sample: unit.sample,
         channel,
-        statistic: unit.sample * groups + group,
+        statistic: unit.sample * small(Size::Groups) + group,
         partial: table * size(Size::Slots) + index as usize,
     }
-}
-
-/// Room for every thread's findings and, at other times, for two entries a slot.
-#[cube]
-pub fn new_board(#[comptime] v: Variant) -> Shared<[Four]> {
-    Shared::<[Four]>::new_slice(comptime![v.threads as usize * v.lanes().max(2)])
-}
-
-/// Sums a vector's lanes, unless each is a slot of its own.
-#[cube]
-pub fn pool(values: Values, #[comptime] v: Variant) -> Pooled {
-    if comptime![v.lanes() == v.width] {
-        Pooled::cast_from(values)
-    } else {
-        Pooled::new(values.vector_sum())
-    }
-}
-
-/// Merges moments, or adds sums.
-#[cube]
-pub fn combine(a: Four, b: Four, #[comptime] v: Variant) -> Four {
-    if comptime![matches!(v.job, Job::Forward | Job::MergeMoments)] {
-        merge(a, b, v)
-    } else {
-        a + b
-    }
-}
-
-/// Pins up a thread's finding for one lane.
-#[cube]
-pub fn post(
-    board: &mut Shared<[Four]>,
-    seat: &Seat,
-    lane: u32,
-    finding: Four,
-    #[comptime] v: Variant,
-) {
-    if seat.taken {
-        let index = seat.member * slots_in_cube(v) + lane * small(Size::Teams) + seat.team;
-        board[index as usize] = finding;
-    }
-}
-
-/// Combines the findings pairwise, in an order that the sizes alone decide. Returns the total of
-/// this thread's slot.
-#[cube]
-pub fn settle(board: &mut Shared<[Four]>, #[comptime] v: Variant) -> Four {
-    let slots = slots_in_cube(v);
-    let mut members = small(Size::Members);
-    sync_cube();
-    while members > 1 {
-        let staying = members - members / 2;
-        let mut index = UNIT_POS_X;
-        while index < members / 2 * slots {
-            let (ours, theirs) = (index as usize, (index + staying * slots) as usize);
-            board[ours] = combine(board[ours], board[theirs], v);
-            index += comptime![v.threads];
-        }
-        members = staying;
-        sync_cube();
-    }
-    let mut total = Four::new(real(0.0));
-    if UNIT_POS_X < slots {
-        total = board[UNIT_POS_X as usize];
-    }
-    total
 }

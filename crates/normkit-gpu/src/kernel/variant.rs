@@ -1,6 +1,6 @@
 //! What is fixed when a kernel is compiled. No size is.
 
-use normkit::backend::Stored;
+use normkit::backend::{Source, Stored};
 use normkit::{Activation, DType};
 
 use super::Role;
@@ -18,32 +18,57 @@ pub enum Job {
     MergeMoments,
     /// Adds up the gradient sums of a statistic's or a parameter's units.
     MergeSums,
+    /// Adds up those of a sample's parameter, for the gradients of a scale, a shift and a gate.
+    MergeModulation,
     /// Updates running statistics from those of all samples.
     Track,
+    /// The same for a cumulative average, which takes a batch in all channels or in none.
+    Average,
     /// Adds an increment to DataNorm's summary.
     Absorb,
 }
 
+/// The shape of a unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Walk {
-    /// A unit is one vector wide, and each lane has its own statistic and parameters.
+    /// It is one vector wide, and each lane is a slot.
     Columns,
-    /// A unit lies within one channel.
+    /// It lies within one channel.
     Planes,
-    /// A unit lies within one row, along which the parameters run.
+    /// It lies within one row, along which the parameters run.
     Rows,
-    /// The columns of such rows, for the parameters' gradients.
-    Across,
+    /// It has the same vector from each of a row's planes, and each lane is a slot.
+    Stacks,
 }
 
-/// What a forward pass normalises by.
+/// What is the same throughout a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Source {
-    Own,
-    Measured,
-    Given,
-    Summary,
-    Nothing,
+pub enum Focus {
+    /// The statistic and the parameters, as in a channel.
+    Both,
+    /// The statistic of a layer or RMS norm.
+    Statistic,
+    /// Such a norm's parameters, for their gradients.
+    Parameter,
+}
+
+/// How a kernel reaches a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    /// It is like `x`, and is read or written in vectors.
+    Tensor,
+    /// It has a value for each lane of a vector.
+    Vectors,
+    /// Value by value.
+    Values,
+    /// Four values at a time: moments or sums.
+    Fours,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Buffer {
+    pub stored: Stored,
+    pub form: Form,
 }
 
 /// An activation without its settings.
@@ -92,12 +117,13 @@ impl Curve {
 pub struct Variant {
     pub job: Job,
     pub walk: Walk,
+    pub focus: Focus,
     /// For WGSL: no 64-bit types, no single bytes, and a compiler that may regroup sums.
     pub portable: bool,
+    /// Whether one instruction rounds two values to a half type. The compiler sets it.
+    pub rounds_pairs: bool,
     /// Whether the arithmetic is in `f64`.
     pub double: bool,
-    /// Threads in a cube.
-    pub threads: u32,
     /// Cubes that must fit on one multiprocessor, which bounds their registers.
     pub resident: u32,
     /// Values in a vector.
@@ -109,26 +135,34 @@ pub struct Variant {
     /// Whether the mean is removed.
     pub centred: bool,
     pub noise: bool,
+    pub offsets_weight: bool,
+    /// Whether a parameter's sums take in the scale, value by value.
+    pub scales_sums: bool,
+    /// Whether they include the gate's.
+    pub sums_gate: bool,
     pub shared_slope: bool,
-    /// Whether the output is the input's own memory.
+    /// Whether an output is an input's own memory.
     pub in_place: bool,
     pub mask_axes: usize,
-    /// The type of each buffer that is there, by [`Role`].
-    pub buffers: [Option<Stored>; Role::ALL.len()],
+    /// Whether each lane has a value of the mask, or may have a slot of DataNorm's, to itself.
+    pub by_lane: bool,
+    /// The buffers that are there, by [`Role`].
+    pub buffers: [Option<Buffer>; Role::ALL.len()],
 }
 
 impl Variant {
-    /// The threads in a cube of any kernel but a sweep.
-    pub const MERGING_THREADS: u32 = 256;
+    /// The threads in a cube.
+    pub const THREADS: u32 = 256;
 
     /// A kernel with no options and no buffers.
     pub fn new(job: Job, portable: bool, dtype: DType) -> Self {
         Self {
             job,
             walk: Walk::Planes,
+            focus: Focus::Both,
             portable,
+            rounds_pairs: false,
             double: dtype == DType::F64,
-            threads: Self::MERGING_THREADS,
             resident: 1,
             width: 1,
             depth: 4,
@@ -136,23 +170,36 @@ impl Variant {
             source: Source::Own,
             centred: true,
             noise: false,
+            offsets_weight: false,
+            scales_sums: false,
+            sums_gate: false,
             shared_slope: false,
             in_place: false,
             mask_axes: 0,
+            by_lane: false,
             buffers: [None; Role::ALL.len()],
         }
     }
 
     /// What profilers show.
     pub fn name(&self) -> String {
-        match self.job {
-            Job::Forward | Job::Backward => format!("normkit_{:?}_{:?}", self.job, self.walk),
-            job => format!("normkit_{job:?}"),
+        match (self.job, self.focus) {
+            (_, Focus::Parameter) => format!("normkit_Parameters_{:?}", self.walk),
+            (Job::Forward | Job::Backward, _) => format!("normkit_{:?}_{:?}", self.job, self.walk),
+            (job, _) => format!("normkit_{job:?}"),
         }
     }
 
     pub fn has(&self, role: Role) -> bool {
         self.buffers[role as usize].is_some()
+    }
+
+    pub fn has_as(&self, role: Role, form: Form) -> bool {
+        self.buffers[role as usize].is_some_and(|buffer| buffer.form == form)
+    }
+
+    pub fn stored(&self, role: Role) -> Stored {
+        self.buffers[role as usize].expect("one of the kernel's buffers").stored
     }
 
     /// Its buffers, in the order that the kernel takes them.
@@ -165,18 +212,18 @@ impl Variant {
         if self.double { DType::F64 } else { DType::F32 }
     }
 
+    /// The device's widest type.
+    pub fn wide(&self) -> DType {
+        if self.portable { DType::F32 } else { DType::F64 }
+    }
+
     /// The slots in a unit.
     pub fn lanes(&self) -> usize {
         if self.walks_down() { self.width } else { 1 }
     }
 
     pub fn walks_down(&self) -> bool {
-        matches!(self.walk, Walk::Columns | Walk::Across)
-    }
-
-    /// Whether statistics belong to rows and parameters to columns.
-    pub fn is_row_wise(&self) -> bool {
-        matches!(self.walk, Walk::Rows | Walk::Across)
+        matches!(self.walk, Walk::Columns | Walk::Stacks)
     }
 
     pub fn is_ragged(&self) -> bool {
@@ -188,21 +235,26 @@ impl Variant {
         self.source == Source::Own
     }
 
-    /// What a kernel loads from a buffer at once: values of this type, and how many.
-    pub fn element(&self, role: Role) -> (Stored, usize) {
-        let stored = self.buffers[role as usize].expect("one of the kernel's buffers");
-        let count = match role {
-            _ if role.is_tensor() => self.width,
-            Role::Slopes if self.shared_slope => 1,
-            Role::Weight | Role::Bias | Role::Slopes if self.is_row_wise() => self.width,
-            Role::Statistics | Role::Partials | Role::Pulls | Role::Measured => 4,
+    /// How many of a buffer's values a kernel loads at once.
+    pub fn count(&self, role: Role) -> usize {
+        match self.buffers[role as usize].map(|buffer| buffer.form) {
+            Some(Form::Tensor | Form::Vectors) => self.width,
+            Some(Form::Fours) => 4,
             _ => 1,
-        };
-        match (stored, self.portable) {
-            (Stored::Float(DType::F64), true) => (Stored::Float(DType::F32), 2),
-            (Stored::Bool, true) => (Stored::Int32, 1),
-            (Stored::Int64, true) => (Stored::Int32, 2),
-            _ => (stored, count),
+        }
+    }
+
+    /// The bytes in that. WGSL loads at least a word of booleans.
+    pub fn bytes(&self, role: Role) -> usize {
+        let (stored, count) = (self.stored(role), self.count(role));
+        if self.portable && stored == Stored::Bool { 4 } else { stored.size() * count }
+    }
+
+    /// The half type that a buffer holds as bits. So CUDA C++ needs none of NVIDIA's headers.
+    pub fn packed(&self, role: Role) -> Option<DType> {
+        match self.stored(role) {
+            Stored::Float(dtype) if dtype.size() == 2 && !self.portable => Some(dtype),
+            _ => None,
         }
     }
 }

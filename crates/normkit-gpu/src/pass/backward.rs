@@ -1,64 +1,33 @@
 //! The backward pass: one sweep if each team has whole statistics, else sum, merge and apply.
 
-use normkit::backend::{Checked, Problem, Stored};
-use normkit::{Operand, Result, Saved};
+use normkit::backend::{Checked, Stored};
+use normkit::{Error, Operand, Result, Saved};
 
-use super::sweep::{Merged, OPERANDS, Sweep};
-use super::{Call, Kept, invalid, table_bytes};
-use crate::kernel::Size::{Applies, Concludes, Delivers, Reduces, Spills, Weighs};
-use crate::kernel::{Job, Role, Size, Source, Variant, Walk};
-use crate::launch::KernelId;
-use crate::schedule::Tiling;
+use super::call::Call;
+use super::gradients::{Gradients, MODULATION};
+use super::sweep::{INPUTS, Merged};
+use super::{Record, part_bytes, table_bytes};
+use crate::kernel::Size::{
+    Applies, Completes, Reduces, WeighsPartials, WritesGradients, WritesPartials,
+};
+use crate::kernel::{Focus, Form, Job, Role, Size, Source, Walk};
 use crate::{Collective, Gpu, Tensor};
 
-/// The kernels that merge sums into the parameters' gradients.
-struct Delivery {
-    each: KernelId,
-    /// For one slope that all channels share.
-    shared: Option<KernelId>,
-}
-
-impl Call<'_> {
-    fn merging(&self, problem: &Problem, v: &Variant, roles: &[Role]) -> Result<KernelId> {
-        let base = self.variant(Job::MergeSums, problem.dtype);
-        let variant = Variant { centred: v.centred, noise: v.noise, ..base };
-        self.load(variant, &[roles, &[Role::Partials]].concat())
-    }
-
-    /// With `each`, also merges each parameter's own sums.
-    fn deliver(
-        &mut self,
-        delivery: &Delivery,
-        problem: &Problem,
-        swept: (&Sweep, &Tiling),
-        each: bool,
-    ) -> Result<()> {
-        self.only(&[(Delivers, true)]);
-        if each {
-            self.merge(delivery.each, problem, swept, Merged::Parameter { shared: false })?;
-        }
-        let Some(kernel) = delivery.shared else { return Ok(()) };
-        self.merge(kernel, problem, swept, Merged::Parameter { shared: true })
-    }
-}
+/// The gradients that pass through the statistics.
+const THROUGH_X: [Operand; 3] = [Operand::Dx, Operand::Dbranch, Operand::Dgate];
 
 /// The forward pass's record, if it suits this pass.
-fn record<'a>(gpu: &Gpu, checked: &Checked, saved: &'a Saved, across: bool) -> Result<&'a Kept> {
-    let kept = saved.kept::<Kept>();
-    let kept = kept
-        .filter(|kept| kept.device == gpu.launcher.identity())
-        .ok_or_else(|| invalid("saved", "the record of a pass on this device", "another's"))?;
-    if across && !kept.shared {
-        return Err(invalid("saved", "the record of `forward_across`", "that of `forward`"));
+fn record<'a>(gpu: &Gpu, checked: &Checked, saved: &'a Saved, across: bool) -> Result<&'a Record> {
+    let record = Record::of(saved, gpu)?;
+    if across && !record.shared {
+        return Err(Error::invalid("saved", "the record of `forward_across`", "that of `forward`"));
     }
-    if !across
-        && checked.get(Operand::Dx).is_some()
-        && (kept.shared || kept.source == Source::Measured)
-    {
+    let lacks_sums = !across && (record.shared || record.source == Source::Measured);
+    if let Some(gradient) = THROUGH_X.iter().find(|&&at| lacks_sums && checked.get(at).is_some()) {
         let expected = "none, since it needs the sums of all shards that share the statistics";
-        return Err(invalid("dx", expected, "one"));
+        return Err(Error::invalid(gradient.name(), expected, "one"));
     }
-    Ok(kept)
+    Ok(record)
 }
 
 pub(crate) fn backward(
@@ -67,127 +36,99 @@ pub(crate) fn backward(
     saved: &Saved,
     collective: Option<&mut dyn Collective>,
 ) -> Result<()> {
-    use Operand::{Dbias, Dresidual, Dslopes, Dweight, Dx};
-    let (problem, frozen) = (&checked.problem, checked.source.is_constant());
-    let [dx, dresidual, dweight, dbias, dslopes] =
-        [Dx, Dresidual, Dweight, Dbias, Dslopes].map(|gradient| checked.get(gradient));
-    let alone = collective.is_none();
-    let kept = record(gpu, checked, saved, !alone)?;
-    let (axes, rows, row_len) = (problem.view.axes, problem.view.rows(), problem.view.row_len());
+    use Operand::{Dbias, Dslopes, Dweight};
+    let (problem, view, alone) = (&checked.problem, &checked.problem.view, collective.is_none());
+    let record = record(gpu, checked, saved, !alone)?;
     let mut call = Call::new(gpu);
-    let mut sweep = call.prepare(Job::Backward, checked, Dx, kept.sign_width.unwrap_or(8))?;
+    let mut sweep = call.prepare(Job::Backward, checked, record.sign_width.unwrap_or(8))?;
     call.bind_all(
         checked,
         &[(Role::Dweight, Dweight), (Role::Dbias, Dbias), (Role::Dslopes, Dslopes)],
     )?;
 
-    let (pulled, applies) = (!frozen && (dx.is_some() || !alone), dx.or(dresidual).is_some());
-    sweep.variant.source = match kept.source {
+    // Whether gradients flow through the statistics, so that each needs its sums.
+    let through_x = THROUGH_X.iter().any(|&at| checked.get(at).is_some());
+    let live = !checked.source.is_constant() && (through_x || !alone);
+    sweep.variant.source = match record.source {
         Source::Nothing => Source::Nothing,
-        _ if pulled => Source::Own,
+        _ if live => Source::Own,
         _ => Source::Given,
     };
-    let (v, row_wise) = (sweep.variant, axes.parameter_strides.inner != 0);
-    let (shared, wanted) =
-        (v.shared_slope && dslopes.is_some(), dweight.or(dbias).or(dslopes).is_some());
-    // Rows leave their parameters to a sweep of its own, down the columns.
-    let sums_parameters = wanted && !row_wise;
-    let tiling = call.tile(problem, &sweep, alone && (pulled || sums_parameters))?;
-    let across =
-        Sweep { variant: Variant { walk: Walk::Across, source: Source::Given, ..v }, ..sweep };
-    let across_tiling =
-        (wanted && row_wise).then(|| call.tile(problem, &across, true)).transpose()?;
+    let written = [Role::Output, Role::Dresidual, Role::Dbranch].into_iter().chain(MODULATION);
+    let written: Vec<_> = written.filter(|&role| call.has_as(role, Form::Tensor)).collect();
+    let (v, wanted) = (sweep.variant, !call.summed().is_empty());
+    let sums_parameters = wanted && v.focus == Focus::Both;
+    let sweep = call.tile(problem, sweep, alone && (live || sums_parameters))?;
+    let mut gradients = call.plan_gradients(problem, &sweep)?;
+    let own = gradients.first().filter(|_| sums_parameters);
+    let (at_once, of_each) =
+        (own.is_some_and(|at| at.at_once), own.map(Gradients::of_each).unwrap_or_default());
+    let splits = live && !sweep.tiling.whole;
+    let writes_partials = splits || own.is_some_and(|at| at.has_partials);
 
-    let splits = pulled && !tiling.whole;
-    let delivers_at_once = |tiling: &Tiling| tiling.whole && axes.samples == 1;
-    let spills_for = |tiling: &Tiling| shared || !delivers_at_once(tiling);
-    let spills = splits || (sums_parameters && spills_for(&tiling));
-    let spilled = [Some(tiling).filter(|_| spills), across_tiling.filter(spills_for)];
-    let partials = spilled.iter().flatten().map(|tiling| tiling.tiles * tiling.slots).max();
-    let partials = table_bytes(partials.unwrap_or(0) * sweep.windows.count(), &v);
-    let (real, table) = (Stored::Float(v.real()), table_bytes(kept.statistics, &v));
-    let pulls = if splits { table } else { 0 };
-    let scratch = gpu.workspace(pulls + partials)?;
-    call.bind_part(Role::Statistics, real, kept.block.as_ref(), [0, table]);
-    call.bind_part(Role::Partials, real, scratch.as_ref(), [pulls, partials]);
-    if pulled {
-        call.bind_part(Role::Pulls, real, scratch.as_ref(), [0, pulls]);
+    let partials = gradients.iter().filter(|at| at.has_partials).map(|at| at.sweep.partials());
+    let partials =
+        table_bytes(partials.chain(splits.then(|| sweep.partials())).max().unwrap_or(0), &v);
+    // A collective takes the sums as they are, in the widest type.
+    let (real, sum_type) = (Stored::Float(v.real()), if alone { v.real() } else { v.wide() });
+    let sums = part_bytes(if splits { 2 * record.statistics } else { 0 }, sum_type.size());
+    let has_factors = wanted && !sums_parameters;
+    let factors = part_bytes(if has_factors { 5 * record.statistics } else { 0 }, real.size());
+    let scratch = gpu.workspace(sums + factors + partials)?;
+    let table = table_bytes(record.statistics, &v);
+    call.bind_part(Role::Statistics, real, record.block.as_ref(), [0, table]);
+    call.bind_part(Role::Partials, real, scratch.as_ref(), [sums + factors, partials]);
+    if live {
+        call.bind_part(Role::Sums, Stored::Float(sum_type), scratch.as_ref(), [0, sums]);
     }
-    if let Some(width) = kept.sign_width {
-        call.bind_part(
-            Role::Signs,
-            Stored::Bool,
-            kept.block.as_ref(),
-            [table, rows * row_len / width],
-        );
+    if has_factors {
+        call.bind_part(Role::Factors, real, scratch.as_ref(), [sums, factors]);
+    }
+    if let Some(width) = record.sign_width {
+        let signs = [table, view.elements() / width];
+        call.bind_part(Role::Signs, Stored::Bool, record.block.as_ref(), signs);
         call.launch.arguments.set(Size::SignShift, (width / v.width).ilog2() as usize);
     }
 
-    // Merges are loaded even if this size needs none, so that another row count compiles nothing.
-    let gradients = &[Role::Dweight, Role::Dbias, Role::Dslopes][..3 - usize::from(shared)];
-    let common = [&OPERANDS[..], &[Role::Dy, Role::Statistics]].concat();
-    let own_gradients = if row_wise { &[] } else { gradients };
-    let sums = if pulled || sums_parameters { &[Role::Partials][..] } else { &[] };
-    let roles =
-        [&common, &[Role::Output, Role::Dresidual, Role::Pulls][..], sums, own_gradients].concat();
-    let sweeping =
-        (applies || pulled || sums_parameters).then(|| call.load(v, &roles)).transpose()?;
-    let roles = [&common, &[Role::Partials][..], gradients].concat();
-    let crossing = across_tiling.map(|_| call.load(across.variant, &roles)).transpose()?;
+    let reduces = live || sums_parameters;
+    let read = [Role::Dy, Role::Dtotal, Role::Statistics, Role::Sums, Role::Factors];
+    let partials = if reduces { &[Role::Partials][..] } else { &[] };
+    let sweeps = live || wanted || !written.is_empty();
+    let sweeping = sweeps
+        .then(|| call.load(v, &[&INPUTS, &read, &written, partials, &of_each]))
+        .transpose()?;
     // Where each statistic is also a parameter, one merge serves both.
-    let at_one_go = pulled && !problem.per_sample && !row_wise;
-    let weight = if row_wise { &[] } else { &[Role::Weight][..] };
+    let at_one_go = live && !problem.per_sample && v.focus == Focus::Both;
+    let weights = if v.focus == Focus::Both { &[Role::Weight, Role::Scale][..] } else { &[] };
     let roles =
-        [&[Role::Offsets, Role::Pulls][..], weight, if at_one_go { gradients } else { &[] }];
-    let pulling = pulled.then(|| call.merging(problem, &v, &roles.concat())).transpose()?;
-    let delivery = wanted.then(|| -> Result<_> {
-        let each = pulling
-            .filter(|_| at_one_go)
-            .map_or_else(|| call.merging(problem, &v, gradients), Ok)?;
-        Ok(Delivery {
-            each,
-            shared: shared.then(|| call.merging(problem, &v, &[Role::Dslopes])).transpose()?,
-        })
-    });
-    let delivery = delivery.transpose()?;
+        [&[Role::Offsets, Role::Sums][..], weights, if at_one_go { &of_each[..] } else { &[] }];
+    let summing = live.then(|| call.load_merge(Job::MergeSums, problem, &roles)).transpose()?;
+    if v.walk == Walk::Stacks {
+        call.reach_as(Role::Factors, Form::Vectors);
+    }
+    for gradients in &mut gradients {
+        call.load_gradients(problem, gradients, summing.filter(|_| at_one_go))?;
+    }
 
-    let mut delivered = delivers_at_once(&tiling);
-    if let Some(sweeping) = sweeping {
-        if let Some(pulling) = pulling.filter(|_| splits) {
-            call.only(&[(Reduces, true), (Spills, true)]);
-            call.sweep(sweeping, problem, &sweep, &tiling)?;
-            call.only(&[
-                (Concludes, true),
-                (Delivers, at_one_go),
-                (Weighs, axes.groups < axes.channels),
-            ]);
-            call.merge(pulling, problem, (&sweep, &tiling), Merged::Statistic)?;
-            delivered = at_one_go;
-            if let Some((collective, pulls)) = collective.zip(scratch.as_ref()) {
-                gpu.launcher.flush()?;
-                collective.all_sum(&mut Tensor::table(pulls, kept.statistics, v.real()))?;
-            }
+    let Some(sweeping) = sweeping else { return Ok(()) };
+    if let Some(summing) = summing.filter(|_| splits) {
+        call.only(&[(Reduces, true), (WritesPartials, true)]);
+        call.sweep(sweeping, &sweep)?;
+        let weighs = view.axes.groups < view.axes.channels;
+        call.only(&[(Completes, true), (WritesGradients, at_one_go), (WeighsPartials, weighs)]);
+        call.merge(summing, &sweep, Merged::Statistic)?;
+        if let Some((collective, sums)) = collective.zip(scratch.as_ref()) {
+            gpu.launcher.flush()?;
+            collective.all_sum(&mut Tensor::over(sums, 2 * record.statistics, sum_type))?;
         }
-        let reduces = !splits && (pulled || sums_parameters);
-        call.only(&[
-            (Reduces, reduces),
-            (Spills, spills),
-            (Delivers, delivered),
-            (Applies, applies),
-        ]);
-        call.sweep(sweeping, problem, &sweep, &tiling)?;
     }
-    match (delivery, crossing.zip(across_tiling)) {
-        (Some(delivery), Some((crossing, tiling))) => {
-            let at_once = delivers_at_once(&tiling);
-            call.only(&[(Reduces, true), (Spills, spills_for(&tiling)), (Delivers, at_once)]);
-            call.sweep(crossing, problem, &across, &tiling)?;
-            call.deliver(&delivery, problem, (&across, &tiling), !at_once)?;
-        }
-        (Some(delivery), None) => {
-            call.deliver(&delivery, problem, (&sweep, &tiling), !delivered)?
-        }
-        (None, _) => {}
-    }
+    call.only(&[
+        (Reduces, reduces && !splits),
+        (WritesPartials, writes_partials),
+        (WritesGradients, at_once),
+        (Applies, !written.is_empty()),
+    ]);
+    call.sweep(sweeping, &sweep)?;
+    gradients.iter().try_for_each(|at| call.write_gradients(at, splits && at_one_go))?;
     gpu.launcher.flush()
 }

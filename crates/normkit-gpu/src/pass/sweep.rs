@@ -1,11 +1,11 @@
 //! What the forward and the backward pass have in common: sweeps, and the merges between them.
 
-use normkit::backend::{Checked, Mask, Problem};
-use normkit::{Error, Input, Operand, Result};
+use normkit::backend::{Axes, Checked, Mask, Problem, Span};
+use normkit::{Error, Operand, Result};
 
-use super::Call;
+use super::call::Call;
 use super::window::Windows;
-use crate::kernel::{Curve, Job, MASK_AXES, Number, Role, Size, Variant, Walk};
+use crate::kernel::{Curve, Focus, Form, Job, MASK_AXES, Number, Role, Size, Variant, Walk};
 use crate::launch::KernelId;
 use crate::schedule::{self, Teams, Tiling};
 
@@ -13,9 +13,13 @@ use crate::schedule::{self, Teams, Tiling};
 pub const MOST_COUNTED: usize = 1 << 31;
 
 /// The buffers that decide an activation's input, and which values count.
-pub const OPERANDS: [Role; 9] = [
+pub const INPUTS: [Role; 13] = [
     Role::X,
     Role::Residual,
+    Role::Branch,
+    Role::Scale,
+    Role::Shift,
+    Role::Gate,
     Role::Shows,
     Role::Mask,
     Role::Offsets,
@@ -25,26 +29,47 @@ pub const OPERANDS: [Role; 9] = [
     Role::Signs,
 ];
 
-/// The tensors of a pass, in the order of their roles.
-pub type Tensors<'a> = [Option<Input<'a>>; 5];
+/// The tensors like x, but for x and the main output, whose names depend on the pass.
+const TENSORS: [(Role, Operand); 7] = [
+    (Role::Dy, Operand::Dy),
+    (Role::Residual, Operand::Residual),
+    (Role::Dresidual, Operand::Dresidual),
+    (Role::Branch, Operand::Branch),
+    (Role::Total, Operand::Total),
+    (Role::Dtotal, Operand::Dtotal),
+    (Role::Dbranch, Operand::Dbranch),
+];
 
-/// A sweep's kernel, less its buffers, and how it reaches the tensors.
+const PARAMETERS: [(Role, Operand); 3] =
+    [(Role::Weight, Operand::Weight), (Role::Bias, Operand::Bias), (Role::Slopes, Operand::Slopes)];
+
+/// A sweep's kernel, less its buffers, and how it cuts up the matrix.
 #[derive(Clone, Copy)]
 pub struct Sweep {
     pub variant: Variant,
+    pub axes: Axes,
     pub windows: Windows,
-    /// In vectors, by role.
-    pub pitches: [usize; 5],
-    pub vector_bytes: usize,
+    pub tiling: Tiling,
+}
+
+impl Sweep {
+    /// The entries in its table of partials.
+    pub fn partials(&self) -> usize {
+        self.tiling.tiles.saturating_mul(self.windows.count()).saturating_mul(self.tiling.slots)
+    }
 }
 
 /// What a team of a merge combines the partials of.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Merged {
     /// A statistic's tiles and channels.
     Statistic,
-    /// A channel's tiles in all samples, or with `shared`, those of all channels.
-    Parameter { shared: bool },
+    /// A channel's tiles in one sample.
+    ChannelOfSample,
+    /// A channel's tiles in all samples.
+    Channel,
+    /// All of them.
+    Everything,
 }
 
 /// The widest vector, up to `most` values, that all these sizes are multiples of.
@@ -52,107 +77,156 @@ fn widest(most: usize, sizes: impl IntoIterator<Item = usize>) -> usize {
     1 << sizes.into_iter().fold(most, |all, size| all | size).trailing_zeros()
 }
 
-fn start(region: &Input) -> usize {
-    if region.len() == 0 { 0 } else { region.address() / region.stored().size() }
-}
-
 impl<'a> Call<'a> {
-    /// Binds a problem's buffers and sizes, and chooses its walk and a width of at most `most`.
-    pub fn prepare(
-        &mut self,
-        job: Job,
-        checked: &Checked<'a>,
-        output: Operand,
-        most: usize,
-    ) -> Result<Sweep> {
-        checked.require_plain()?;
-        let problem = &checked.problem;
+    /// Binds a pass's buffers and sizes, and chooses its walk and a width of at most `most`. The
+    /// sweep has still to be [tiled](Self::tile).
+    pub fn prepare(&mut self, job: Job, checked: &Checked<'a>, most: usize) -> Result<Sweep> {
+        self.bind_operands(job, checked)?;
+        let (problem, view) = (&checked.problem, &checked.problem.view);
+        let (axes, size) = (view.axes, problem.dtype.size());
+        let mut v = self.variant(job, problem.dtype);
+        v.shared_slope = problem.slopes.is_some_and(|slopes| slopes.len() == 1);
+        if axes.parameter_strides.inner != 0 {
+            let slopes = (!v.shared_slope).then_some(Role::Slopes);
+            let rows = [Role::Weight, Role::Bias, Role::Scale, Role::Shift, Role::Gate];
+            for role in rows.into_iter().chain(slopes) {
+                if self.has_as(role, Form::Values) {
+                    self.reach_as(role, Form::Vectors);
+                }
+            }
+        }
+        let placed = Role::ALL.iter().filter(|&&at| self.has(at) && !self.has_as(at, Form::Values));
+        let placed =
+            placed.flat_map(|&at| [self.start(at), *self.pitches.get(at as usize).unwrap_or(&0)]);
+        let most = most.min(if v.portable { 4 } else { 16 / size });
+        let most = widest(most, placed.chain([view.row_len()]));
+        let mask_run = problem.mask.as_ref().and_then(|mask| mask.sizes.last().copied());
+        let plane_width = widest(most, mask_run.into_iter().chain([axes.inner]));
+        (v.walk, v.focus) = schedule::walk(problem, plane_width);
+        v.width = match v.walk {
+            Walk::Planes => plane_width,
+            Walk::Stacks => widest(most, [axes.channels]),
+            Walk::Rows | Walk::Columns => most,
+        };
+        if let Some(mask) = &problem.mask {
+            v.mask_axes = mask.sizes.len();
+            v.by_lane = v.walk == Walk::Planes && mask.strides.last() == Some(&1);
+            if v.by_lane && v.width >= 4 && self.start(Role::Mask).is_multiple_of(v.width) {
+                self.reach_as(Role::Mask, Form::Vectors);
+            }
+        }
+        v.by_lane |= problem.slot_dim.is_some_and(|size| size < v.width);
+        (v.centred, v.noise) = (problem.remove_mean, problem.noise.is_some());
+        v.offsets_weight = problem.weight_offset != 0.0;
+        let unknown = || Error::Unsupported(format!("{:?} on a GPU", problem.activation));
+        let (curve, settings) = Curve::of(problem.activation).ok_or_else(unknown)?;
+        v.curve = curve;
+        self.require_supported(problem, &v)?;
+
+        let read = [
+            Role::X,
+            Role::Dy,
+            Role::Residual,
+            Role::Branch,
+            Role::Dtotal,
+            Role::Scale,
+            Role::Shift,
+            Role::Gate,
+        ];
+        schedule::shape_cube(
+            &mut v,
+            size,
+            read.iter().filter_map(|&at| self.tensor_size(at)).sum(),
+        );
+        let columns = view.row_len() / v.width;
+        self.describe(problem, settings, columns);
+        let tensors =
+            || (0..Role::PITCHED).filter_map(|at| Some((at, self.tensor_size(Role::ALL[at])?)));
+        let widest_type = tensors().map(|(_, size)| size).fold(size, usize::max);
+        let pitch = tensors().map(|(at, _)| self.pitches[at] / v.width).fold(0, usize::max);
+        let most = self.gpu.limits.binding_bytes / (v.width * widest_type);
+        if problem.slot_dim.is_some() && columns > most {
+            return Err(Error::Unsupported(format!("slots in rows of {} values", view.row_len())));
+        }
+        let windows = Windows::new([view.rows(), columns], pitch, most);
+        Ok(Sweep { variant: v, axes, windows, tiling: Tiling::default() })
+    }
+
+    /// The bytes in one value, if the buffer is there and is like x.
+    fn tensor_size(&self, role: Role) -> Option<usize> {
+        self.buffers[role as usize].filter(|at| at.form == Form::Tensor).map(|at| at.stored.size())
+    }
+
+    fn bind_operands(&mut self, job: Job, checked: &Checked<'a>) -> Result<()> {
+        let (problem, view) = (&checked.problem, &checked.problem.view);
         let x = if checked.get(Operand::X).is_some() { Operand::X } else { Operand::Y };
-        let named = [x, Operand::Dy, Operand::Residual, output, Operand::Dresidual];
-        let tensors = named.map(|operand| checked.get(operand));
-        for (&role, operand) in Role::ALL.iter().zip(named) {
-            self.bind(role, operand, checked.get(operand))?;
+        let output = if job == Job::Forward { Operand::Y } else { Operand::Dx };
+        for (role, operand) in [(Role::X, x), (Role::Output, output)].into_iter().chain(TENSORS) {
+            let Some(values) = checked.get(operand) else { continue };
+            self.bind(role, operand, Some(values))?;
+            self.reach_as(role, Form::Tensor);
+            self.pitches[role as usize] = values.pitch(view);
+        }
+        for (modulation, roles) in [
+            (&problem.scale, [(Role::Scale, Operand::Scale), (Role::Dscale, Operand::Dscale)]),
+            (&problem.shift, [(Role::Shift, Operand::Shift), (Role::Dshift, Operand::Dshift)]),
+            (&problem.gate, [(Role::Gate, Operand::Gate), (Role::Dgate, Operand::Dgate)]),
+        ] {
+            let Some(modulation) = modulation else { continue };
+            for (role, operand) in roles {
+                let Some(values) = checked.get(operand) else { continue };
+                self.bind(role, operand, Some(values))?;
+                if modulation.span == Span::Element {
+                    self.reach_as(role, Form::Tensor);
+                }
+                if modulation.span != Span::Shared {
+                    self.pitches[role as usize] = values.pitch(&modulation.view(view));
+                }
+            }
         }
         self.bind(Role::Shows, x, problem.slot_dim.map(|_| checked.x()))?;
         self.bind(Role::Offsets, Operand::Offsets, problem.offsets)?;
-        self.bind_all(
-            checked,
-            &[
-                (Role::Mask, Operand::Mask),
-                (Role::Weight, Operand::Weight),
-                (Role::Bias, Operand::Bias),
-                (Role::Slopes, Operand::Slopes),
-            ],
-        )?;
-
-        let mut v = self.variant(job, problem.dtype);
-        let (axes, [rows, row_len], size) = (
-            problem.view.axes,
-            [problem.view.rows(), problem.view.row_len()],
-            problem.dtype.size(),
-        );
-        let pitch = |tensor: &Input| tensor.pitch(&problem.view);
-        let placed = tensors.iter().flatten().flat_map(|tensor| [start(tensor), pitch(tensor)]);
-        let most =
-            widest(most.min(if v.portable { 4 } else { 16 / size }), placed.chain([row_len]));
-        let mask_run = problem.mask.as_ref().and_then(|mask| mask.sizes.last().copied());
-        let plane_width = widest(most, mask_run.into_iter().chain([axes.inner]));
-        v.shared_slope = problem.slopes.is_some_and(|slopes| slopes.len() == 1);
-        v.walk = schedule::walk(problem, plane_width);
-        v.width = match v.walk {
-            Walk::Planes => plane_width,
-            Walk::Rows => {
-                let slopes = problem.slopes.filter(|_| !v.shared_slope);
-                widest(most, [problem.weight, problem.bias, slopes].iter().flatten().map(start))
-            }
-            _ => most,
-        };
-        schedule::shape_cube(&mut v, problem.dtype);
-        (v.centred, v.noise) = (problem.remove_mean, problem.noise.is_some());
-        v.mask_axes = problem.mask.as_ref().map_or(0, |mask| mask.sizes.len());
-        let curve = Curve::of(problem.activation);
-        let unknown = || Error::Unsupported(format!("{:?} on a GPU", problem.activation));
-        let (curve, settings) = curve.ok_or_else(unknown)?;
-        v.curve = curve;
-        require_supported(problem, &v, &tensors)?;
-
-        let pitches = tensors.map(|tensor| tensor.as_ref().map_or(0, pitch) / v.width);
-        let (columns, vector_bytes) = (row_len / v.width, v.width * size);
-        self.describe(problem, settings, columns, pitches);
-        let most = self.gpu.limits.binding_bytes / vector_bytes;
-        let windows = Windows::new([rows, columns], pitches.into_iter().fold(0, usize::max), most);
-        if problem.slot_dim.is_some() && columns > most {
-            return Err(Error::Unsupported(format!("slots in rows of {row_len} values")));
-        }
-        Ok(Sweep { variant: v, windows, pitches, vector_bytes })
+        self.bind(Role::Mask, Operand::Mask, checked.get(Operand::Mask))?;
+        self.bind_all(checked, &PARAMETERS)
     }
 
-    fn describe(
-        &mut self,
-        problem: &Problem,
-        settings: [f64; 2],
-        columns: usize,
-        pitches: [usize; 5],
-    ) {
-        let (axes, arguments) = (problem.view.axes, &mut self.launch.arguments);
+    fn require_supported(&self, problem: &Problem, v: &Variant) -> Result<()> {
+        let len = |role: &Role| {
+            let bytes = self.launch.bindings[*role as usize].as_ref()?.reach.end;
+            Some(bytes / self.tensor_size(*role)?)
+        };
+        let positions = problem.view.rows().saturating_mul(problem.view.axes.inner);
+        let refused = if v.mask_axes > MASK_AXES {
+            format!("on a GPU, a mask that changes between broadcasting and not {MASK_AXES} times")
+        } else if problem.mask.is_some() && positions > u32::MAX as usize {
+            "on a GPU, a mask over 2^32 positions".into()
+        } else if v.noise && v.focus != Focus::Both {
+            "on a GPU, noise in layer or RMS norm".into()
+        } else if v.portable && Role::ALL.iter().filter_map(len).any(|len| len >= MOST_COUNTED) {
+            "through wgpu, a tensor of 2^31 values".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Unsupported(refused))
+    }
+
+    fn describe(&mut self, problem: &Problem, settings: [f64; 2], columns: usize) {
+        let (view, arguments) = (&problem.view, &mut self.launch.arguments);
         let (noise, seed) = problem.noise.map_or((0.0, 0), |at| (at.strength, at.seed));
         for (name, value) in [
-            (Size::Rows, problem.view.rows()),
+            (Size::Rows, view.rows()),
             (Size::Columns, columns),
-            (Size::Inner, axes.inner),
-            (Size::Samples, axes.samples),
-            (Size::Outer, problem.view.rows() / axes.samples.max(1)),
-            (Size::Channels, axes.channels),
-            (Size::StridedGroups, axes.strided_groups.into()),
+            (Size::Samples, view.axes.samples),
+            (Size::Channels, view.axes.channels),
+            (Size::Statistics, view.statistics()),
+            (Size::StridedGroups, view.axes.strided_groups.into()),
             (Size::Unbiased, problem.unbiased.into()),
+            (Size::EpsIsFloor, problem.eps_is_floor.into()),
             (Size::SlotDim, problem.slot_dim.unwrap_or(0)),
             (Size::SeedLow, seed as u32 as usize),
             (Size::SeedHigh, (seed >> 32) as usize),
         ] {
             arguments.set(name, value);
-        }
-        for (role, pitch) in pitches.into_iter().enumerate() {
-            arguments.set(Size::XPitch.after(role), pitch);
         }
         if let Some(Mask { sizes, strides, .. }) = &problem.mask {
             for (axis, (&size, &stride)) in sizes.iter().zip(strides).rev().enumerate() {
@@ -160,55 +234,54 @@ impl<'a> Call<'a> {
                 arguments.set(Size::MaskStride0.after(axis), stride);
             }
         }
-        arguments.set_number(Number::Eps, problem.eps);
+        let eps = if problem.eps_is_floor { problem.eps * problem.eps } else { problem.eps };
+        arguments.set_number(Number::Eps, eps);
+        arguments.set_number(Number::WeightOffset, problem.weight_offset);
         arguments.set_number(Number::Alpha, settings[0]);
         arguments.set_number(Number::Beta, settings[1]);
         arguments.set_number(Number::Noise, noise);
     }
 
     /// Tiles the matrix for a sweep's walk.
-    pub fn tile(&self, problem: &Problem, sweep: &Sweep, wants_whole: bool) -> Result<Tiling> {
-        let (windows, limits) = (sweep.windows.count(), self.gpu.limits);
-        let tiling = Tiling::new(problem, &sweep.variant, limits, wants_whole && windows == 1);
-        let partials = tiling.tiles.saturating_mul(windows).saturating_mul(tiling.slots);
-        let statistics = problem.view.axes.samples * problem.view.axes.groups;
-        if partials.max(statistics) >= MOST_COUNTED {
-            return Err(Error::Unsupported(
-                "a GPU call with 2^31 statistics or partial sums".into(),
-            ));
+    pub fn tile(&self, problem: &Problem, mut sweep: Sweep, wants_whole: bool) -> Result<Sweep> {
+        let wants_whole = wants_whole && sweep.windows.count() == 1;
+        sweep.tiling =
+            Tiling::new(sweep.axes, problem, &sweep.variant, self.gpu.limits, wants_whole);
+        if sweep.partials().max(sweep.axes.samples * sweep.axes.groups) >= MOST_COUNTED {
+            let what = "a GPU call with 2^31 statistics or partial sums";
+            return Err(Error::Unsupported(what.into()));
         }
-        Ok(tiling)
+        Ok(sweep)
     }
 
-    /// Sets the flags that are listed, and clears the other flags that say what a launch does.
-    pub fn only(&mut self, flags: &[(Size, bool)]) {
-        for &name in &Size::ALL[Size::Reduces as usize..=Size::Counts as usize] {
-            self.launch.arguments.set(name, false);
+    /// Describes a sweep's tiles, and groups of their channels. Pitches count vectors of `width`.
+    fn describe_tiles(&mut self, sweep: &Sweep, groups: usize, width: usize) {
+        for (role, pitch) in self.pitches.into_iter().enumerate() {
+            let count = if self.has_as(Role::ALL[role], Form::Values) { 1 } else { width };
+            self.launch.arguments.set(Size::XPitch.after(role), pitch >> count.trailing_zeros());
         }
-        flags.iter().for_each(|&(name, on)| self.launch.arguments.set(name, on));
-    }
-
-    fn describe_tiles(&mut self, sweep: &Sweep, tiling: &Tiling) {
-        self.launch.arguments.set(Size::Windows, sweep.windows.count());
-        tiling.describe(&mut self.launch.arguments);
-    }
-
-    fn set_groups(&mut self, groups: usize, channels: usize) {
-        self.launch.arguments.set(Size::Groups, groups);
-        self.launch.arguments.set(Size::GroupChannels, channels / groups.max(1));
+        let (Sweep { axes, windows, tiling, variant }, arguments) =
+            (sweep, &mut self.launch.arguments);
+        let group_channels = axes.channels / groups.max(1);
+        tiling.describe(arguments);
+        for (name, value) in [
+            (Size::Outer, axes.total_outer / axes.samples.max(1)),
+            (Size::Plane, axes.inner / variant.width),
+            (Size::Windows, windows.count()),
+            (Size::SampleTables, tiling.sample_tiles * windows.count()),
+            (Size::Groups, groups),
+            (Size::GroupChannels, group_channels),
+            (Size::GroupSlots, group_channels * tiling.repeats),
+        ] {
+            arguments.set(name, value);
+        }
     }
 
     /// Launches a sweep, once for each window.
-    pub fn sweep(
-        &mut self,
-        kernel: KernelId,
-        problem: &Problem,
-        sweep: &Sweep,
-        tiling: &Tiling,
-    ) -> Result<()> {
-        self.set_groups(problem.view.axes.groups, problem.view.axes.channels);
-        self.describe_tiles(sweep, tiling);
-        let cubes = tiling.teams.describe(&mut self.launch.arguments);
+    pub fn sweep(&mut self, kernel: KernelId, sweep: &Sweep) -> Result<()> {
+        let width = sweep.variant.width;
+        self.describe_tiles(sweep, sweep.axes.groups, width);
+        let cubes = sweep.tiling.teams.describe(&mut self.launch.arguments);
         for window in 0..sweep.windows.count() {
             let [rows, columns] = sweep.windows.get(window);
             let arguments = &mut self.launch.arguments;
@@ -217,10 +290,13 @@ impl<'a> Call<'a> {
             arguments.set(Size::EndRow, rows.end);
             arguments.set(Size::FirstColumn, columns.start);
             arguments.set(Size::EndColumn, columns.end);
-            let pitches = sweep.pitches.into_iter().chain([sweep.pitches[Role::X as usize]]);
-            for (binding, pitch) in self.launch.bindings.iter_mut().zip(pitches) {
-                let at = |row: usize, column: usize| (row * pitch + column) * sweep.vector_bytes;
-                if let Some(binding) = binding {
+            let pitched = Role::ALL[..Role::PITCHED].iter().map(|&role| (role, role));
+            for (role, like) in pitched.chain([(Role::Shows, Role::X)]) {
+                let (size, pitch) = (self.tensor_size(like), self.pitches[like as usize]);
+                if let Some((binding, size)) =
+                    self.launch.bindings[role as usize].as_mut().zip(size)
+                {
+                    let at = |row: usize, column: usize| (row * pitch + column * width) * size;
                     binding.reach = at(rows.start, columns.start)..at(rows.end - 1, columns.end);
                 }
             }
@@ -230,47 +306,26 @@ impl<'a> Call<'a> {
     }
 
     /// Launches a merge of the partials that a sweep left.
-    pub fn merge(
-        &mut self,
-        kernel: KernelId,
-        problem: &Problem,
-        (sweep, tiling): (&Sweep, &Tiling),
-        merged: Merged,
-    ) -> Result<()> {
-        let axes = problem.view.axes;
-        self.describe_tiles(sweep, tiling);
-        let (samples, groups, channels) = match merged {
-            Merged::Statistic => (axes.samples, axes.groups, axes.channels),
-            Merged::Parameter { shared } => {
-                let channels = axes.parameters;
-                self.launch.arguments.set(Size::SampleTiles, tiling.tiles);
-                (1, if shared { 1 } else { channels }, channels)
-            }
+    pub fn merge(&mut self, kernel: KernelId, sweep: &Sweep, merged: Merged) -> Result<()> {
+        let Sweep { axes, tiling, windows, .. } = *sweep;
+        let (samples, groups) = match merged {
+            Merged::Statistic => (axes.samples, axes.groups),
+            Merged::ChannelOfSample => (axes.samples, axes.channels),
+            Merged::Channel => (1, axes.channels),
+            Merged::Everything => (1, 1),
         };
-        self.set_groups(groups, channels);
-        let tables = tiling.tiles.div_ceil(samples.max(1)) * sweep.windows.count();
-        let entries = tables * tiling.repeats * (channels / groups.max(1));
+        self.describe_tiles(sweep, groups, 1);
+        if matches!(merged, Merged::Channel | Merged::Everything) {
+            self.launch.arguments.set(Size::SampleTiles, tiling.tiles);
+        }
+        let tables = tiling.tiles.div_ceil(samples.max(1)) * windows.count();
+        let entries = tables * tiling.repeats * (axes.channels / groups.max(1));
         self.launch_teams(kernel, samples * groups, entries)
     }
 
     /// Launches a merging kernel with `count` teams that each combine about this many entries.
     pub fn launch_teams(&mut self, kernel: KernelId, count: usize, entries: usize) -> Result<()> {
-        let teams = Teams::for_merging(count, entries, Variant::MERGING_THREADS);
-        let cubes = teams.describe(&mut self.launch.arguments);
+        let cubes = Teams::for_merging(count, entries).describe(&mut self.launch.arguments);
         self.run(kernel, cubes)
     }
-}
-
-fn require_supported(problem: &Problem, v: &Variant, tensors: &Tensors) -> Result<()> {
-    let longest = tensors.iter().flatten().map(Input::len).max().unwrap_or(0);
-    let refused = if v.mask_axes > MASK_AXES {
-        format!("on a GPU, a mask that changes between broadcasting and not {MASK_AXES} times")
-    } else if v.noise && problem.view.axes.parameter_strides.inner != 0 {
-        "on a GPU, noise in layer or RMS norm".into()
-    } else if v.portable && longest >= MOST_COUNTED {
-        "through wgpu, a tensor of 2^31 values".into()
-    } else {
-        return Ok(());
-    };
-    Err(Error::Unsupported(refused))
 }

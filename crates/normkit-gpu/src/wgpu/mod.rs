@@ -141,11 +141,10 @@ impl Wgpu {
         for role in kernel.variant.roles() {
             let bound = launch.bindings[role as usize].as_ref().filter(|at| !at.reach.is_empty());
             let resource = bound.map_or(self.unused.as_entire_binding(), |binding| {
-                let (stored, count) = kernel.variant.element(role);
                 let start = (binding.address + binding.reach.start) / alignment * alignment;
                 let end = (binding.address + binding.reach.end).next_multiple_of(memory::GRAIN);
                 let origin =
-                    (binding.address as i64 - start as i64) / (stored.size() * count) as i64;
+                    (binding.address as i64 - start as i64) / kernel.variant.bytes(role) as i64;
                 words[Arguments::FIRST_ORIGIN + role as usize] = origin as u32;
                 wgpu::BindingResource::Buffer(wgpu::BufferBinding {
                     buffer: Allocation::buffer(binding.owner),

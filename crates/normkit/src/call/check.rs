@@ -9,7 +9,7 @@ use crate::problem::{
 };
 
 /// Where a pass's statistics come from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
     /// The input itself, so gradients flow through them.
     Own,
@@ -60,20 +60,6 @@ impl<'a> Checked<'a> {
     #[inline]
     pub fn x(&self) -> Input<'a> {
         self.operands.x().expect("a checked pass has an input")
-    }
-
-    /// Refuses what only some back ends run.
-    pub fn require_plain(&self) -> Result<()> {
-        let Problem { view, weight_offset, eps_is_floor, .. } = self.problem;
-        let across = view.axes.parameter_strides.outer != 0;
-        if across
-            || eps_is_floor
-            || weight_offset != 0.0
-            || self.used & bits!(Scale Shift Branch Dtotal Dbranch) != 0
-        {
-            return Err(Error::Unsupported("this form of layer, RMS or group norm".into()));
-        }
-        Ok(())
     }
 
     /// What the caller asked for, which `problem` has adapted to the source.
@@ -290,7 +276,12 @@ impl Operands<'_> {
         let (name, view, dtype) = (self.plan.name(operand), &problem.view, problem.dtype);
         let (count, found) = (view.parameters(), values.len());
         let len = match operand.role() {
-            Role::Tensor => return values.check_tensor(name, view, dtype),
+            Role::Tensor => {
+                let may_widen =
+                    operand.follows_norm() && values.owner().is_some() && dtype.size() == 2;
+                let is_wide = may_widen && values.dtype() == DType::F32;
+                return values.check_tensor(name, view, if is_wide { DType::F32 } else { dtype });
+            }
             Role::Modulation => {
                 let modulation = match operand {
                     Operand::Scale | Operand::Dscale => &problem.scale,

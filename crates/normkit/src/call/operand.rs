@@ -189,6 +189,13 @@ impl Operand {
         matches!(self.role(), Role::Tensor | Role::Modulation | Role::Mask)
     }
 
+    /// Whether it is added to the normalised values or made from them, or is such a tensor's
+    /// gradient. On a device it may be in `f32` beside a half x.
+    #[inline]
+    pub fn follows_norm(self) -> bool {
+        self.bit() & bits!(Y Dy Residual Dresidual) != 0
+    }
+
     /// Whether it can hold values of this type.
     #[inline]
     pub fn takes(self, stored: Stored) -> bool {

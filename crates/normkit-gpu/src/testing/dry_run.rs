@@ -1,37 +1,38 @@
-//! A launcher that only compiles, for checking the CUDA form of the kernels without a GPU.
+//! A launcher that runs nothing, for looking at the CUDA form of the kernels without a GPU.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use normkit::Result;
 use normkit::backend::{Owner, Stored};
 
-use super::{cache, nvrtc};
 use crate::kernel::Variant;
 use crate::launch::{Block, KernelId, Launch, Launcher, Limits};
 
-pub struct Rehearsal {
-    capability: u32,
-    compiled: RefCell<HashSet<Variant>>,
+/// Those of an H100.
+pub const PROCESSORS: usize = 132;
+
+pub struct DryRun<Load, Run> {
+    pub name: String,
+    pub on_load: Load,
+    pub on_launch: Run,
+    pub kernels: RefCell<Vec<Variant>>,
 }
 
-/// The owner of its memory, which is none.
-struct Imagined;
+/// The owner of its memory.
+struct NoMemory;
 
-impl Rehearsal {
-    pub fn new(capability: u32) -> Result<Self> {
-        nvrtc::Nvrtc::get().map(|_| Self { capability, compiled: RefCell::default() })
-    }
-}
-
-impl Launcher for Rehearsal {
+impl<Load, Run> Launcher for DryRun<Load, Run>
+where
+    Load: Fn(&Variant) -> Result<()>,
+    Run: Fn(&Variant, &Launch),
+{
     fn name(&self) -> String {
-        format!("NVRTC for sm_{}", self.capability)
+        self.name.clone()
     }
 
     fn limits(&self) -> Limits {
-        Limits::new(132, usize::MAX)
+        Limits::new(PROCESSORS, usize::MAX)
     }
 
     fn is_portable(&self) -> bool {
@@ -43,7 +44,7 @@ impl Launcher for Rehearsal {
     }
 
     fn owns(&self, owner: &Owner) -> bool {
-        owner.is::<Imagined>()
+        owner.is::<NoMemory>()
     }
 
     fn computes_with(&self, _: Stored) -> bool {
@@ -51,19 +52,22 @@ impl Launcher for Rehearsal {
     }
 
     fn load(&self, variant: &Variant) -> Result<KernelId> {
-        if !self.compiled.borrow().contains(variant) {
-            cache::binary(variant, self.capability)?;
-            self.compiled.borrow_mut().insert(*variant);
+        let mut kernels = self.kernels.borrow_mut();
+        if let Some(id) = kernels.iter().position(|known| known == variant) {
+            return Ok(id);
         }
-        Ok(0)
+        (self.on_load)(variant)?;
+        kernels.push(*variant);
+        Ok(kernels.len() - 1)
     }
 
-    fn launch(&self, _: KernelId, _: &Launch) -> Result<()> {
+    fn launch(&self, kernel: KernelId, launch: &Launch) -> Result<()> {
+        (self.on_launch)(&self.kernels.borrow()[kernel], launch);
         Ok(())
     }
 
     fn allocate(&self, _: usize) -> Result<Block> {
-        Ok(Block { owner: Arc::new(Imagined), address: 0 })
+        Ok(Block { owner: Arc::new(NoMemory), address: 0 })
     }
 
     fn write(&self, _: &Block, _: &[u8]) -> Result<()> {
