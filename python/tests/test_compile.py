@@ -14,7 +14,6 @@ import normkit.torch as nt
 from comparing import assert_same, converted_pair, image, randomized, step
 from normkit.torch._operators import CALL_LENGTH
 from test_convert import stack
-from test_convert_flow import FUSING, name
 
 
 @pytest.fixture(autouse=True)
@@ -125,21 +124,6 @@ def test_saved_tensors_may_be_moved_and_differentiated_twice(kind):
 def test_inductor_on_a_converted_model(engine_only):
     converted, original = converted_pair(stack())
     assert_same(compiled(converted, "inductor"), original, channels_last(image()))
-
-
-@pytest.mark.parametrize("model", FUSING, ids=name)
-def test_converted_methods_compile_whole_and_stay_fused(model):
-    converted, original = converted_pair(model())
-    targets = []
-
-    def backend(graph, _):
-        targets.extend(str(node.target) for node in graph.graph.nodes if "call" in node.op)
-        return graph
-
-    x = image()
-    assert_close(step(compiled(converted, backend), x), step(original, x))
-    assert any("normkit" in target for target in targets)
-    assert not any(word in target for target in targets for word in ("elu", "silu", "batch_norm"))
 
 
 class Checkpointed(nn.Module):

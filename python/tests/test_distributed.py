@@ -316,7 +316,7 @@ def test_synchronising_keeps_an_activation_and_refuses_what_it_cannot_change():
     assert type(nt.revert(model[0])) is nt.BatchNorm1d
     assert_close(model[0](x), expected)
     with pytest.raises(RuntimeError, match=r"convert\(model, sync=True\)"):
-        nn.SyncBatchNorm.convert_sync_batchnorm(nt.convert(residual_network()))
+        nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(nt.BatchNorm1d(3)))
 
 
 def train_under_data_parallel(rank, count):

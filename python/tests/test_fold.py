@@ -1,13 +1,15 @@
 import copy
+import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torchvision.ops import FrozenBatchNorm2d
 
 import normkit.torch as nt
-from comparing import Parts, image, operators, randomized, statuses
+from comparing import Parts, image, operators, randomized, statuses, step
 
 
 def folded_like(model, *inputs):
@@ -208,11 +210,122 @@ def test_pairs_in_methods_and_in_lists_fold():
     ],
     ids=lambda model: type(model).__name__,
 )
-def test_a_layer_with_another_user_is_left_alone(model):
-    def first(model):
-        return next(module for module in model.modules() if isinstance(module, nn.Conv2d))
+def test_a_layer_with_another_user_gives_that_user_the_same(model):
+    folded = folded_like(model)
+    assert_close(folded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
-    assert torch.equal(first(folded_like(model)).weight, first(model).weight)
+
+def test_every_method_gives_what_it_gave():
+    class Taps(nn.Sequential):
+        def first(self, x):
+            return self[:1](x)
+
+        def each(self, x):
+            return [x := layer(x) for layer in self]
+
+        def without_norm(self, x):
+            return self[2](self[0](x))
+
+    model, x = Taps(*pair(), nn.ReLU()), image()
+    folded = folded_like(model)
+    assert statuses(folded) == {"1": "folded"}
+    for name in ("first", "each", "without_norm"):
+        assert_close(getattr(folded, name)(x), getattr(model, name)(x))
+
+
+def test_a_class_that_the_model_asks_for_is_kept():
+    class Asks(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = layer(x * 2) if isinstance(layer, nn.BatchNorm2d) else layer(x)
+            return x
+
+    [entry] = nt.report(folded_like(Asks(*pair())))
+    assert entry.detail.endswith("not folded, since the model's code tests for its class")
+
+
+class Flattening(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.bn = nn.Linear(5, 6, bias=False), nn.BatchNorm1d(6)
+
+    def forward(self, x):
+        x = self.linear(x)
+        return self.bn(x.flatten(0, 1)).reshape_as(x)
+
+
+class Transposing(Flattening):
+    def forward(self, x):
+        return self.bn(self.linear(x).transpose(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (Flattening, (3, 4, 5)),
+        (Transposing, (3, 4, 5)),
+        (lambda: nn.Sequential(pair()[:1], nn.Sequential(pair()[1], nn.PReLU())), ()),
+        (lambda: nn.Sequential(pair()[0], FrozenBatchNorm2d(4)), ()),
+    ],
+)
+def test_a_pair_folds_through_views_and_modules(build, shape):
+    x = image(*shape)
+    [entry] = nt.report(folded_like(build(), x), x)
+    assert entry.status == "folded"
+
+
+@pytest.mark.parametrize("inference", [torch.no_grad, torch.inference_mode])
+def test_later_changes_to_the_tensors_take_effect(inference):
+    changes = (
+        lambda model: model[0].weight.mul_(2),
+        lambda model: model[1].running_mean.add_(1),
+        lambda model: setattr(model[1], "eps", 0.5),
+        lambda model: setattr(model[0], "stride", (2, 2)),
+        lambda model: setattr(model[0].bias, "data", model[0].bias + 1),
+        lambda model: model.load_state_dict(other.state_dict()),
+        lambda model: model[0].weight.data.mul_(2) is None or model.eval(),
+    )
+    model, other, x = pair(), randomized(pair()), image()
+    folded = folded_like(model)
+    for change in changes:
+        with torch.no_grad():
+            change(model), change(folded)
+        with inference(), operators() as counts:
+            folded(x), (found := folded(x))
+        assert_close(found, model(x))
+        assert counts["rsqrt"] == 1 or change is changes[3]
+
+
+def test_gradients_and_the_export_use_the_folded_weights():
+    model = pair()
+    folded, x = folded_like(model), image()
+    assert_close(step(folded, x), step(model, x))
+    nodes = torch.export.export(folded, (x,)).graph.nodes
+    assert "conv2d" in str(list(nodes)[-1].args[0][0].target)
+
+
+def test_weights_that_would_overflow_are_not_folded():
+    model, x = pair().half().eval(), image().half() / 1000
+    model[0].weight.data *= 1000
+    model[1].running_var.fill_(1e-6)
+    with torch.no_grad():
+        assert_close(nt.fold(copy.deepcopy(model))(x), model(x), rtol=1e-2, atol=1)
+
+
+def test_a_library_saves_and_loads_a_folded_model(tmp_path):
+    from transformers import ResNetConfig, ResNetModel
+
+    config = ResNetConfig(num_channels=4, embedding_size=4, hidden_sizes=[8], depths=[1])
+    model, x = randomized(ResNetModel(config)).eval(), image()
+    expected = model(x)[0]
+    nt.fold(model).save_pretrained(tmp_path)
+    assert_close(ResNetModel.from_pretrained(tmp_path).double()(x)[0], expected)
+
+
+def test_revert_gives_the_batch_norms_back():
+    model = nt.revert(nt.fold(pair().eval()))
+    assert type(model[1]) is nn.BatchNorm2d
+    assert b"normkit" not in pickle.dumps(model)
 
 
 @pytest.mark.parametrize("index", [0, 1])
@@ -225,7 +338,6 @@ def test_hooks_see_what_they_saw(index):
 
 def test_the_folded_form_elsewhere_fuses_its_activation(engine_only):
     folded = folded_like(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU6()))
-    assert list(folded.state_dict()) == ["0.scale", "0.offset"]
     with operators() as counts:
         folded(image())
     assert not {"hardtanh", "batch_norm"}.intersection(counts)

@@ -3,10 +3,14 @@
 The same operations are functions in `normkit.torch.functional`.
 """
 
-from normkit.torch import functional
+from normkit.torch import _format1, functional  # noqa: F401
+from normkit.torch._convert.classes import new_converted
 from normkit.torch._convert.fold import fold
+from normkit.torch._convert.folded import FoldedBatchNorm, FoldedBatchNormAct
+from normkit.torch._convert.masking import masked
 from normkit.torch._convert.model import convert, revert
 from normkit.torch._convert.report import Report, report
+from normkit.torch._convert.synchronize import SyncBatchNormAct
 from normkit.torch._data_norm import DataNorm
 from normkit.torch._layers import (
     BatchNorm1d,
@@ -29,6 +33,8 @@ __all__ = [
     "BatchNormLeakyReLU",
     "BatchNormReLU",
     "DataNorm",
+    "FoldedBatchNorm",
+    "FoldedBatchNormAct",
     "GroupNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",
@@ -38,9 +44,16 @@ __all__ = [
     "Report",
     "SparseBatchNorm",
     "SyncBatchNorm",
+    "SyncBatchNormAct",
     "convert",
     "fold",
     "functional",
+    "masked",
+    "new_converted",
     "report",
     "revert",
 ]
+
+# A pickle names these where users find them, and so outlives any move within the package.
+for _name in set(__all__) - {"functional"}:
+    globals()[_name].__module__ = __name__

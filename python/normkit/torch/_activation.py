@@ -77,9 +77,17 @@ def resolve(activation: Activation) -> tuple[Fused | None, Tensor | None]:
     raise bad_value("activation", expected, repr(activation))
 
 
-def is_fusable(module: nn.Module) -> bool:
-    """Whether `module` is an activation that fuses."""
-    forward = getattr(type(module), "forward", None)
-    if forward is nn.Hardtanh.forward:
-        return bool(module.min_val == 0)
-    return forward is not nn.Identity.forward and forward in _MODULES
+def reader_of(kind: type[nn.Module]) -> Callable[[Any], Resolved | None]:
+    """Reads modules of one of PyTorch's classes, and gives `None` for settings that do not fuse."""
+    read = _MODULES[kind.forward]
+
+    def reader(module: Any) -> Resolved | None:
+        try:
+            # This skips the constructor, which is in Python.
+            return tuple.__new__(
+                Resolved, (read(module), module.weight if kind is nn.PReLU else None)
+            )
+        except ValueError:
+            return None
+
+    return reader

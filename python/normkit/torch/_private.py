@@ -37,7 +37,7 @@ def _always() -> bool:
 
 is_transformed = _find("_C._are_functorch_transforms_active", _always)
 _dispatch_modes = _find("_C._len_torch_dispatch_stack", _always)
-_is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
+is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 _has_function_mode = _find("_C._is_torch_function_mode_enabled", _always)
 _pre_dispatch_modes = _find("_ops._len_torch_dispatch_stack_pre_dispatch", _always)
 _function_modes = _find("overrides._get_current_function_mode_stack", lambda: [None])
@@ -53,7 +53,7 @@ def is_observed() -> bool:
         is_dynamo_compiling()
         or _dispatch_modes()
         or is_transformed()
-        or _is_jit_tracing()
+        or is_jit_tracing()
         or _dual_level() >= 0
         # `torch.fx` replaces this while it traces.
         or nn.Module.__call__ is not _MODULE_CALL
@@ -66,7 +66,7 @@ def is_intercepted() -> bool:
     return bool(
         _dispatch_modes()
         or is_transformed()
-        or _is_jit_tracing()
+        or is_jit_tracing()
         or _dual_level() >= 0
         or (_has_function_mode() and _pre_dispatch_modes())
     )
@@ -84,10 +84,16 @@ without_dispatch_modes = _find(
 _modules = torch.nn.modules.module
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling `module` runs more than its `forward`: a hook, or a compiled form of it."""
+def is_plain(module: nn.Module, places: tuple[tuple[Any, str, Any], ...]) -> bool:
+    """Whether calling `module` runs only the `forward` of its class, with no hook or compiled form.
+
+    Each of the `places`, an owner and a name, must also still have the value given there.
+    """
+    for owner, name, own in places:
+        if getattr(owner, name) is not own:
+            return False
     try:
-        return bool(
+        return not (
             module._forward_hooks
             or module._forward_pre_hooks
             or module._backward_hooks
@@ -97,9 +103,10 @@ def has_hooks(module: nn.Module) -> bool:
             or _modules._global_backward_hooks
             or _modules._global_backward_pre_hooks
             or module._compiled_call_impl is not None
+            or "forward" in module.__dict__
         )
     except AttributeError:
-        return True
+        return False
 
 
 def has_pre_hook(module: nn.Module, hook: Any) -> bool:
@@ -136,6 +143,19 @@ def buffers_of(module: nn.Module, first: str, second: str, third: str) -> tuple[
         return table[first], table[second], table[third]
     except (AttributeError, KeyError):
         return getattr(module, first), getattr(module, second), getattr(module, third)
+
+
+def tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A module's own parameters, buffers and children by name, to be read only."""
+    try:
+        return module._parameters, module._buffers, module._modules
+    except AttributeError:
+        own = (module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+        return dict(own[0]), dict(own[1]), dict(module.named_children())
+
+
+def has_own_pre_hooks(module: nn.Module) -> bool:
+    return bool(getattr(module, "_forward_pre_hooks", True))
 
 
 def activation_of(module: nn.Module) -> Any:
@@ -232,7 +252,7 @@ def is_ordinary() -> bool:
     return not (
         _dispatch_modes()
         or is_transformed()
-        or _is_jit_tracing()
+        or is_jit_tracing()
         or _dual_level() >= 0
         or (_has_function_mode() and _pre_dispatch_modes())
         or top_hooks()

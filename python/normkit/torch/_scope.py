@@ -1,93 +1,94 @@
-"""What the names in a method stand for, found without running any of the model's code."""
+"""What the names in a function stand for, found without running any of the model's code."""
 
 import ast
 import builtins
+import functools
 import inspect
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
-CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+from normkit.torch._private import tables_of
 
-VARIABLE = object()
-"""A value that is not known until the method runs, but that reading cannot disturb."""
-OPAQUE = object()
-"""A value that reading may run code to get."""
+T = TypeVar("T")
+
+UNKNOWN = object()
+"""A value that is not known until the function runs."""
 
 
-def class_methods(module: nn.Module) -> Iterator[tuple[str, FunctionType]]:
-    """The plain methods that `module` has from classes other than `nn.Module`."""
+DATA = (bool, int, float, str, type(None), torch.dtype, torch.device)
+
+
+def is_data(value: Any) -> bool:
+    """Whether `value` is a plain setting, which cannot change."""
+    return all(map(is_data, value)) if isinstance(value, tuple) else type(value) in DATA
+
+
+def is_computed(attribute: Any) -> bool:
+    """Whether reading this attribute of a class runs code, as a property does."""
+    binds = isinstance(attribute, FunctionType | staticmethod | classmethod)
+    return hasattr(type(attribute), "__get__") and not binds
+
+
+def attribute(owner: Any, name: str) -> Any:
+    found = inspect.getattr_static(owner, name, UNKNOWN)
+    if found is UNKNOWN and isinstance(owner, nn.Module):
+        for table in tables_of(owner):
+            if name in table:
+                return table[name]
+    return UNKNOWN if is_computed(found) and not isinstance(owner, ModuleType) else found
+
+
+def own_methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
+    """The plain methods of a module's class, less those of mixins that have no `forward`."""
     seen = set()
-    for owner in type(module).__mro__:
+    for owner in kind.__mro__:
+        computes = getattr(owner, "forward", nn.Module.forward) is not nn.Module.forward
         for name, value in vars(owner).items():
-            special = name.startswith("__")
-            if not (name in seen or special or owner is nn.Module) and type(value) is FunctionType:
+            if name not in seen and (computes or owner is kind) and type(value) is FunctionType:
                 yield name, value
             seen.add(name)
 
 
-def attribute(owner: Any, name: str) -> Any:
-    found = inspect.getattr_static(owner, name, OPAQUE)
-    if found is OPAQUE and isinstance(owner, nn.Module):
-        for table in (owner._modules, owner._parameters, owner._buffers):
-            if name in table:
-                return table[name]
-    computed = hasattr(type(found), "__get__") and not isinstance(found, FunctionType)
-    return OPAQUE if computed and not isinstance(owner, ModuleType) else found
+class Names:
+    """The global names of a function, and the class of its first argument if that is a module."""
 
-
-def is_container(value: Any) -> bool:
-    """Whether indexing `value` only looks an item up."""
-    lookup = getattr(type(value), "__getitem__", None)
-    return any(lookup is kind.__getitem__ for kind in (*CONTAINERS, list, tuple, dict))
-
-
-def constant(node: ast.expr) -> Any:
-    try:
-        return ast.literal_eval(node)
-    except (ValueError, TypeError):
-        return VARIABLE
-
-
-class Scope:
-    def __init__(self, module: nn.Module, function: FunctionType) -> None:
+    def __init__(self, function: FunctionType, owner: type | None) -> None:
         code = function.__code__
-        self.module, self.function = module, function
-        self.self_name = code.co_varnames[0] if code.co_argcount else None
+        self.function, self.owner = function, owner
+        self.self_name = code.co_varnames[0] if owner and code.co_argcount else None
         self.locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+
+    def is_self(self, node: ast.expr) -> bool:
+        return isinstance(node, ast.Name) and node.id == self.self_name
+
+    def is_property(self, node: ast.Attribute) -> bool:
+        return self.is_self(node.value) and is_computed(
+            inspect.getattr_static(self.owner, node.attr, None)
+        )
 
     def resolve(self, node: ast.expr) -> Any:
         match node:
-            case ast.Name(name) if name == self.self_name:
-                return self.module
-            case ast.Name(name) if name in self.locals:
-                return VARIABLE
-            case ast.Name(name):
-                return self.function.__globals__.get(name, getattr(builtins, name, OPAQUE))
-            case ast.Attribute(value, name):
-                owner = self.resolve(value)
-                return OPAQUE if owner is VARIABLE or owner is OPAQUE else attribute(owner, name)
-            case ast.Subscript(value, index):
-                owner, key = self.resolve(value), self.resolve(index)
-                if not is_container(owner) or key is OPAQUE:
-                    return OPAQUE
-                try:
-                    return VARIABLE if key is VARIABLE else owner[key]
-                except (LookupError, TypeError):
-                    return OPAQUE
-        value = constant(node)
-        return OPAQUE if value is VARIABLE else value
+            case ast.Name(name) if name not in self.locals:
+                return self.function.__globals__.get(name, getattr(builtins, name, UNKNOWN))
+            case ast.Attribute(value, name) if (owner := self.resolve(value)) is not UNKNOWN:
+                return attribute(owner, name)
+        return UNKNOWN
 
-    def is_inert(self, node: ast.expr) -> bool:
-        """Whether evaluating `node` can neither change nor see what a norm reads and writes."""
-        match node:
-            case ast.BoolOp(_, values):
-                return all(map(self.is_inert, values))
-            case ast.Compare(left, _, others):
-                return all(map(self.is_inert, (left, *others)))
-            case ast.UnaryOp(ast.Not(), operand):
-                return self.is_inert(operand)
-        value = self.resolve(node)
-        return value is not OPAQUE and not isinstance(value, Tensor)
+
+def class_cache(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Caches by the very class, which a converted one only equals, and lets that class die."""
+    results: dict[int, T] = {}
+
+    @functools.wraps(function)
+    def cached(kind: type) -> T:
+        if id(kind) not in results:
+            results[id(kind)] = function(kind)
+            weakref.finalize(kind, results.pop, id(kind), None)
+        return results[id(kind)]
+
+    return cached

@@ -31,11 +31,11 @@ class _Place(NamedTuple):
 
 
 class _File:
-    """The functions of a source file, by name and first line."""
+    """The functions of a source file, by their first lines."""
 
     def __init__(self, text: str, flags: int) -> None:
         self.body, self.flags = ast.parse(text).body, flags
-        self.places: dict[tuple[str, int], _Place] = {}
+        self.places: dict[int, _Place] = {}
         self.compiled: dict[ast.stmt | None, set[CodeType]] = {}
         for statement in self.body:
             self.index(statement, statement, "")
@@ -43,7 +43,7 @@ class _File:
     def index(self, node: ast.AST, statement: ast.stmt, owner: str) -> None:
         if isinstance(node, ast.FunctionDef):
             first = min([node.lineno, *(part.lineno for part in node.decorator_list)])
-            self.places[node.name, first] = _Place(node, statement, owner)
+            self.places[first] = _Place(node, statement, owner)
         for child in ast.iter_child_nodes(node):
             if not isinstance(child, ast.expr):
                 self.index(child, statement, node.name if isinstance(node, ast.ClassDef) else owner)
@@ -60,11 +60,12 @@ _file = functools.lru_cache(maxsize=16)(_File)
 
 
 @functools.lru_cache(maxsize=2048)
-def _definition(function: FunctionType, code: CodeType) -> bytes | None:
-    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+def _definition(code: CodeType, path: str) -> bytes | None:
     try:
-        file = _file(text, future_flags(code))
-        place = file.places.get((code.co_name, code.co_firstlineno))
+        file = _file("".join(linecache.getlines(path)), future_flags(code))
+        place = file.places.get(code.co_firstlineno)
+        # A decorator may rename its wrapper's code, for tracebacks.
+        code = code.replace(co_name=place.definition.name) if place else code
         # A notebook compiles statements singly, which gives other code.
         if place is None or not (file.gives(code, None) or file.gives(code, place.statement)):
             return None
@@ -91,7 +92,9 @@ def parse(function: Any) -> ast.FunctionDef | None:
     """
     if type(function) is not FunctionType:
         return None
-    definition = _definition(function, function.__code__)
+    code = function.__code__
+    linecache.lazycache(code.co_filename, function.__globals__)
+    definition = _definition(code, code.co_filename)
     return None if definition is None else pickle.loads(definition)
 
 

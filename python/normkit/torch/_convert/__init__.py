@@ -1,5 +1,6 @@
 """Whole models: `convert`, `revert`, `report` and `fold`.
 
-Nothing is traced. `chains` finds in a method's source the values that go from one call straight to
-the next, and routes those calls through `pending`, which decides at each call whether they fuse.
+Nothing is traced. `walk` and `routing` find in a function's source the values that go from one call
+straight to the next, and send those calls through `runtime`, which decides each time whether they
+fuse. `classes` gives a module the rewritten methods, and `forecast` reads them for `report`.
 """

@@ -1,176 +1,93 @@
 """`fold`: BatchNorm as part of the layer before it."""
 
-import itertools
-from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import nn
 from torch.nn.utils import parametrize
 
-from normkit.numpy import fold_into_weights
-from normkit.torch import functional
-from normkit.torch._convert import pending
-from normkit.torch._convert.chains import Role, follow
-from normkit.torch._convert.layers import (
-    REPLACEMENTS,
-    AbsorbedBatchNorm,
-    Converted,
-    FoldedBatchNorm,
-)
-from normkit.torch._convert.methods import restore_methods
-from normkit.torch._convert.model import M, convert, modules_of
-from normkit.torch._convert.uses import Uses, is_timms
+from normkit.torch import _written
+from normkit.torch._convert import classes, folded, known, norms
+from normkit.torch._convert.model import UNFOLDED_CLASS, M, convert, modules_of
+from normkit.torch._convert.synchronize import SyncBatchNormAct, is_timms
+from normkit.torch._convert.type_tests import tests_in
+from normkit.torch._private import BatchNormBase
+from normkit.torch._scope import UNKNOWN, own_methods
+from normkit.torch._sync import SyncBatchNorm
 
-# The rank of an input whose channels are axis 1.
-_RANKS: dict[type, int] = {
-    nn.Linear: 2,
-    nn.Conv1d: 3,
-    nn.Conv2d: 4,
-    nn.Conv3d: 5,
-    nn.ConvTranspose1d: 3,
-    nn.ConvTranspose2d: 4,
-    nn.ConvTranspose3d: 5,
-}
-_NORM_RANKS: dict[type, tuple[int, ...]] = {
-    nn.BatchNorm1d: (2, 3),
-    nn.BatchNorm2d: (4,),
-    nn.BatchNorm3d: (5,),
-}
+_TENSORS = ("running_mean", "running_var", "weight", "bias")
 
 
 def fold(model: M) -> M:
-    """For inference: folds each BatchNorm into the linear layer or convolution before it.
+    """For inference: runs each BatchNorm as part of the linear layer or convolution before it.
 
-    Where that layer's output or weights have another user, the BatchNorm becomes a scale and an
-    offset. The model is changed in place, for good, then converted and returned.
+    Where that layer's output has another reader, the BatchNorm runs as after `convert`. The model
+    is changed in place, converted and returned. Its tensors and its state dict stay as they are.
     """
     modules = modules_of(model)
     for name, module in model.named_modules():
-        if module.training and (module is model or isinstance(module, _BatchNorm)):
+        if module.training and (module is model or isinstance(module, BatchNormBase)):
             where = f"its layer {name}" if name else "one"
             raise ValueError(
                 f"model: expected evaluation mode, found {where} in training mode:"
                 " call model.eval() before fold"
             )
+    tested = tested_classes(modules)
     for module in modules:
-        restore_methods(module)
-    uses = Uses(model)
-    owners = Counter(id(p) for module in modules for p in module._parameters.values())
-    norms = {id(module): module for module in modules if _is_foldable(module, uses)}
-    for layer, norm in _pairs(modules, uses):
-        tensors = [p for p in layer._parameters.values() if p is not None]
-        is_private = all(owners[id(p)] == 1 and id(p) not in uses.exposed for p in tensors)
-        if id(norm) in norms and is_private and _absorb(layer, norm):
-            del norms[id(norm)]
-    for norm in norms.values():
-        scale, offset = _scale_and_offset(norm)
-        _become(norm, FoldedBatchNorm, scale=scale, offset=offset)
+        found = known.LAYERS.get(type(module))
+        if module is model or (found is not None and found.role == "linear"):
+            vars(module)[folded.MARK] = True
+        if isinstance(module, folded.CLASSES):
+            folded.forget(module)
+        elif is_foldable(module) and obstacle(module, tested) is None:
+            has_tail = is_timms(module) or type(module) is SyncBatchNormAct
+            vars(module)[UNFOLDED_CLASS] = type(module)
+            module.__class__ = folded.FoldedBatchNormAct if has_tail else folded.FoldedBatchNorm
     return convert(model)
 
 
-def _is_foldable(norm: Any, uses: Uses) -> bool:
-    if not isinstance(norm, _BatchNorm) or id(norm) in uses.exposed:
-        return False
-    is_torchs = type(norm) in (*REPLACEMENTS, nn.SyncBatchNorm) and not norm._modules
-    is_ours = isinstance(norm, Converted) and norm.activation is None
-    return (
-        (is_torchs or is_ours or (is_timms(norm) and not parametrize.is_parametrized(norm)))
-        and pending.is_unobserved(norm)
-        and norm.running_mean is not None
-        and norm.running_var is not None
-        and not norm.running_mean.is_meta
-    )
+def is_foldable(module: Any) -> bool:
+    """Whether `module` is a BatchNorm, as far as its class or its code says."""
+    return isinstance(module, BatchNormBase) or _frozen(module) is not None
 
 
-def _role(callee: Any) -> Role:
-    if type(callee) in _RANKS:
-        return Role.START
-    return Role.END if isinstance(callee, _BatchNorm) else Role.OTHER
+def _frozen(module: nn.Module) -> _written.Formula | None:
+    found = _written.guess(module) if _written.may_be_norm(type(module)) else None
+    return found if isinstance(found, _written.Formula) and found.mean else None
 
 
-def _pairs(modules: list[nn.Module], uses: Uses) -> Iterator[tuple[Any, Any]]:
-    """Each layer and BatchNorm that are never called but one straight after the other."""
-    pairs: list[tuple[Any, Any]] = []
-    for sequence in filter(pending.is_sequence, modules):
-        pairs += itertools.pairwise(sequence._modules.values())
-    for module, function in uses.methods:
-        _, chains = follow(module, function, _role) or (None, [])
-        pairs += [(c.start, c.end) for c in chains if c.is_certain and not c.adds]
-    counts = Counter((id(layer), id(norm)) for layer, norm in pairs)
-    for layer, norm in pairs:
-        count = counts.pop((id(layer), id(norm)), None)
-        if (
-            _role(layer) is Role.START
-            and count == uses.calls[id(layer)] == uses.calls[id(norm)]
-            and id(layer) not in uses.exposed
-            and pending.is_unobserved(layer)
-        ):
-            yield layer, norm
+def tested_classes(modules: list[nn.Module]) -> list[Any]:
+    kinds = {classes.original_class(type(module)) for module in modules}
+    asked = [one for kind in kinds for one in tests_in(kind).by_kind]
+    return [one for one in asked if one is UNKNOWN or isinstance(one, type)]
 
 
-def _scale_and_offset(norm: Any) -> tuple[Tensor, Tensor]:
-    """In float64, on the CPU."""
-    tensors = (norm.running_mean, norm.running_var, norm.weight, norm.bias)
-    wide: Any = [None if tensor is None else _wide(tensor) for tensor in tensors]
-    return functional.scale_and_offset(*wide, eps=norm.eps)  # type: ignore[misc]
+def obstacle(norm: Any, tested: list[Any]) -> str | None:
+    """Why a BatchNorm cannot become a `FoldedBatchNorm`."""
+    kind = type(norm)
+    if any(
+        one is not UNKNOWN and issubclass(kind, one) and one not in (nn.Module, object)
+        for one in tested
+    ):
+        return "the model's code tests for its class"
+    if "forward" in vars(norm) or parametrize.is_parametrized(norm):
+        return "it is parametrised, or has been given its own `forward`"
+    if not isinstance(norm, BatchNormBase):
+        return _frozen_obstacle(norm)
+    if getattr(norm, "activation", None) is not None:
+        return "it has an activation of its own"
+    is_ours = kind in (SyncBatchNorm, SyncBatchNormAct)
+    if not (is_ours or is_timms(norm) or norms.base_of(kind.forward, kind)):
+        return f"{kind.__name__} has its own `forward`"
+    if norm.running_mean is None or norm.running_var is None:
+        return "it has no running statistics"
+    return None
 
 
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu().double()
-
-
-def _absorb(layer: Any, norm: Any) -> bool:
-    """Folds `norm` into `layer`, unless the result would differ."""
-    rank, old = _RANKS[type(layer)], layer.weight
-    channels = layer.out_features if rank == 2 else layer.out_channels
-    ranks = next((r for kind, r in _NORM_RANKS.items() if isinstance(norm, kind)), (rank, None))
-    if rank not in ranks or channels != norm.running_mean.numel() or type(old) is not nn.Parameter:
-        return False
-    scale, offset = _scale_and_offset(norm)
-    weight, bias = (
-        torch.from_numpy(values).to(old.dtype).to(old.device)
-        for values in fold_into_weights(
-            scale.numpy(),
-            offset.numpy(),
-            _wide(old).numpy(),
-            None if layer.bias is None else _wide(layer.bias).numpy(),
-            layout="transposed" if getattr(layer, "transposed", False) else "output_first",
-            groups=getattr(layer, "groups", 1),
-        )
-    )
-    is_ambiguous = len(ranks) > 1
-    if not (weight.isfinite().all() and bias.isfinite().all()):
-        return False
-    if is_ambiguous and not _can_undo(norm, scale, offset, old.dtype):
-        return False
-    layer.weight = nn.Parameter(torch.empty_like(old).copy_(weight), old.requires_grad)
-    layer.bias = nn.Parameter(bias, old.requires_grad)
-    kept = {"scale": scale, "offset": offset} if is_ambiguous else {}
-    _become(norm, AbsorbedBatchNorm, **kept).rank = rank if is_ambiguous else None
-    return True
-
-
-def _can_undo(norm: Any, scale: Tensor, offset: Tensor, dtype: torch.dtype) -> bool:
-    """Whether the layer's own output can be had back from the folded one, losing 7 bits at most."""
-    typical = (_wide(norm.running_var) + _wide(norm.running_mean).square() + norm.eps).sqrt()
-    return dtype.itemsize >= 4 and bool((offset.abs() < 128 * scale.abs() * typical).all())
-
-
-def _become(norm: Any, kind: type[nn.Module], **buffers: Tensor) -> Any:
-    """Makes `norm` a `kind` in place, and returns the module that has the buffers."""
-    like, after = norm.running_mean, dict(norm._modules)
-    for table in (norm._parameters, norm._buffers, norm._modules):
-        table.clear()
-    folded = norm
-    if after:
-        folded = kind().eval()
-        folded.num_features = norm.num_features
-        norm._modules.update(norm=folded, drop=after["drop"], act=after["act"])
-    norm.__class__ = nn.Sequential if after else kind
-    for name, values in buffers.items():
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        folded.register_buffer(name, values.to(dtype).to(like.device))
-    return folded
+def _frozen_obstacle(norm: Any) -> str | None:
+    formula = _frozen(norm)
+    assert formula is not None
+    extra = {name for name, _ in own_methods(type(norm)) if not name.startswith("_")}
+    is_usual = (formula.mean, formula.variance, formula.weight, formula.bias) == _TENSORS
+    if not is_usual or formula.following or extra - {"forward", "extra_repr"}:
+        return "its class does more than a BatchNorm"
+    return None

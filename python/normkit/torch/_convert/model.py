@@ -5,46 +5,62 @@ from typing import Any, TypeVar
 from torch import nn
 
 from normkit._call import bad_type, bad_value
-from normkit.torch._convert.layers import REPLACEMENTS, Converted
-from normkit.torch._convert.methods import restore_methods, rewrite_methods
-from normkit.torch._convert.sync import synchronize, unsynchronize
+from normkit.torch import _memory
+from normkit.torch._convert import classes, folded, known, norms, runtime  # noqa: F401
+from normkit.torch._convert.rewritten import rewriting
+from normkit.torch._convert.synchronize import adopt_synchronised, synchronize, unsynchronize
+from normkit.torch._convert.type_tests import tests_in
+from normkit.torch._private import BatchNormBase
+from normkit.torch._scope import UNKNOWN
 
 M = TypeVar("M", bound=nn.Module)
 
+UNFOLDED_CLASS = "normkit_unfolded_class"
 
-def convert(model: M, *, sync: bool = False, process_group: Any = None) -> M:
-    """Makes the norms of `model` normkit's, fused with the adds and activations that follow them.
 
-    The model is changed in place and returned. It computes what it did, and keeps its class, its
+def convert(
+    model: M, *, sync: bool = False, process_group: Any = None, save_memory: bool = False
+) -> M:
+    """Runs the norms of `model` on normkit, fused with the adds and activations around them.
+
+    The model is changed in place and returned. It computes what it did, and keeps its layers, its
     parameters, its state dict and its hooks. `report` says what became of each norm.
 
     With `sync`, its BatchNorms become `SyncBatchNorm`s over `process_group`, which defaults to all
     ranks. If one of them cannot, that is an error and nothing changes.
+
+    With `save_memory`, the backward pass makes the norms' outputs again instead of keeping them.
     """
     modules = modules_of(model)
     if sync:
         synchronize(model, process_group)
     elif process_group is not None:
         raise bad_value("process_group", "none without `sync=True`", "one")
-    for module in modules:
-        if obstacle(module) is None:
-            module.__class__ = REPLACEMENTS[type(module)]
-            vars(module)["activation"] = None
-    for module in modules:
-        rewrite_methods(module)
+    adopt_synchronised(modules)
+    for module, obstacle in callers(model):
+        if classes.is_converted(module):
+            continue
+        if obstacle is None:
+            module.__class__ = classes.subclass_of(type(module))
+            # Source is read now, while it is sure to be that of the running code.
+            rewriting(type(module).forward, type(module), True)
+        else:
+            vars(module)[classes.KEPT] = True
+    if save_memory:
+        _memory.enable(model)
     return model
 
 
 def revert(model: M) -> M:
-    """Undoes `convert` in place, and returns the model. What training has changed is kept."""
+    """Undoes `convert` and `fold` in place, and returns the model. It keeps what it has learnt."""
     for module in modules_of(model):
-        restore_methods(module)
+        classes.restore_class(module)
+        vars(module).pop(folded.MARK, None)
+        if UNFOLDED_CLASS in vars(module):
+            folded.forget(module)
+            module.__class__ = vars(module).pop(UNFOLDED_CLASS)
         unsynchronize(module)
-        # With an activation that was set since, PyTorch's class would compute something else.
-        if type(module) in REPLACEMENTS.values() and module.activation is None:
-            assert isinstance(module, Converted)
-            del vars(module)["activation"]
-            module.__class__ = module.original
+    _memory.disable(model)
     return model
 
 
@@ -54,11 +70,42 @@ def modules_of(model: Any) -> list[nn.Module]:
     return list(model.modules())
 
 
-def obstacle(module: nn.Module) -> str | None:
-    """Why `module` cannot take one of our classes."""
-    if type(module) not in REPLACEMENTS:
-        return f"{type(module).__name__} is not one of torch.nn's own classes"
-    for name in ("forward", "activation", "original", "kind", "prepare", "fused"):
-        if any(name in table for table in (vars(module), module._modules, module._buffers)):
-            return f"it has been given its own `{name}`"
-    return None
+def callers(model: nn.Module) -> list[tuple[nn.Module, str | None]]:
+    """Each module whose methods may lead to a norm, and why it must keep its class, if it must."""
+    modules = modules_of(model)
+    tests = [tests_in(kind) for kind in {classes.original_class(type(one)) for one in modules}]
+    compared = {id(kind) for found in tests for kind in found.by_identity}
+    folds = any(isinstance(module, folded.CLASSES) for module in modules)
+    leads: dict[int, bool] = {}
+
+    def leads_to_norm(module: nn.Module) -> bool:
+        if id(module) not in leads:
+            leads[id(module)] = False
+            is_end = norms.is_norm(module) or (folds and folded.MARK in vars(module))
+            leads[id(module)] = any([is_end, *map(leads_to_norm, module.children())])
+        return leads[id(module)]
+
+    def obstacle(module: nn.Module) -> str | None:
+        kind = classes.original_class(type(module))
+        is_compared = id(kind) in compared or (id(UNKNOWN) in compared and module is not model)
+        if is_compared or tests_in(kind).names_itself:
+            return "the model's code needs its exact class"
+        return classes.class_obstacle(kind)
+
+    def is_caller(module: nn.Module) -> bool:
+        if type(module) in known.LAYERS:
+            return False
+        if norms.is_norm(module) and not any(map(leads_to_norm, module.children())):
+            # A norm keeps its class. A block that calls a norm's function is no norm.
+            has_weights = any(
+                next(child.parameters(), None) is not None for child in module.children()
+            )
+            return has_weights and not isinstance(
+                module, (BatchNormBase, *known.NORM_LAYERS, *folded.CLASSES)
+            )
+        is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+        return leads_to_norm(module) and not (
+            is_container and type(module).forward is nn.Module.forward
+        )
+
+    return [(module, obstacle(module)) for module in modules if is_caller(module)]

@@ -1,24 +1,24 @@
 """What became of each norm."""
 
-from collections import Counter, defaultdict
-from typing import Any, Literal, NamedTuple
+from collections import Counter
+from typing import Any, NamedTuple
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
-from normkit.torch._convert import pending
-from normkit.torch._convert.chains import Chain
-from normkit.torch._convert.layers import AbsorbedBatchNorm, FoldedBatchNorm
-from normkit.torch._convert.methods import fusions, last_norm
-from normkit.torch._convert.model import modules_of, obstacle
-from normkit.torch._convert.sync import SyncBatchNormAct
+from normkit.torch import _written
+from normkit.torch._convert import classes, fold, folded, known, norms
+from normkit.torch._convert.forecast import Forecast
+from normkit.torch._convert.model import callers, modules_of
+from normkit.torch._convert.outcomes import Outcome, Status, unproved
+from normkit.torch._convert.trial import Cost, try_example
+from normkit.torch._data_norm import DataNorm
 from normkit.torch._fused import FusedNorm
-from normkit.torch._scope import VARIABLE, class_methods
-from normkit.torch._source import parse
+from normkit.torch._private import BatchNormBase, InstanceNormBase
+from normkit.torch._sparse import SparseBatchNorm
 
-Status = Literal["fused", "replaced", "folded", "skipped"]
-
-_NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, AbsorbedBatchNorm, FoldedBatchNorm)
+_OURS = (FusedNorm, DataNorm, SparseBatchNorm)
+_NORMS = (*known.NORM_LAYERS, BatchNormBase, InstanceNormBase, *folded.CLASSES, *_OURS)
+_WORST_FIRST: tuple[Status, ...] = ("skipped", "replaced", "fused", "folded")
 
 
 class Entry(NamedTuple):
@@ -30,60 +30,120 @@ class Entry(NamedTuple):
 class Report(list[Entry]):
     """An entry of `name`, `status` and `detail` for each norm. It prints as a table."""
 
+    difference: float | None = None
+    """With an example: the largest difference between an output and the original's."""
+    original: Cost | None = None
+    converted: Cost | None = None
+    """With an example: the `seconds` and `peak_bytes` of a call."""
+
     def __str__(self) -> str:
         counts = Counter(entry.status for entry in self)
         width = max((len(entry.name) for entry in self), default=0)
         rows = [f"{name:{width}}  {status:8}  {detail}" for name, status, detail in self]
-        total = ", ".join(f"{count} {status}" for status, count in counts.items())
-        return "\n".join([*rows, total or "no norms"])
+        rows.append(
+            ", ".join(f"{count} {status}" for status, count in counts.items()) or "no norms"
+        )
+        if self.original and self.converted:
+            rows.append(f"largest difference: {self.difference:.2g}")
+            for name, cost in (("original", self.original), ("converted", self.converted)):
+                rows.append(
+                    f"{name}: {cost.seconds * 1e3:.4g} ms, {cost.peak_bytes / 2**20:.4g} MiB"
+                )
+        return "\n".join(rows)
 
     __repr__ = __str__
 
 
-def report(model: nn.Module) -> Report:
-    """What `convert` or `fold` did to each norm of `model`, and why it did no more."""
-    chains: dict[int, list[Chain]] = defaultdict(list)
-    notes: dict[int, str] = {}
-    for module in modules_of(model):
-        forward = dict(class_methods(module)).get("forward")
-        for chain in fusions(module):
-            if isinstance(chain.start, nn.Module):
-                chains[id(last_norm(chain.start))].append(chain)
-            elif chain.start is not VARIABLE:
-                chains[id(module)].append(chain)
-            else:
-                note = "fuses at each call that it can, since the method picks its layer as it runs"
-                notes.update({id(part): note for part in module.modules()})
-        if module._modules and forward is not None and parse(forward) is None:
-            note = f"the source of {type(module).__name__}.forward is not available"
-            notes.update({id(child): note for child in module.children()})
-    return Report(
-        Entry(name or "(model)", *_outcome(module, chains[id(module)], notes.get(id(module))))
-        for name, module in model.named_modules()
-        if isinstance(module, _NORMS) or chains[id(module)]
-    )
+def report(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
+    """What `convert` or `fold` does to each norm of `model`, and why it does no more.
+
+    Alone, it reads the model's code for its present mode. With the arguments of an example call, it
+    says what ran, and measures copies of the model, converted and not. The model is not changed.
+    """
+    modules = modules_of(model)
+    forecast = Forecast(model)
+    trial = try_example(model, inputs, keywords) if inputs or keywords else None
+    reasons = _Reasons(model, forecast, fold.tested_classes(modules))
+    entries = Report()
+    for name, module in model.named_modules():
+        expected = forecast.outcomes.of(module)
+        found = expected if trial is None else trial.outcomes.get(name, [])
+        if not (
+            expected or reasons.is_listed(module) or any(one.status != "skipped" for one in found)
+        ):
+            continue
+        skipped = [one for one in expected if one.status == "skipped"]
+        if trial is not None and name in trial.outcomes:
+            alone = [one for one in expected if one.status == "replaced"]
+            found = [alone[0] if one.status == "replaced" and alone else one for one in found]
+            if not (found or trial.calls[name]):
+                found = [Outcome("skipped", "the example does not call it")]
+            elif len(found) < trial.calls[name] and isinstance(module, _NORMS):
+                declined = Outcome(
+                    "skipped", "PyTorch's own code ran, as the input or a mode needs"
+                )
+                found.append(
+                    skipped[0] if skipped else declined if expected else reasons.unseen(module)
+                )
+        status, detail = _summary(found or [reasons.unseen(module)])
+        if folded.MARK in vars(model) and status != "folded" and fold.is_foldable(module):
+            detail += f"; not folded, since {reasons.unfolded(module)}"
+        entries.append(Entry(name or "(model)", status, detail))
+    if trial is not None:
+        entries.difference, entries.original, entries.converted = trial[2:]
+    return entries
 
 
-def _outcome(module: nn.Module, chains: list[Chain], note: str | None) -> tuple[Status, str]:
-    if isinstance(module, AbsorbedBatchNorm):
-        return "folded", "into the layer before"
-    is_layer = isinstance(module, pending.NORMS)
-    if not (is_layer or chains):
-        if isinstance(module, SyncBatchNormAct):
-            return "fused", f"with {type(module.act).__name__}"
-        if isinstance(module, FusedNorm):
-            return "skipped", "it is normkit's already"
-        return "skipped", obstacle(module) or "it has not been converted"
-    steps = ", or ".join(dict.fromkeys(filter(None, map(_steps, chains))))
-    ends = [chain.end for chain in chains if isinstance(chain.end, nn.Module)]
-    if steps and not all(map(pending.is_unobserved, [module, *ends] if is_layer else ends)):
-        return "replaced", f"hooks must see the values before {steps}"
-    if steps:
-        return "fused", f"with {steps}"
-    return "replaced", note or "no add or activation is seen to be its only reader"
+def _summary(found: list[Outcome]) -> Outcome:
+    """The status that holds at every call, and what happens at each."""
+    distinct = sorted(set(found), key=lambda one: (_WORST_FIRST.index(one.status), one.detail))
+    first, *others = distinct
+    better = [one for one in others if one.status != "replaced"]
+    elsewhere = "".join(f"; on another path {one.status} {one.detail}" for one in better)
+    return Outcome(first.status, first.detail + elsewhere)
 
 
-def _steps(chain: Chain) -> str:
-    end: Any = chain.end
-    name = "the next call" if end is VARIABLE else getattr(end, "__name__", type(end).__name__)
-    return " and ".join(["the add"] * chain.adds + [name] * (end is not None))
+class _Reasons:
+    def __init__(self, model: nn.Module, forecast: Forecast, tested: list[Any]) -> None:
+        self.forecast, self.tested = forecast, tested
+        self.parents = {id(child): one for one in model.modules() for child in one.children()}
+        self.kept = {id(module): why for module, why in callers(model)}
+
+    def is_listed(self, module: nn.Module) -> bool:
+        is_leaf = not any(next(child.parameters(), None) is not None for child in module.children())
+        is_written = (
+            is_leaf and norms.is_norm(module) and not any(map(norms.is_norm, module.children()))
+        )
+        return isinstance(module, _NORMS) or is_written
+
+    def unseen(self, module: nn.Module) -> Outcome:
+        """Why no call of a norm is seen to reach the engine."""
+        parent, kind = self.parents.get(id(module)), type(module)
+        written = _written.guess(module) if _written.may_be_norm(kind) else None
+        if isinstance(module, _OURS):
+            why = "it is normkit's already"
+        elif isinstance(written, str):
+            return unproved(written)
+        elif id(module) in self.forecast.obstacles:
+            why = self.forecast.obstacles[id(module)]
+        elif parent is None:
+            why = "a norm is run by its caller: convert the module that calls it"
+        else:
+            why = self._of_caller(parent)
+        return Outcome("skipped", why)
+
+    def _of_caller(self, caller: Any) -> str:
+        while id(caller) not in self.kept and id(caller) in self.parents:
+            caller = self.parents[id(caller)]
+        if not classes.is_converted(caller):
+            return "it has not been converted"
+        if id(caller) in self.forecast.obstacles:
+            return self.forecast.obstacles[id(caller)]
+        if classes.KEPT in vars(caller):
+            return f"{type(caller).__name__} is not rewritten, since {self.kept.get(id(caller))}"
+        return "no call of it is seen in the source, so only an example can tell"
+
+    def unfolded(self, module: nn.Module) -> str:
+        is_ready = isinstance(module, folded.CLASSES)
+        why = None if is_ready else fold.obstacle(module, self.tested)
+        return why or "it is not the only reader of a plain linear layer or convolution"

@@ -1,0 +1,193 @@
+"""The class that `convert` gives to a module that calls norms: one subclass for each original.
+
+It passes for the original wherever Python lets it, and only its instances see rewritten methods.
+"""
+
+import copy
+import copyreg
+import functools
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from normkit.torch import _memory
+from normkit.torch._convert import known
+from normkit.torch._convert.rewritten import rewriting, with_code
+from normkit.torch._scope import own_methods
+
+M = TypeVar("M", bound=nn.Module)
+
+KEPT = "normkit_converted"
+"""The key in the `__dict__` of a converted module that must keep its own class."""
+
+_ORIGINAL = "_normkit_original"
+_SUBCLASSES: dict[int, type] = {}
+_COPYING = ("__new__", "__reduce__", "__reduce_ex__")
+_DESCRIPTIONS = ("__module__", "__doc__", "__annotations__", "__firstlineno__")
+
+
+class _Method:
+    """Gives an instance the rewritten form of whatever method the original class has now."""
+
+    def __init__(self, original: type, name: str) -> None:
+        self.original, self.name = original, name
+        self.function: Any = None
+        self.code: Any = None
+        self.form: Any = None
+
+    def __get__(self, module: Any, owner: Any = None) -> Any:
+        subclass = _SUBCLASSES[id(self.original)]
+        found = getattr(super(subclass, owner if module is None else module), self.name)
+        if module is None or is_dynamo_compiling() or type(found) is not MethodType:
+            return found
+        function = found.__func__
+        if function is not self.function or getattr(function, "__code__", None) is not self.code:
+            self.form = _closed_form(function, subclass)
+            self.function, self.code = function, getattr(function, "__code__", None)
+        return MethodType(self.form, found.__self__)
+
+
+def _closed_form(function: Any, owner: type) -> Any:
+    found = rewriting(function, owner, False)
+    if found is None:
+        return function
+    rewritten, is_compiling, memory = with_code(function, found.code), is_dynamo_compiling, _memory
+
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # Whatever has kept a bound method may compile it later.
+        if is_compiling():
+            return function(self, *args, **kwargs)
+        if memory.FLAG in self.__dict__:
+            return memory.call(rewritten, self, *args, **kwargs)
+        return rewritten(self, *args, **kwargs)
+
+    # TorchScript reads names in the globals, and Dynamo limits the variants of one code object.
+    form = FunctionType(method.__code__.replace(), function.__globals__, closure=method.__closure__)
+    functools.update_wrapper(form, function)
+    # The mark names its function, since `functools.wraps` copies it to others.
+    vars(form)[_ORIGINAL] = id(form)
+    return form
+
+
+def original_of(function: Any) -> Any:
+    """The function that a converted class has given out a rewritten form of."""
+    is_ours = getattr(function, _ORIGINAL, None) == id(function)
+    return function.__wrapped__ if is_ours else function
+
+
+def original_class(kind: type) -> Any:
+    return vars(kind).get(_ORIGINAL, kind)
+
+
+def is_converted_class(kind: type) -> bool:
+    return hasattr(kind, _ORIGINAL)
+
+
+def is_converted(module: nn.Module) -> bool:
+    return is_converted_class(type(module)) or KEPT in module.__dict__
+
+
+@functools.cache
+def _metaclass(base: Any) -> Any:
+    class Converted(base):  # type: ignore[misc]
+        def __eq__(cls, other: object) -> bool:
+            return isinstance(other, type) and original_class(cls) is original_class(other)
+
+        def __hash__(cls) -> int:
+            return type.__hash__(original_class(cls))
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return type.__instancecheck__(original_class(cls), instance)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return type.__subclasscheck__(original_class(cls), other)
+
+        def __setattr__(cls, name: str, value: Any) -> None:
+            base.__setattr__(original_class(cls), name, value)
+
+        def __delattr__(cls, name: str) -> None:
+            base.__delattr__(original_class(cls), name)
+
+    # `copy.copy` returns a class as it is, so a pickle of the class names the original.
+    copyreg.pickle(Converted, _reduce_class)
+    return Converted
+
+
+def _reduce_class(kind: type) -> Any:
+    return (
+        kind.__qualname__ if original_class(kind) is kind else (copy.copy, (original_class(kind),))
+    )
+
+
+class _Quiet:
+    """Keeps a base class from hearing of a subclass, which it might register."""
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
+def subclass_of(original: type) -> Any:
+    if id(original) not in _SUBCLASSES:
+        namespace = {name: vars(original)[name] for name in _DESCRIPTIONS if name in vars(original)}
+        namespace.update({name: _Method(original, name) for name in _rewritable(original)})
+        namespace.update({_ORIGINAL: original, "__reduce_ex__": _reduce})
+        namespace.update(__qualname__=original.__qualname__, _load_from_state_dict=_load)
+        bases = (_Quiet, original)
+        subclass = type.__new__(_metaclass(type(original)), original.__name__, bases, namespace)
+        type.__setattr__(subclass, "__bases__", (original,))
+        _SUBCLASSES[id(original)] = subclass
+    return _SUBCLASSES[id(original)]
+
+
+def _rewritable(kind: type) -> list[str]:
+    def is_worth(name: str, function: FunctionType) -> bool:
+        is_torchs = str(function.__globals__.get("__name__")).startswith("torch.nn.")
+        is_called = not (is_torchs or name.startswith("__") or hasattr(nn.Module, name))
+        return (name == "forward" or is_called) and known.may_rewrite(function)
+
+    return [name for name, function in own_methods(kind) if is_worth(name, function)]
+
+
+def class_obstacle(kind: type) -> str | None:
+    """Why modules of this class must keep it."""
+    is_torchs = kind.__module__.startswith("torch.")
+    if is_torchs and not kind.__module__.startswith("torch.nn.modules."):
+        return "PyTorch looks its class up"
+    if any(getattr(kind, name) is not getattr(object, name) for name in _COPYING):
+        return "its class makes or pickles itself in its own way"
+    return None if _rewritable(kind) else "it has no method to rewrite"
+
+
+def new_converted(kind: type[M]) -> M:
+    """An empty converted module of this class. The pickle of a converted model calls this."""
+    module: M = object.__new__(kind if class_obstacle(kind) else subclass_of(kind))
+    return module
+
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    reduced: Any = object.__reduce_ex__(module, max(protocol, 2))
+    original = original_class(type(module))
+    return reduced if original is type(module) else (new_converted, (original,), *reduced[2:])
+
+
+BEFORE_LOADING: list[Callable[[nn.Module, dict[str, Any], str], None]] = []
+"""Each may change the state dict that a converted module and its children are about to load."""
+
+
+def _load(module: nn.Module, state_dict: dict[str, Any], prefix: str, *args: Any, **kw: Any) -> Any:
+    for upgrade in BEFORE_LOADING:
+        upgrade(module, state_dict, prefix)
+    subclass = subclass_of(getattr(type(module), _ORIGINAL))
+    return super(subclass, module)._load_from_state_dict(state_dict, prefix, *args, **kw)
+
+
+def restore_class(module: nn.Module) -> None:
+    vars(module).pop(KEPT, None)
+    module.__class__ = original_class(type(module))
+    # A tool such as `parametrize` may have derived a class of its own from ours.
+    for derived in type(module).__mro__:
+        if any(original_class(base) is not base for base in derived.__bases__):
+            derived.__bases__ = tuple(map(original_class, derived.__bases__))

@@ -1,0 +1,236 @@
+"""A call to each kind of norm, as a value that waits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normkit.torch import _sync, _written
+from normkit.torch._checkpoint import is_repeat, may_repeat
+from normkit.torch._convert import folded, known
+from normkit.torch._convert.synchronize import SyncBatchNormAct
+from normkit.torch._convert.waiting import Norm, Output, Sum, force
+from normkit.torch._entry import prepare, run_function, run_layer
+from normkit.torch._fused import FusedNorm
+from normkit.torch._private import (
+    BatchNormBase,
+    InstanceNormBase,
+    tables_of,
+    without_dispatch_modes,
+)
+from normkit.torch._scope import class_cache
+
+_STATE = ("running_mean", "running_var", "num_batches_tracked")
+# What PyTorch's `forward` reads, which a subclass could compute instead.
+_READ = (*_STATE, "weight", "bias", "eps", "momentum", "_check_input_dim", "_apply_instance_norm")
+
+
+class _Layer(Norm):
+    """A norm of exactly one of PyTorch's classes."""
+
+    engine = staticmethod(run_layer)
+
+    def original(self, x: Any) -> Any:
+        return call_once(self.layer, self.layer.forward, x)
+
+    def keeps_type(self) -> bool:
+        return not torch.is_autocast_enabled()
+
+
+class _Tracking(_Layer):
+    def statistics(self) -> Any:
+        return tables_of(self.layer)[1].get("running_mean")
+
+    def keeps_type(self) -> bool:
+        return True
+
+
+class _Batch(_Tracking):
+    keeps_layout = True
+
+
+LAYERS: dict[str, type[Norm]] = {
+    **dict.fromkeys(known.NORM_FUNCTIONS, _Layer),
+    **{"batch_norm": _Batch, "instance_norm": _Tracking},
+}
+"""By the function that the layer calls."""
+
+
+class _Function(_Layer):
+    """Its `layer` is one of PyTorch's functions, and the arguments after the input."""
+
+    @staticmethod
+    def engine(call: Any, x: Any, activation: Any, residual: Any, **more: Any) -> Any:  # type: ignore[override]
+        return run_function(call[0], x, call[1], call[2], activation, residual, **more)
+
+    def original(self, x: Any) -> Any:
+        return call_function_once(self.layer, x)
+
+    def statistics(self) -> Any:
+        return _running_mean(*self.layer)
+
+    def updates(self) -> bool:
+        return self.statistics() is not None
+
+    def keeps_type(self) -> bool:
+        return self.keeps_layout or super().keeps_type()
+
+
+class _Synchronised(_Batch):
+    @staticmethod
+    def engine(layer: Any, x: Any, activation: Any, residual: Any, **more: Any) -> Any:  # type: ignore[override]
+        if more.keys() - {"overwrite"}:
+            return None
+        if residual is not None and activation is not None and activation.fused[0] != "relu":
+            # The backward pass may keep the residual, which the model is free to change.
+            residual = residual.clone()
+        # All ranks must send the same messages, so no input is left to PyTorch's layer.
+        prepared = prepare(x, "batch")
+        x = x if prepared is None else prepared
+        return _sync.SyncBatchNorm.forward(layer, x, activation=activation, residual=residual)
+
+
+class _Written(Norm):
+    formula: _written.Formula
+    keeps_layout = True
+    input_type: torch.dtype
+
+    def original(self, x: Any) -> Any:
+        return self.formula.as_written(self.layer, x)
+
+    def statistics(self) -> Any:
+        return tables_of(self.layer)[1].get(self.formula.mean or "")
+
+    def updates(self) -> bool:
+        return False
+
+    def keeps_type(self) -> bool:
+        return self.formula.dtype == self.input_type
+
+
+def of_function(function: Any, name: str, value: Any, args: Any, kwargs: dict[str, Any]) -> Norm:
+    norm = _Function((function, args, kwargs), value)
+    norm.keeps_layout = name == "batch_norm"
+    return norm
+
+
+def _running_mean(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tracks = function.__name__ in ("batch_norm", "instance_norm")
+    return (args[0] if args else kwargs.get("running_mean")) if tracks else None
+
+
+@class_cache
+def is_norm_class(kind: type) -> bool:
+    """Whether a class that is not exactly one of PyTorch's may compute a norm itself."""
+    if issubclass(kind, (*known.NORM_LAYERS, BatchNormBase, InstanceNormBase, *folded.CLASSES)):
+        return True
+    return _written.may_be_norm(kind) or calls_function(kind)
+
+
+def calls_function(kind: type) -> bool:
+    return not known.NORM_FUNCTIONS.isdisjoint(_written.names(kind))
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether `module` is a norm, or may compute one in its own code."""
+    return type(module) in known.NORM_LAYERS or is_norm_class(type(module))
+
+
+def following(module: Any) -> tuple[str, ...] | None:
+    """The children that `of_module` would name for a usual input, or `None` if it finds no norm."""
+    kind = type(module)
+    if kind is SyncBatchNormAct:
+        return "drop", "act"
+    if kind.forward is _sync.SyncBatchNorm.forward:
+        return () if module.activation is None else None
+    if base_of(kind.forward, kind) is not None:
+        return ()
+    return (
+        getattr(_written.guess(module), "following", None) if _written.may_be_norm(kind) else None
+    )
+
+
+def takes(module: nn.Module, operand: str) -> bool:
+    """Whether the engine has a `scale`, or a `branch`, for this norm."""
+    if isinstance(module, (BatchNormBase, InstanceNormBase, *folded.CLASSES, nn.GroupNorm)):
+        return operand == "scale" and isinstance(module, nn.GroupNorm)
+    return not (
+        _written.may_be_norm(type(module)) and getattr(_written.guess(module), "mean", None)
+    )
+
+
+def of_module(module: Any, value: Any) -> tuple[Norm, tuple[str, ...]] | None:
+    """A norm of another class, and the children that its output then goes through."""
+    kind = type(module)
+    if kind.forward is _sync.SyncBatchNorm.forward:
+        return (_Synchronised(module, value), ()) if module.activation is None else None
+    if kind is SyncBatchNormAct:
+        return _Synchronised(module, value), ("drop", "act")
+    inherited = of_inherited(kind.forward, module, value)
+    if inherited is not None:
+        return inherited, ()
+    if not _written.may_be_norm(kind):
+        return None
+    x = value.like() if type(value) is Sum else None
+    if x is None:
+        x = value.value if type(value) is Output else force(value)
+    formula = _written.match(module, x) if type(x) is Tensor else None
+    if not isinstance(formula, _written.Formula):
+        if formula and Norm.journal is not None:
+            Norm.journal.unproved(module, formula)
+        return None
+    norm = _Written(module, value)
+    norm.formula, norm.engine, norm.input_type = formula, formula.run, x.dtype
+    return norm, formula.following
+
+
+def base_of(function: Any, kind: type) -> type[nn.Module] | None:
+    """The class of PyTorch's that a subclass computes as, when it calls this `forward`."""
+    base = _plain_base(kind)
+    return base if base is not None and function is base.forward else None
+
+
+@class_cache
+def _plain_base(kind: type) -> type[nn.Module] | None:
+    base = next((base for base in kind.__mro__ if base in known.NORM_LAYERS), None)
+    lookups = ("__getattr__", "__getattribute__", *_READ)
+    if base is None or any(getattr(kind, n, None) is not getattr(base, n, None) for n in lookups):
+        return None
+    return base
+
+
+def of_inherited(function: Any, module: nn.Module, value: Any) -> Norm | None:
+    base = base_of(function, type(module))
+    if base is None or not known.LAYERS[base].is_unpatched():
+        return None
+    twin = object.__new__(base)
+    object.__setattr__(twin, "__dict__", module.__dict__)
+    return LAYERS[known.LAYERS[base].name](twin, value)
+
+
+def call_once(layer: nn.Module, callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own code for a layer, which in a recomputation updates only copies of the state."""
+    buffers = tables_of(layer)[1]
+    mean: Any = buffers.get("running_mean") if layer.training and may_repeat() else None
+    if mean is None or isinstance(layer, FusedNorm) or not is_repeat(mean):
+        return callee(*args, **kwargs)
+    state = {name: tensor for name in _STATE if (tensor := buffers.get(name)) is not None}
+    with without_dispatch_modes():
+        for name, tensor in state.items():
+            setattr(layer, name, tensor.clone())
+    try:
+        return callee(*args, **kwargs)
+    finally:
+        for name, tensor in state.items():
+            setattr(layer, name, tensor)
+
+
+def call_function_once(call: tuple[Any, Any, dict[str, Any]], x: Any) -> Any:
+    """The same for one of PyTorch's functions, and its arguments after the input."""
+    function, args, kwargs = call
+    mean = _running_mean(*call)
+    if type(mean) is Tensor and may_repeat() and is_repeat(mean):
+        args = (*(tensor.clone() for tensor in args[:2]), *args[2:])
+        kwargs = {name: one.clone() if name in _STATE else one for name, one in kwargs.items()}
+    return function(x, *args, **kwargs)

@@ -1,0 +1,100 @@
+"""Giving a model's BatchNorms the statistics of all ranks, and taking that back."""
+
+from typing import Any
+
+from torch import Tensor, distributed, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
+
+from normkit._call import bad_value
+from normkit.torch import _layers
+from normkit.torch._private import BatchNormBase
+from normkit.torch._sync import SyncBatchNorm
+
+FORMER_CLASS = "unsynchronised_class"
+_OUR_FORWARD = _layers.BatchNorm1d.forward
+
+
+class SyncBatchNormAct(SyncBatchNorm):
+    """timm's BatchNorm, dropout and activation in one, once `convert` has synchronised it."""
+
+    drop: nn.Module
+    act: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        y: Tensor = self.act(self.drop(super().forward(x)))
+        return y
+
+
+def is_timms(module: nn.Module) -> bool:
+    """Whether it is timm's BatchNorm, dropout and activation in one."""
+    forward = getattr(type(module), "forward", None)
+    name = getattr(forward, "__module__", None), getattr(forward, "__qualname__", None)
+    return name == ("timm.layers.norm_act", "BatchNormAct2d.forward")
+
+
+def synchronize(model: nn.Module, group: Any) -> None:
+    """Changes every BatchNorm that is not synchronised yet, or none."""
+    changes: list[tuple[Any, type[nn.Module]]] = [
+        (module, _synchronized_class(name, module))
+        for name, module in model.named_modules()
+        if isinstance(module, BatchNormBase) and not isinstance(module, SyncBatchNorm)
+        if type(module) is nn.SyncBatchNorm or not isinstance(module, nn.SyncBatchNorm)
+    ]
+    for module, synchronized in changes:
+        vars(module).setdefault("process_group", group)
+        _become(module, synchronized)
+
+
+def adopt_synchronised(modules: list[nn.Module]) -> None:
+    """Takes over PyTorch's SyncBatchNorm where there are other ranks.
+
+    Ours sends other messages, so a layer cannot leave some calls to PyTorch as other norms do.
+    """
+    if (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and distributed.get_world_size() > 1
+    ):
+        for module in modules:
+            if type(module) is nn.SyncBatchNorm and "forward" not in vars(module):
+                _become(module, SyncBatchNorm)
+
+
+def _become(module: nn.Module, synchronized: type[nn.Module]) -> None:
+    vars(module)[FORMER_CLASS] = type(module)
+    module.__class__ = synchronized
+    if not hasattr(module, "activation"):
+        vars(module)["activation"] = None
+
+
+def unsynchronize(module: nn.Module) -> None:
+    former = vars(module).get(FORMER_CLASS)
+    if former is None:
+        return
+    if former.forward is not _OUR_FORWARD:
+        # With an activation that was set since, the former class would compute something else.
+        if module.activation is not None:
+            return
+        del vars(module)["activation"]
+    del vars(module)[FORMER_CLASS]
+    if former is not nn.SyncBatchNorm:
+        del vars(module)["process_group"]
+    module.__class__ = former
+
+
+def _synchronized_class(name: str, module: nn.Module) -> type[nn.Module]:
+    forward = type(module).forward
+    if "forward" in vars(module):
+        found = "one that has been given its own `forward`"
+    elif parametrize.is_parametrized(module) or any(map(is_lazy, module.buffers(recurse=False))):
+        found = "one with lazy or parametrised tensors"
+    elif hasattr(module, "activation") and forward is not _OUR_FORWARD:
+        found = "one with an `activation` of its own"
+    elif is_timms(module):
+        return SyncBatchNormAct
+    elif forward in (_OUR_FORWARD, nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward):
+        return SyncBatchNorm
+    else:
+        found = f"{type(module).__name__}, which has its own `forward`"
+    raise bad_value("model", f"a BatchNorm that can be synchronised at {name!r}", found)

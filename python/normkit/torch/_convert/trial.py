@@ -1,0 +1,174 @@
+"""Running a model on an example, converted and not, without changing it."""
+
+import contextlib
+import copy
+import itertools
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from normkit.torch._convert import norms, outcomes
+from normkit.torch._convert.model import revert
+from normkit.torch._convert.waiting import Norm
+
+_ROUNDS, _PATIENCE_SECONDS = 15, 3.0
+
+
+class Cost(NamedTuple):
+    """Of one call, with its backward pass if the model is in training mode."""
+
+    seconds: float
+    peak_bytes: int
+
+
+class Trial(NamedTuple):
+    outcomes: dict[str, list[outcomes.Outcome]]
+    """For each module by name, one for each call that ran on normkit."""
+    calls: Counter[str]
+    difference: float
+    original: Cost
+    converted: Cost
+
+
+class _Journal:
+    def __init__(self) -> None:
+        self.outcomes = outcomes.Outcomes()
+
+    def begun(self, norm: Any) -> None:
+        """A norm that is a function belongs to the module whose method calls it."""
+        norm.owner = norm.layer
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and not isinstance(norm.owner, nn.Module):
+            is_ours = str(frame.f_globals.get("__name__")).startswith("normkit.")
+            norm.owner = None if is_ours else frame.f_locals.get((*frame.f_code.co_varnames, "")[0])
+            frame = frame.f_back
+
+    def ran(self, norm: Any, adds: bool, more: dict[str, Any], residual: Any, last: Any) -> None:
+        steps = (
+            adds and outcomes.ADD_BEFORE,
+            "scale" in more and outcomes.MODULATION,
+            residual is not None and outcomes.ADD,
+            last is not None and outcomes.name_of(last),
+        )
+        if isinstance(getattr(norm, "owner", None), nn.Module):
+            self.outcomes.of(norm.owner).append(outcomes.fused_with(tuple(filter(None, steps))))  # type: ignore[arg-type]
+
+    def unproved(self, module: nn.Module, reason: str) -> None:
+        if not any(map(norms.is_norm, module.children())) and not norms.calls_function(
+            type(module)
+        ):
+            self.outcomes.of(module).append(outcomes.unproved(reason))
+
+    def folded(self, norm: nn.Module) -> None:
+        self.outcomes.of(norm).append(outcomes.FOLDED)
+
+
+@contextlib.contextmanager
+def watch() -> Iterator[outcomes.Outcomes]:
+    """Collects what becomes of each norm that reaches the engine."""
+    before, Norm.journal = Norm.journal, _Journal()
+    try:
+        yield Norm.journal.outcomes
+    finally:
+        Norm.journal = before
+
+
+def try_example(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Trial:
+    converted, original = _twin(model), revert(_twin(model))
+    steps = [_stepper(twin, inputs, keywords) for twin in (original, converted)]
+    device = next(tensors_in((list(model.parameters()), inputs, keywords)), torch.empty(0)).device
+    calls: Counter[str] = Counter()
+    handles = [
+        module.register_forward_pre_hook(lambda *_, name=name: calls.update([name]))
+        for name, module in original.named_modules()
+        if norms.is_norm(module)
+    ]
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(gpus):
+        expected = steps[0]()
+        for handle in handles:
+            handle.remove()
+        with watch() as ran:
+            found = steps[1]()
+        gaps = [_gap(*pair) for pair in zip(found, expected, strict=True)]
+        del found, expected
+        costs = map(Cost, _medians(steps, device), [peak_bytes(step, device) for step in steps])
+    seen = {name: ran.of(module) for name, module in converted.named_modules()}
+    return Trial(seen, calls, torch.tensor([0.0, *gaps]).max().item(), *costs)
+
+
+def _gap(found: Tensor, expected: Tensor) -> float:
+    is_same = (found == expected) | (found.isnan() & expected.isnan())
+    gaps = (found.cpu().double() - expected.cpu().double()).abs()[~is_same.cpu()]
+    return gaps.max().item() if gaps.numel() else 0.0
+
+
+def _twin(model: nn.Module) -> nn.Module:
+    """A copy with its own state and gradients, which shares the memory of the parameters."""
+    shared: dict[int, Any] = {
+        id(one): nn.Parameter(one.detach(), one.requires_grad) for one in model.parameters()
+    }
+    for module in model.modules():
+        computed = (one for one in vars(module).values() if isinstance(one, Tensor) and one.grad_fn)
+        shared.update({id(one): one.detach() for one in computed})
+    return copy.deepcopy(model, shared)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(part)
+
+
+def _stepper(model: nn.Module, inputs: Any, keywords: Any) -> Callable[[], list[Tensor]]:
+    def step() -> list[Tensor]:
+        # The model may change its inputs.
+        fresh = {id(x): x.detach().clone() for x in tensors_in((inputs, keywords))}
+        args, named = copy.deepcopy((inputs, keywords), fresh)
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(model.training):
+            outputs = list(tensors_in(model(*args, **named)))
+            losses = [y.float().square().mean() for y in outputs if y.requires_grad]
+            if losses:
+                torch.stack(losses).sum().backward()
+                model.zero_grad()
+        return [y.detach() for y in outputs]
+
+    return step
+
+
+def _medians(steps: list[Callable[[], Any]], device: torch.device) -> list[float]:
+    def seconds(step: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        step()
+        torch.get_device_module(device).synchronize()
+        return time.perf_counter() - start
+
+    rounds: list[list[float]] = []
+    while len(rounds) < 3 or (len(rounds) < _ROUNDS and sum(map(sum, rounds)) < _PATIENCE_SECONDS):
+        rounds.append(list(map(seconds, steps)))
+    return list(map(statistics.median, zip(*rounds, strict=True)))
+
+
+def peak_bytes(step: Callable[[], Any], device: torch.device) -> int:
+    """The most tensor memory that a step adds to what was held before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return int(max(itertools.accumulate(event.nbytes() for event in events), default=0))

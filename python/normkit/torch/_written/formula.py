@@ -1,0 +1,176 @@
+"""The norms that the engine has, read off a polynomial, and how to run each."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from normkit.torch._entry import run_frozen, run_rows
+from normkit.torch._written.interpreter import Output, own_attribute
+from normkit.torch._written.operations import Algebra
+from normkit.torch._written.polynomial import INPUT, Atom, Mismatch, Polynomial
+
+_ONE, _X = Polynomial.of(1), Polynomial.of(INPUT)
+_NOT_A_NORM = "its formula is no layer norm, RMS norm or frozen BatchNorm"
+
+
+class Formula(NamedTuple):
+    """`gain * (weight + weight_offset) * xh + bias`, with tensors named as the module has them."""
+
+    dtype: torch.dtype
+    axes: tuple[int, ...]
+    eps: float
+    weight: str | None
+    bias: str | None
+    keeps_input: bool
+    following: tuple[str, ...]
+    remove_mean: bool = True
+    eps_is_floor: bool = False
+    gain: float = 1.0
+    weight_offset: float = 0.0
+    mean: str | None = None
+    variance: str | None = None
+
+    def describe(self) -> str:
+        return "frozen BatchNorm" if self.mean else "layer norm" if self.remove_mean else "RMS norm"
+
+    def as_written(self, module: Any, x: Tensor) -> Any:
+        """The module's own code, up to its children."""
+        twin = object.__new__(type(module))
+        skipped = dict.fromkeys(self.following, lambda y: y)
+        twin.__dict__.update(module.__dict__, **skipped)
+        return twin.forward(x)
+
+    def run(self, module: nn.Module, x: Any, activation: Any, residual: Any, **more: Any) -> Any:
+        """As `_entry.run_layer`."""
+        if self.dtype != x.dtype:
+            if residual is not None or more.keys() - {"overwrite"}:
+                return None
+            wide = torch.promote_types(self.dtype, x.dtype)
+            if wide != self.dtype and activation is not None:
+                return None
+            more = {"overwrite": True} if wide != x.dtype else more
+            y = self._replace(dtype=wide).run(module, x.to(wide), activation, None, **more)
+            return None if y is None else y.to(self.dtype)
+        if self.mean is not None:
+            return self._run_frozen(module, x, activation, residual, more)
+        if not x.is_contiguous():
+            return self._run_in_memory_order(module, x, activation, residual, more)
+        if (
+            not self.keeps_input
+            and torch.is_grad_enabled()
+            and (x.requires_grad or "branch" in more)
+        ):
+            # The model is free to change what its own code does not save.
+            if "branch" in more:
+                both = self._replace(keeps_input=True).run(module, x, activation, residual, **more)
+                return both and (both[0], both[1].clone())
+            x = x if more.get("overwrite") else x.clone()
+        size = tuple(x.shape[self.axes[0] : self.axes[-1] + 1])
+        weight, bias = (_vector(module, name, size, x) for name in (self.weight, self.bias))
+        offset = self.weight_offset
+        if self.gain != 1:
+            wide = torch.promote_types(x.dtype, torch.float32)
+            weight = x.new_ones(size, dtype=wide) if weight is None else weight.to(wide)
+            weight, offset = (weight + offset) * self.gain, 0.0
+            bias = None if bias is None else bias.to(wide)
+        if self.axes[-1] != x.dim() - 1:
+            more["axis"] = self.axes[0]
+        options: Any = {"weight_offset": offset, "eps_is_floor": self.eps_is_floor, **more}
+        return run_rows(
+            x,
+            size,
+            weight,
+            bias,
+            self.eps,
+            activation,
+            residual,
+            remove_mean=self.remove_mean,
+            **options,
+        )
+
+    def _run_in_memory_order(
+        self, module: nn.Module, x: Tensor, activation: Any, residual: Any, more: dict[str, Any]
+    ) -> Any:
+        """Arithmetic keeps the order that the axes have in memory, so the output must too."""
+        has_slopes = activation is not None and activation.slopes is not None
+        if len(self.axes) > 1 or 0 in x.stride() or has_slopes or more.keys() - {"overwrite"}:
+            return None
+        order = sorted(range(x.dim()), key=lambda axis: (-x.stride()[axis], -x.shape[axis]))
+        residual = None if residual is None else residual.permute(order)
+        ordered = self._replace(axes=(order.index(self.axes[0]),))
+        y = ordered.run(module, x.permute(order).contiguous(), activation, residual, **more)
+        return None if y is None else y.permute([order.index(axis) for axis in range(x.dim())])
+
+    def _run_frozen(
+        self, module: nn.Module, x: Tensor, activation: Any, residual: Any, more: dict[str, Any]
+    ) -> Any:
+        last = torch.channels_last if x.dim() == 4 else torch.contiguous_format
+        if more.keys() - {"overwrite"} or not (
+            x.is_contiguous() or x.is_contiguous(memory_format=last)
+        ):
+            return None
+        names, size = (self.mean, self.variance, self.weight, self.bias), (x.size(1),)
+        mean, variance, weight, bias = (_vector(module, name, size, x) for name in names)
+        return run_frozen(x, mean, variance, weight, bias, self.eps, activation, residual, **more)
+
+
+def _vector(module: nn.Module, name: str | None, size: tuple[int, ...], x: Tensor) -> Any:
+    if name is None:
+        return None
+    tensor = own_attribute(module, name)
+    if tensor.dtype != x.dtype:
+        tensor = tensor.to(torch.promote_types(x.dtype, torch.float32))
+    return tensor if tensor.shape == size else tensor.reshape(size)
+
+
+def read(output: Output, algebra: Algebra) -> Formula:
+    """Guesses the parts of a norm, and then proves that they make up the whole result."""
+    term, value = output.term, output.term.value
+    divisors = [atom for atom in value.atoms() if atom.kind in ("root", "floor")]
+    if len(divisors) != 1 or term.axes != algebra.input.axes:
+        raise Mismatch(_NOT_A_NORM)
+    [divisor] = divisors
+    scaled = _X * Polynomial.of(divisor, -1)
+    tensors = {atom.of: Polynomial.of(atom) for atom in value.atoms() if atom.kind == "tensor"}
+    weight = next((name for name, one in tensors.items() if value.factor(scaled * one)), None)
+    bias = next((name for name, one in tensors.items() if value.factor(one)), None)
+    gain = value.factor(scaled * tensors.get(weight, _ONE))
+    offset = value.factor(scaled) / gain if weight else 0.0
+    eps = divisor.of.factor(_ONE)
+    gain = 1.0 if math.isclose(gain, 1, rel_tol=1e-15) else gain
+    found = Formula(term.dtype, (), eps, weight, bias, algebra.keeps_input, output.following)
+    found, centre, variance = _statistics(found, divisor, tensors.keys() - {weight, bias})
+
+    factor = (tensors.get(weight, _ONE) + Polynomial.of(offset)) * Polynomial.of(gain)
+    whole = (_X - centre) * Polynomial.of(divisor, -1) * factor + tensors.get(bias, Polynomial({}))
+    is_whole = value.is_close(whole) and divisor.of.is_close(variance + Polynomial.of(eps))
+    names = filter(None, (weight, bias, found.mean, found.variance))
+    is_placed = all(algebra.places.get(name) == frozenset(found.axes) for name in names)
+    is_plain = gain == 1 and not offset
+    if not (is_whole and is_placed and eps >= 0 and (is_plain or not found.mean)):
+        raise Mismatch(_NOT_A_NORM)
+    if divisor.kind == "floor":
+        if eps or found.remove_mean:
+            raise Mismatch("it clamps a value")
+        found = found._replace(eps=divisor.detail, eps_is_floor=True)
+    return found._replace(gain=gain, weight_offset=offset)
+
+
+def _statistics(
+    found: Formula, divisor: Atom, others: set[str]
+) -> tuple[Formula, Polynomial, Polynomial]:
+    """The mean and the variance that the root suggests."""
+    atoms = divisor.of.atoms()
+    first = next(iter(atoms))
+    if first.kind == "tensor" and len(others) == 1:
+        [mean] = others
+        found = found._replace(axes=(1,), mean=mean, variance=first.of)
+        return found, Polynomial.of(Atom("tensor", mean)), Polynomial.of(first)
+    if first.kind != "mean":
+        raise Mismatch(_NOT_A_NORM)
+    axes, remove_mean = tuple(sorted(first.detail)), len(atoms) > 1
+    centre = _X.mean(first.detail) if remove_mean else Polynomial({})
+    found = found._replace(axes=axes, remove_mean=remove_mean)
+    return found, centre, (_X * _X).mean(first.detail) - centre * centre

@@ -1,0 +1,135 @@
+"""What a module computes for an input, proved once and checked cheaply at each call."""
+
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normkit.torch._scope import DATA, UNKNOWN, class_cache, is_data
+from normkit.torch._source import codes
+from normkit.torch._written.formula import Formula, read
+from normkit.torch._written.interpreter import Interpreter, own_attribute
+from normkit.torch._written.polynomial import Mismatch
+
+_AVERAGES = frozenset({"mean", "sum", "var", "var_mean", "running_var", "variance"})
+_ROOTS = frozenset({"rsqrt", "sqrt", 0.5, -0.5})
+_BOTH = frozenset({"normalize", "vector_norm", "std"})
+_MOST_RESULTS = 256
+
+
+@class_cache
+def names(kind: type) -> frozenset[Any]:
+    """The names and fractions in `forward`, and in the methods and functions that it names."""
+    found: set[Any] = set()
+    queue = [kind.forward]  # type: ignore[attr-defined]
+    for function in queue:
+        is_torchs = str(getattr(function, "__module__", "")).startswith(("torch.", "normkit."))
+        for code in (
+            codes(function.__code__) if type(function) is FunctionType and not is_torchs else ()
+        ):
+            found.update(name.removesuffix("_") for name in code.co_names)
+            found.update(constant for constant in code.co_consts if type(constant) is float)
+            for name in code.co_names:
+                callee = getattr(kind, name, None) or function.__globals__.get(name)
+                if type(callee) is FunctionType and callee not in queue and len(queue) < 8:
+                    queue.append(callee)
+    return frozenset(found)
+
+
+@class_cache
+def may_be_norm(kind: type) -> bool:
+    """A quick test that only spares other classes the proof."""
+    found = names(kind)
+    has_root = not _ROOTS.isdisjoint(found)
+    takes_norm = "norm" in found and not found.isdisjoint({"clamp", "clamp_min", "eps"})
+    return (
+        takes_norm
+        or not _BOTH.isdisjoint(found)
+        or (has_root and (not _AVERAGES.isdisjoint(found) or "rsqrt" in found))
+    )
+
+
+class _Proofs:
+    """The results for one class, by everything that any of them has read."""
+
+    def __init__(self) -> None:
+        self.attributes: list[str] = []
+        self.axes: list[int] = []
+        self.constants: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
+        self.results: dict[tuple[Any, ...], Formula | str] = {}
+
+    def hold(self) -> bool:
+        for owner, name, value in self.constants.values():
+            if getattr(owner, name, UNKNOWN) is not value:
+                return False
+        for table, name, value in self.globals.values():
+            if table.get(name, UNKNOWN) is not value:
+                return False
+        return True
+
+    def key(self, module: nn.Module, x: Tensor) -> tuple[Any, ...]:
+        shape = x.shape
+        key: list[Any] = [x.dtype, x.device, len(shape), torch.is_autocast_enabled()]
+        key += [shape[axis] for axis in self.axes if axis < len(shape)]
+        for name in self.attributes:
+            value = own_attribute(module, name)
+            kind = type(value)
+            if isinstance(value, Tensor):
+                key.append((kind, value.dtype, value.shape))
+            else:
+                key.append((kind, value) if kind in DATA or is_data(value) else kind)
+        return tuple(key)
+
+    def prove(self, module: nn.Module, x: Tensor) -> Formula | str:
+        interpreter = Interpreter(module, x)
+        result: Formula | str
+        try:
+            result = read(interpreter.run(), interpreter.algebra)
+            if result.axes[-1] - result.axes[0] >= len(result.axes) or (
+                len(result.axes) > 1 and result.axes[-1] != x.dim() - 1
+            ):
+                result = "it normalises over axes that are neither the last ones nor a single one"
+        except Mismatch as mismatch:
+            result = str(mismatch)
+        attributes = sorted(interpreter.attributes.union(self.attributes))
+        axes = sorted(interpreter.algebra.sized_axes.union(self.axes))
+        if (attributes, axes) != (self.attributes, self.axes) or len(self.results) > _MOST_RESULTS:
+            self.attributes, self.axes, self.results = attributes, axes, {}
+        self.constants = self.constants | {
+            (id(one[0]), one[1]): one for one in interpreter.constants
+        }
+        self.globals = self.globals | {(id(one[0]), one[1]): one for one in interpreter.globals}
+        self.results[self.key(module, x)] = result
+        return result
+
+
+@class_cache
+def _proofs(_: type) -> list[_Proofs]:
+    return [_Proofs()]
+
+
+def match(module: nn.Module, x: Tensor) -> Formula | str:
+    """The norm that `module` computes for inputs like x, or why it is none."""
+    slot = _proofs(type(module))
+    if not slot[0].hold():
+        slot[0] = _Proofs()
+    if x.is_nested or not x.is_floating_point():
+        return "its input is no plain tensor of floats"
+    return slot[0].results.get(slot[0].key(module, x)) or slot[0].prove(module, x)
+
+
+def guess(module: nn.Module) -> Formula | str:
+    """The same for the kinds of input that the module's tensors and settings suggest."""
+    tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    tensors = [tensor for tensor in tensors if tensor.is_floating_point()]
+    shape = [size for size in tensors[0].shape if size != 1] if tensors else []
+    dtype = tensors[0].dtype if tensors else torch.float32
+    results = []
+    for rank in (4, 3, 5, 2):
+        sizes = ([shape[0] if shape else 2] * rank + shape)[-rank:]
+        results.append(match(module, torch.empty(sizes, dtype=dtype, device="meta")))
+        if isinstance(results[-1], Formula):
+            return results[-1]
+    return results[0]

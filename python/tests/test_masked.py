@@ -1,0 +1,48 @@
+"""A padded batch's mask, given to the norms of an existing model."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import normkit.torch as nt
+from test_convert import AddsReLU
+
+
+@pytest.mark.parametrize("change", [lambda model: model, nt.convert])
+def test_padded_audio_gives_what_it_gives_alone(change):
+    from transformers import Wav2Vec2Config, Wav2Vec2Model
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    model = change(Wav2Vec2Model(Wav2Vec2Config(conv_dim=[16] * 7, num_attention_heads=2, **sizes)))
+    audio = torch.randn(1, 2000) + 1
+    padded, valid = F.pad(audio, (0, 2000)), torch.arange(4000)[None] < 2000
+    expected = model.eval()(audio)[0]
+
+    def frames(norm, x):
+        return valid[:, None, 9::5]
+
+    def error():
+        return (model(padded, valid.long())[0][:, : expected.size(1)] - expected).abs().max()
+
+    with nt.masked(model, frames):
+        assert error() < 1e-5
+    assert error() > 0.1
+
+
+def test_batch_statistics_leave_out_the_padding():
+    model, plain = nt.convert(nn.Sequential(nn.BatchNorm1d(3), nn.ReLU())), nn.BatchNorm1d(3)
+    x = torch.randn(2, 3, 5)
+    with nt.masked(model, torch.arange(7) < 5):
+        y = model(F.pad(x, (0, 2), value=torch.nan))
+    assert_close(y, F.pad(plain(x).relu(), (0, 2)))
+    assert_close(model[0].state_dict(), plain.state_dict())
+    assert vars(model[0]).keys() == vars(plain).keys()
+
+
+def test_a_norm_that_cannot_take_a_mask_is_refused():
+    model = nn.Sequential(nn.BatchNorm2d(4), AddsReLU(4))
+    with pytest.raises(ValueError, match="take a mask at '1'"), nt.masked(model, torch.ones(1) > 0):
+        pass
+    assert "forward" not in vars(model[0])
