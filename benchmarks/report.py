@@ -21,6 +21,7 @@ _COLUMNS = {
     "Paddle": ["paddle"],
     "normkit from Rust": ["normkit-rust"],
     "On one thread": ["normkit-rust-1"],
+    "normkit from C": ["normkit-c"],
     "oneDNN": ["onednn", "onednn-fused"],
     "Floor": ["floor"],
     "normkit from NumPy": ["normkit-numpy"],

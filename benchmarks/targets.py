@@ -102,6 +102,8 @@ TARGETS = [
     Target("All threads over one, off the floor", _could_scale, _RUST, ("normkit-rust-1",), 1.7),
     Target("Tiny call, over PyTorch eager", _tiny, _TORCH, ("eager",), 1.5, 1),
     Target("Overhead from Rust, over 1 µs", _overhead, _RUST, 1e-6, least=1),
+    Target("Overhead from C, over 1 µs", _overhead, "normkit-c", 1e-6, least=1),
+    Target("From C, over PyTorch eager", lambda _: True, "normkit-c", ("eager",), least=1),
     Target("DataNorm step, over Paddle", _data_step, _TORCH, ("paddle",), 3),
     Target("DataNorm step, over PyTorch", _data_step, _TORCH, PYTORCH, 3),
     Target("From NumPy, over plain NumPy", lambda _: True, "normkit-numpy", ("numpy",)),

@@ -2,6 +2,7 @@
 
 from . import native, ours, pytorch
 from .base import Engine
+from .c import from_c
 from .onnx_runtime import onnx_runtime
 from .paddle import paddle
 from .plain_numpy import plain_numpy
@@ -14,6 +15,7 @@ ENGINES: dict[str, Engine] = {
     "onnxruntime": onnx_runtime,
     "normkit-rust": native.rust,
     "normkit-rust-1": native.rust_on_one_thread,
+    "normkit-c": from_c,
     "onednn": native.onednn,
     "onednn-fused": native.onednn_fused,
     "paddle": paddle,

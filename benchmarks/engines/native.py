@@ -6,6 +6,7 @@ import json
 import subprocess
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_double, c_size_t, c_void_p
+from pathlib import Path
 
 import torch
 
@@ -36,15 +37,30 @@ class Call(ctypes.Structure):
     )
 
 
-_TimeCalls = CFUNCTYPE(c_double, POINTER(Call), c_size_t, _Fail)
+@functools.cache
+def _rust_libraries() -> list[Path]:
+    """Built together, so that they share one build of the kernels."""
+    build = ["cargo", "build", "--release", "-p", "normkit-bench-driver", "-p", "normkit-c"]
+    log = subprocess.check_output([*build, "--message-format=json-render-diagnostics"], cwd=ROOT)
+    entries = map(json.loads, log.splitlines())
+    return [Path(name) for entry in entries for name in entry.get("filenames", [])]
+
+
+def rust_library(name: str) -> Path:
+    return next(path for path in _rust_libraries() if path.name == f"lib{name}.so")
+
+
+def compile_driver(name: str, options: list[str]) -> ctypes.CDLL:
+    source, built = ROOT / f"benchmarks/drivers/{name}.cpp", CACHE / f"{name}-driver.so"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    usual = ["-std=c++17", "-O2", "-Wall", "-shared", "-fPIC"]
+    subprocess.check_call(["c++", *usual, source, *options, "-o", built])
+    return ctypes.CDLL(built)
 
 
 @functools.cache
 def _rust_driver() -> ctypes.CDLL:
-    build = ["cargo", "build", "--release", "--package", "normkit-bench-driver"]
-    log = subprocess.check_output([*build, "--message-format=json-render-diagnostics"], cwd=ROOT)
-    artifacts = [entry for entry in map(json.loads, log.splitlines()) if "filenames" in entry]
-    library = ctypes.CDLL(artifacts[-1]["filenames"][0])
+    library = ctypes.CDLL(rust_library("normkit_bench_driver"))
     library.time_copy.argtypes = [c_void_p, c_void_p, c_size_t, c_size_t, c_bool]
     library.time_copy.restype = c_double
     return library
@@ -54,26 +70,53 @@ def _rust_driver() -> ctypes.CDLL:
 def onednn_driver() -> ctypes.CDLL:
     if not (ONEDNN / "include/dnnl.hpp").exists():
         raise UnsupportedError("not installed: see benchmarks/README.md")
-    source, built = ROOT / "benchmarks/drivers/onednn.cpp", CACHE / "onednn-driver.so"
-    if not built.exists() or built.stat().st_mtime < source.stat().st_mtime:
-        paths = [f"-I{ONEDNN}/include", f"-L{ONEDNN}/lib", f"-Wl,-rpath,{ONEDNN}/lib"]
-        options = ["-std=c++17", "-O2", "-Wall", "-shared", "-fPIC", *paths]
-        subprocess.check_call(["c++", *options, source, "-ldnnl", "-o", built])
-    library = ctypes.CDLL(built)
+    paths = [f"-I{ONEDNN}/include", f"-L{ONEDNN}/lib", f"-Wl,-rpath,{ONEDNN}/lib"]
+    library = compile_driver("onednn", [*paths, "-ldnnl"])
     library.version.restype = c_char_p
     return library
 
 
-def _runner(time_calls: Callable, data: Inputs, threads: int, refusal: type[Exception]) -> Runner:
+def blank_outputs(data: Inputs) -> Results:
     case = data.case
     sources = {"y": data.x} | (data.differentiable if case.training else {})
     if case.added:
         sources["total"] = data.x
     outputs = {name: torch.full_like(source, torch.nan) for name, source in sources.items()}
-    buffers = {name: getattr(data, name) for name in [*_INPUTS, *_EXTRAS]} | outputs
     if "dbranch" in outputs and not case.gated:
         # Without a gate the two gradients are one tensor, as in PyTorch.
-        outputs["dbranch"], buffers["dbranch"] = outputs["dx"], None
+        outputs["dbranch"] = outputs["dx"]
+    return outputs
+
+
+def driver_runner(
+    time_calls: Callable,
+    call: ctypes.Structure,
+    outputs: Results,
+    release: Callable[[], None],
+    refusal: type[Exception],
+) -> Runner:
+    """Only `release` refers to the buffers, which keeps them alive while `call` points at them."""
+    time_calls.argtypes, time_calls.restype = [POINTER(type(call)), c_size_t, _Fail], c_double
+
+    def time(calls: int) -> float:
+        reasons: list[bytes] = []
+        seconds = time_calls(call, calls, _Fail(reasons.append))
+        if reasons:
+            raise refusal(reasons[0].decode())
+        return seconds
+
+    def first_call() -> Results:
+        time(1)
+        return outputs
+
+    return Runner(first_call, time, release)
+
+
+def _runner(time_calls: Callable, data: Inputs, threads: int, refusal: type[Exception]) -> Runner:
+    case, outputs = data.case, blank_outputs(data)
+    buffers = {name: getattr(data, name) for name in [*_INPUTS, *_EXTRAS]} | outputs
+    if not case.gated:
+        buffers["dbranch"] = None
     buffers["offsets"] = torch.tensor(data.offsets) if case.packed else None
     type_names = {dtype: name.encode() for name, dtype in DTYPES.items()}
     call = Call(
@@ -95,25 +138,13 @@ def _runner(time_calls: Callable, data: Inputs, threads: int, refusal: type[Exce
         leak=LEAK,
         **{name: tensor.data_ptr() for name, tensor in buffers.items() if tensor is not None},
     )
-
-    def time(calls: int) -> float:
-        reasons: list[bytes] = []
-        seconds = time_calls(call, calls, _Fail(reasons.append))
-        if reasons:
-            raise refusal(reasons[0].decode())
-        return seconds
-
-    def first_call() -> Results:
-        time(1)
-        return outputs
-
-    # Only `close` refers to the buffers, which keeps them alive while `call` points at them.
-    return Runner(first_call, time, close=buffers.clear)
+    return driver_runner(time_calls, call, outputs, buffers.clear, refusal)
 
 
 def rust(data: Inputs, threads: int | None = None) -> Runner:
-    time_calls = _TimeCalls(("time_calls", _rust_driver()))
-    return _runner(time_calls, data, threads or torch.get_num_threads(), RuntimeError)
+    return _runner(
+        _rust_driver().time_calls, data, threads or torch.get_num_threads(), RuntimeError
+    )
 
 
 def rust_on_one_thread(data: Inputs) -> Runner | None:
@@ -123,8 +154,7 @@ def rust_on_one_thread(data: Inputs) -> Runner | None:
 def onednn(data: Inputs, entry: str = "time_calls") -> Runner | None:
     if data.case.norm not in BATCH_NORMS or data.case.masked:
         return None
-    time_calls = _TimeCalls((entry, onednn_driver()))
-    return _runner(time_calls, data, torch.get_num_threads(), UnsupportedError)
+    return _runner(onednn_driver()[entry], data, torch.get_num_threads(), UnsupportedError)
 
 
 def onednn_fused(data: Inputs) -> Runner | None:

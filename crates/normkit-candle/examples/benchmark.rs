@@ -1,11 +1,13 @@
 //! Times candle-nn's layers and normkit's through the same calls, and prints a Markdown table.
 //!
-//! `cargo run --release -p normkit-candle --example benchmark -- [filter]`
+//! `cargo run --release -p normkit-candle --example benchmark -- [filter]` times the fixed cases.
+//! `-- --sweep COUNT [SEED]` draws random ones, and lists the worst ratios first.
 
 use std::time::{Duration, Instant};
 
 use candle_core::{DType, Device, ModuleT, Result, Tensor, Var, bail};
 use candle_nn::{VarBuilder, VarMap};
+use fastrand::Rng;
 
 const CASES: [(&str, &[usize], DType); 17] = [
     ("batch", &[4, 16], DType::F32),
@@ -94,8 +96,57 @@ fn measure(norm: &str, shape: &[usize], dtype: DType, step: bool) -> Result<[f64
     Ok(samples.map(|mut times| *times.select_nth_unstable_by(2, f64::total_cmp).1))
 }
 
+/// A layer, and a shape of 100 to 10^6 elements: beyond that, candle-nn's steps take seconds.
+fn draw(random: &mut Rng) -> (&'static str, Vec<usize>, DType) {
+    let norm = ["batch", "group", "layer", "rms"][random.usize(..4)];
+    let rank = if norm == "group" { random.usize(3..=4) } else { random.usize(2..=4) };
+    loop {
+        let shares: Vec<f64> = (0..rank).map(|_| random.f64()).collect();
+        let digits = (2.0 + 4.0 * random.f64()) / shares.iter().sum::<f64>();
+        let mut shape: Vec<_> =
+            shares.iter().map(|share| 10f64.powf(digits * share) as usize).collect();
+        let values = match norm {
+            "batch" => shape.iter().product::<usize>() / shape[1],
+            "group" => {
+                shape[1] = shape[1].next_multiple_of(32);
+                shape[1..].iter().product::<usize>() / 32
+            }
+            _ => shape[rank - 1],
+        };
+        // With a handful of values to a statistic, candle-nn's rounding fails the comparison.
+        if values >= 8 && shape.iter().product::<usize>() <= 1_000_000 {
+            let is_half = matches!(norm, "layer" | "rms") && random.bool();
+            return (norm, shape, if is_half { DType::BF16 } else { DType::F32 });
+        }
+    }
+}
+
+fn sweep(count: usize, seed: u64) -> Result<()> {
+    println!("Sweep with the seed {seed}");
+    let (mut random, mut found) = (Rng::with_seed(seed), [Vec::new(), Vec::new()]);
+    for index in 0..count {
+        let ((norm, shape, dtype), step) = (draw(&mut random), index % 2 == 1);
+        let [theirs, ours] = measure(norm, &shape, dtype, step)?;
+        found[index % 2].push((theirs / ours, format!("{norm} {shape:?} {}", dtype.as_str())));
+    }
+    for (mode, mut found) in ["Inference", "Step"].into_iter().zip(found) {
+        found.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let mean = found.iter().map(|(ratio, _)| ratio.ln()).sum::<f64>() / found.len() as f64;
+        println!("\n{mode}: {} cases, geometric mean {:.1}\n", found.len(), mean.exp());
+        println!("| Layer | Ratio |\n|---|--:|");
+        found.iter().take(10).for_each(|(ratio, name)| println!("| {name} | {ratio:.2} |"));
+    }
+    Ok(())
+}
+
 fn main() -> Result<()> {
-    let filter = std::env::args().nth(1).unwrap_or_default();
+    let mut arguments = std::env::args().skip(1);
+    let filter = arguments.next().unwrap_or_default();
+    if filter == "--sweep" {
+        let Some(count) = arguments.next() else { bail!("--sweep: expected a count, found none") };
+        let seed = arguments.next().map_or(Ok(fastrand::u64(..1_000_000)), |seed| seed.parse())?;
+        return sweep(count.parse()?, seed);
+    }
     println!(
         "| Layer | Inference: candle-nn | normkit | Ratio | Step: candle-nn | normkit | Ratio |"
     );
