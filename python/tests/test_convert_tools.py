@@ -230,6 +230,23 @@ def test_a_class_reloaded_in_place(tmp_path):
     assert is_fused(converted)
 
 
+class Patches(Parts):
+    def forward(self, x):
+        x = self.act(self.bn(x))
+        with mock.patch("torch.batch_norm", lambda x, *_: x * 2):
+            x = self.act(self.bn(x))
+        x = self.act(self.bn(x))
+        patch = mock.patch("torch.relu_", torch.tanh)
+        patch.start()
+        x = self.act(self.bn(x))
+        patch.stop()
+        return x
+
+
+def test_a_patch_made_within_the_method_is_used():
+    assert_same(*converted_pair(Patches()), image())
+
+
 def test_a_device_context_is_no_observer():
     converted, _ = converted_pair(stack())
     with torch.device("cpu"):

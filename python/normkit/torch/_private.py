@@ -6,6 +6,7 @@ Each has a public stand-in, so a name that PyTorch drops costs speed or a featur
 import contextlib
 import functools
 import inspect
+import operator
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -37,7 +38,7 @@ def _always() -> bool:
 
 is_transformed = _find("_C._are_functorch_transforms_active", _always)
 _dispatch_modes = _find("_C._len_torch_dispatch_stack", _always)
-is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
+_is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 _has_function_mode = _find("_C._is_torch_function_mode_enabled", _always)
 _pre_dispatch_modes = _find("_ops._len_torch_dispatch_stack_pre_dispatch", _always)
 _function_modes = _find("overrides._get_current_function_mode_stack", lambda: [None])
@@ -53,7 +54,7 @@ def is_observed() -> bool:
         is_dynamo_compiling()
         or _dispatch_modes()
         or is_transformed()
-        or is_jit_tracing()
+        or _is_jit_tracing()
         or _dual_level() >= 0
         # `torch.fx` replaces this while it traces.
         or nn.Module.__call__ is not _MODULE_CALL
@@ -66,7 +67,7 @@ def is_intercepted() -> bool:
     return bool(
         _dispatch_modes()
         or is_transformed()
-        or is_jit_tracing()
+        or _is_jit_tracing()
         or _dual_level() >= 0
         or (_has_function_mode() and _pre_dispatch_modes())
     )
@@ -84,14 +85,8 @@ without_dispatch_modes = _find(
 _modules = torch.nn.modules.module
 
 
-def is_plain(module: nn.Module, places: tuple[tuple[Any, str, Any], ...]) -> bool:
-    """Whether calling `module` runs only the `forward` of its class, with no hook or compiled form.
-
-    Each of the `places`, an owner and a name, must also still have the value given there.
-    """
-    for owner, name, own in places:
-        if getattr(owner, name) is not own:
-            return False
+def is_plain(module: nn.Module) -> bool:
+    """Whether calling `module` runs only its class's `forward`, with no hook or compiled form."""
     try:
         return not (
             module._forward_hooks
@@ -191,6 +186,9 @@ exchange_device = _find("cuda._exchange_device", _exchange_device)
 restore_device = _find("cuda._maybe_exchange_device", _exchange_device)
 
 
+version_getter = operator.attrgetter("_version")
+
+
 def version_of(tensor: Tensor) -> int | None:
     """How often it has been changed in place."""
     return getattr(tensor, "_version", None)
@@ -252,7 +250,7 @@ def is_ordinary() -> bool:
     return not (
         _dispatch_modes()
         or is_transformed()
-        or is_jit_tracing()
+        or _is_jit_tracing()
         or _dual_level() >= 0
         or (_has_function_mode() and _pre_dispatch_modes())
         or top_hooks()

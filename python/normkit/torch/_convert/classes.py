@@ -14,7 +14,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from normkit.torch import _memory
-from normkit.torch._convert import known
+from normkit.torch._convert import known, trust
 from normkit.torch._convert.rewritten import rewriting, with_code
 from normkit.torch._scope import own_methods
 
@@ -54,15 +54,20 @@ def _closed_form(function: Any, owner: type) -> Any:
     found = rewriting(function, owner, False)
     if found is None:
         return function
-    rewritten, is_compiling, memory = with_code(function, found.code), is_dynamo_compiling, _memory
+    rewritten = with_code(function, found.code)
+    is_compiling, memory, doubt = is_dynamo_compiling, _memory, trust.doubt
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Whatever has kept a bound method may compile it later.
         if is_compiling():
             return function(self, *args, **kwargs)
-        if memory.FLAG in self.__dict__:
-            return memory.call(rewritten, self, *args, **kwargs)
-        return rewritten(self, *args, **kwargs)
+        doubt()
+        try:
+            if memory.FLAG in self.__dict__:
+                return memory.call(rewritten, self, *args, **kwargs)
+            return rewritten(self, *args, **kwargs)
+        finally:
+            doubt()
 
     # TorchScript reads names in the globals, and Dynamo limits the variants of one code object.
     form = FunctionType(method.__code__.replace(), function.__globals__, closure=method.__closure__)

@@ -6,7 +6,7 @@ import enum
 from normkit.torch._scope import Names
 
 # Methods of a tensor that leave it as it is, and functions that only ask about their arguments.
-_PURE_METHODS = frozenset(
+PURE_METHODS = frozenset(
     {"chunk", "contiguous", "expand", "float", "permute", "reshape", "squeeze", "tanh", "to"}
     | {"transpose", "type", "type_as", "unbind", "unsqueeze", "view"}
 )
@@ -67,7 +67,7 @@ class Effects:
                 return Effect.READS if is_local and not (is_identity or is_text) else Effect.NONE
             case ast.Attribute() | ast.Subscript() | ast.BinOp() | ast.UnaryOp():
                 return Effect.READS
-            case ast.Call(ast.Attribute(owner, name)) if name in _PURE_METHODS:
+            case ast.Call(ast.Attribute(owner, name)) if name in PURE_METHODS:
                 return Effect.ACTS if self._names.is_self(owner) else Effect.READS
             case ast.Call(callee) if any(self._names.resolve(callee) is f for f in _QUESTIONS):
                 return Effect.NONE

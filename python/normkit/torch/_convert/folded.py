@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from normkit.torch import functional
+from normkit.torch._convert.trust import call_plainly, is_unobserved
 from normkit.torch._convert.waiting import Norm, Output, Viewed, Waiting, force
 from normkit.torch._entry import run_frozen
-from normkit.torch._private import affine_of, is_observed, running_of, version_of
+from normkit.torch._private import affine_of, is_observed, running_of, version_getter, version_of
 
 MARK = "normkit_folds"
 """The key in the `__dict__` of a folded model, and of each layer in it that may fold."""
@@ -28,7 +29,7 @@ class Linear(Waiting):
 
     def compute(self) -> Any:
         x, self.x = self.x, None
-        return self.layer(x)
+        return self.layer.forward(x) if is_unobserved() else call_plainly(self.layer, x)
 
 
 class _Weights(NamedTuple):
@@ -38,7 +39,8 @@ class _Weights(NamedTuple):
     folded: tuple[Tensor, Tensor] | None
 
 
-_CACHE: weakref.WeakKeyDictionary[nn.Module, dict[int, _Weights]] = weakref.WeakKeyDictionary()
+# By the `id` of the norm, and then of the layer.
+_CACHE: dict[int, dict[int, _Weights]] = {}
 
 
 class FoldedBatchNorm(nn.Module):
@@ -93,7 +95,7 @@ CLASSES = (FoldedBatchNorm, FoldedBatchNormAct)
 
 
 def forget(norm: nn.Module) -> None:
-    _CACHE.pop(norm, None)
+    _CACHE.get(id(norm), {}).clear()
 
 
 def through(norm: Any, value: Any) -> Any:
@@ -109,7 +111,7 @@ def through(norm: Any, value: Any) -> Any:
             if Norm.journal is not None:
                 Norm.journal.folded(norm)
             return y
-    if norm.training or is_observed():
+    if norm.training or not is_unobserved():
         return norm.normalize(force(value))
     return _Unfolded(norm, value)
 
@@ -178,14 +180,20 @@ def _weights(layer: Any, norm: Any) -> tuple[Tensor, Tensor] | None:
     tensors = (*affine_of(layer), *affine_of(norm), *running_of(norm))
     sources = [tensor for tensor in tensors if tensor is not None]
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sources)
-    if needs_gradient or is_observed() or type(sources[0]) is not nn.Parameter:
+    if needs_gradient or not is_unobserved() or type(sources[0]) is not nn.Parameter:
         # Nothing here may read a value, and in float16 the weights can overflow.
         is_safe = type(sources[0]) is nn.Parameter or torch.compiler.is_exporting()
         is_safe = is_safe and sources[0].dtype != torch.float16
         return _fold(layer, norm, torch.float32) if is_safe else None
-    stamp = [(tensor.data_ptr(), tensor.is_inference() or version_of(tensor)) for tensor in sources]
-    stamp.append(norm.eps)
-    cache = _CACHE.setdefault(norm, {})
+    try:
+        versions = list(map(version_getter, sources))
+    except (AttributeError, RuntimeError):
+        versions = [tensor.is_inference() or version_of(tensor) for tensor in sources]
+    stamp = [norm.eps, *versions, *map(Tensor.data_ptr, sources)]
+    cache = _CACHE.get(id(norm))
+    if cache is None:
+        cache = _CACHE[id(norm)] = {}
+        weakref.finalize(norm, _CACHE.pop, id(norm))
     entry = cache.get(id(layer))
     if entry is None or entry.stamp != stamp:
         with torch.inference_mode(False), torch.no_grad():

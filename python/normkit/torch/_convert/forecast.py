@@ -241,12 +241,12 @@ class Forecast:
 
     def _module(self, module: Any, value: Any, args: list[Any], named: dict[str, Any]) -> Any:
         kind, found = type(module), known.LAYERS.get(type(module))
-        is_bare = kind.__call__ is nn.Module.__call__ and is_plain(module, ())
+        is_bare = kind.__call__ is nn.Module.__call__ and is_plain(module)
         if not is_bare or (found and not found.is_unpatched()):
             if norms.is_norm(module):
                 why = (
                     "it has hooks"
-                    if "forward" not in vars(module) and not is_plain(module, ())
+                    if "forward" not in vars(module) and not is_plain(module)
                     else "its code has been replaced"
                 )
                 self.outcomes.of(module).append(Outcome("skipped", why))

@@ -17,7 +17,7 @@ def is_independent(module: Any, statistics: Any, owns_input: bool) -> bool:
 
     Unless the norm owns its input, the module must also leave its own input alone.
     """
-    if not isinstance(module, nn.Module) or not is_plain(module, ()):
+    if not isinstance(module, nn.Module) or not is_plain(module):
         return False
     kind = type(module)
     is_shared = statistics is not None and tables_of(module)[1].get("running_mean") is statistics

@@ -4,6 +4,7 @@ A small model spends a tenth of its time here, so the usual paths make few Pytho
 """
 
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -13,11 +14,14 @@ from normkit.torch._activation import Resolved, reader_of
 from normkit.torch._checkpoint import same_route
 from normkit.torch._convert import folded, known, norms
 from normkit.torch._convert.arithmetic import add_to_norm
-from normkit.torch._convert.waiting import Norm, Output, Waiting, force
-from normkit.torch._private import is_jit_tracing, is_observed, is_plain, top_hooks
+from normkit.torch._convert.trust import TRUSTED, call_plainly, is_unobserved, is_unpatched
+from normkit.torch._convert.waiting import Norm, Output, Viewed, Waiting, force
+from normkit.torch._private import is_plain, top_hooks
 
 Route = Callable[..., Any]
 """It takes the callee and then the call's arguments, of which the first may be waiting."""
+
+_TAKE_ACTIVATIONS = (Norm, Viewed)
 
 
 def route_of(kind: type, found: known.Known) -> Route:
@@ -26,64 +30,78 @@ def route_of(kind: type, found: known.Known) -> Route:
 
 
 def _unfused(kind: type, found: known.Known) -> Route:
-    return lambda layer, value, /, *args, **kwargs: layer(force(value), *args, **kwargs)
+    return call_plainly
 
 
 def _norm(kind: type, found: known.Known) -> Route:
-    places, waiting = found.places, norms.LAYERS[found.name]
+    key, waiting = id(found), norms.LAYERS[found.name]
 
     def route(layer: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-        fuses = not (args or kwargs) and is_plain(layer, places) and not is_observed()
+        fuses = (
+            not (args or kwargs)
+            and (key in TRUSTED or is_unpatched(found))
+            and (-get_ident() in TRUSTED or is_unobserved())
+            and is_plain(layer)
+        )
         if fuses if top_hooks() is None else same_route(fuses):
             return waiting(layer, value)
-        return norms.call_once(layer, layer, force(value), *args, **kwargs)
+        return norms.call_once(layer, layer, value, *args, **kwargs)
 
     return route
 
 
 def _activation(kind: type, found: known.Known) -> Route:
-    places, read = found.places, reader_of(kind)
+    key, read = id(found), reader_of(kind)
 
     def route(layer: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(value, Waiting):
-            return layer(value, *args, **kwargs)
-        fuses = not (args or kwargs) and is_plain(layer, places)
-        activation: Resolved | None = None
-        if fuses if top_hooks() is None else same_route(fuses):
-            activation = read(layer)
-        if activation is None:
-            return layer(value.run(), *args, **kwargs)
-        return value.run(activation, (layer, args, kwargs))
+        is_own = (
+            not (args or kwargs) and (key in TRUSTED or is_unpatched(found)) and is_plain(layer)
+        )
+        if isinstance(value, _TAKE_ACTIVATIONS) and (
+            is_own if top_hooks() is None else same_route(is_own)
+        ):
+            activation: Resolved | None = read(layer)
+            if activation is not None:
+                return value.run(activation, (layer, args, kwargs))
+        if is_own and -get_ident() in TRUSTED:
+            return layer.forward(value.run() if isinstance(value, Waiting) else value)
+        return call_plainly(layer, value, *args, **kwargs)
 
     return route
 
 
 def _idle(kind: type, found: known.Known) -> Route:
     def route(layer: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(value, Waiting) and not (args or kwargs):
-            is_idle = found.role == "identity" or known.is_idle_dropout(layer.p, layer.training)
-            if is_idle and same_route(is_plain(layer, found.places)):
+        is_idle = found.role == "identity" or known.is_idle_dropout(layer.p, layer.training)
+        if is_idle and not (args or kwargs):
+            is_own = is_unpatched(found) and is_plain(layer)
+            if (
+                same_route(is_own)
+                if isinstance(value, Waiting)
+                else is_own and type(value) is Tensor and is_unobserved()
+            ):
                 return value
-        return layer(force(value), *args, **kwargs)
+        return call_plainly(layer, value, *args, **kwargs)
 
     return route
 
 
 def _linear(kind: type, found: known.Known) -> Route:
-    places = found.places
+    key = id(found)
 
     def route(layer: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         x = value.run() if isinstance(value, Waiting) else value
-        is_own = not (args or kwargs) and is_plain(layer, places)
-        if folded.MARK in layer.__dict__ and isinstance(x, Tensor) and not (args or kwargs):
-            # Exporting wraps every module's call, which need not keep a layer from folding.
-            if is_own or (torch.compiler.is_exporting() and is_plain(layer, ())):
-                return folded.Linear(layer, x)
-        elif is_own and type(x) is Tensor and not is_jit_tracing():
-            output = Output()
-            y = output.value = layer.forward(x)
-            return output if type(y) is Tensor else y
-        return layer(x, *args, **kwargs)
+        if not (args or kwargs) and is_plain(layer):
+            is_own = key in TRUSTED or is_unpatched(found)
+            if folded.MARK in layer.__dict__:
+                # Exporting wraps every module's call, which need not keep a layer from folding.
+                if isinstance(x, Tensor) and (is_own or torch.compiler.is_exporting()):
+                    return folded.Linear(layer, x)
+            elif is_own and type(x) is Tensor and (-get_ident() in TRUSTED or is_unobserved()):
+                output = Output()
+                y = output.value = layer.forward(x)
+                return output if type(y) is Tensor else y
+        return call_plainly(layer, x, *args, **kwargs)
 
     return route
 
@@ -91,10 +109,10 @@ def _linear(kind: type, found: known.Known) -> Route:
 def call_function(found: known.Known, function: Any, value: Any, args: Any, kwargs: Any) -> Any:
     fused = None
     if found.role == "norm":
-        if same_route(found.is_unpatched() and not is_observed()):
+        if same_route(is_unpatched(found) and is_unobserved()):
             return norms.of_function(function, found.name, value, args, kwargs)
         return norms.call_function_once((function, args, kwargs), force(value))
-    if isinstance(value, Waiting) and found.is_unpatched():
+    if isinstance(value, Waiting) and is_unpatched(found):
         if found.role == "activation":
             activation = known.read_activation(found, args, kwargs)
             fused = activation and value.run(activation, (function, args, kwargs))
@@ -102,14 +120,14 @@ def call_function(found: known.Known, function: Any, value: Any, args: Any, kwar
             fused = value if known.is_idle_dropout(*args, **kwargs) else None
         elif len(args) == 1 and not kwargs and isinstance(value, Norm):
             fused = add_to_norm(value, args[0], (function, args, kwargs), True)
-    return function(force(value), *args, **kwargs) if fused is None else fused
+    return call_plainly(function, value, *args, **kwargs) if fused is None else fused
 
 
 def is_in_place(callee: Any, kwargs: dict[str, Any]) -> bool:
     """Whether `callee` is an activation that returns its own input, changed."""
     layer = known.LAYERS.get(type(callee))
     if layer is not None:
-        is_own = layer.role == "activation" and same_route(is_plain(callee, layer.places))
+        is_own = layer.role == "activation" and same_route(is_unpatched(layer) and is_plain(callee))
         return is_own and getattr(callee, "inplace", False) is True
     found = known.FUNCTIONS.get(id(callee))
     if found is None or found.role != "activation" or not found.is_unpatched():

@@ -10,6 +10,7 @@ from normkit.torch import _sync, _written
 from normkit.torch._checkpoint import is_repeat, may_repeat
 from normkit.torch._convert import folded, known
 from normkit.torch._convert.synchronize import SyncBatchNormAct
+from normkit.torch._convert.trust import call_plainly
 from normkit.torch._convert.waiting import Norm, Output, Sum, force
 from normkit.torch._entry import prepare, run_function, run_layer
 from normkit.torch._fused import FusedNorm
@@ -209,18 +210,20 @@ def of_inherited(function: Any, module: nn.Module, value: Any) -> Norm | None:
     return LAYERS[known.LAYERS[base].name](twin, value)
 
 
-def call_once(layer: nn.Module, callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_once(
+    layer: nn.Module, callee: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     """PyTorch's own code for a layer, which in a recomputation updates only copies of the state."""
-    buffers = tables_of(layer)[1]
+    x, buffers = force(value), tables_of(layer)[1]
     mean: Any = buffers.get("running_mean") if layer.training and may_repeat() else None
     if mean is None or isinstance(layer, FusedNorm) or not is_repeat(mean):
-        return callee(*args, **kwargs)
+        return call_plainly(callee, x, *args, **kwargs)
     state = {name: tensor for name in _STATE if (tensor := buffers.get(name)) is not None}
     with without_dispatch_modes():
         for name, tensor in state.items():
             setattr(layer, name, tensor.clone())
     try:
-        return callee(*args, **kwargs)
+        return call_plainly(callee, x, *args, **kwargs)
     finally:
         for name, tensor in state.items():
             setattr(layer, name, tensor)
@@ -233,4 +236,4 @@ def call_function_once(call: tuple[Any, Any, dict[str, Any]], x: Any) -> Any:
     if type(mean) is Tensor and may_repeat() and is_repeat(mean):
         args = (*(tensor.clone() for tensor in args[:2]), *args[2:])
         kwargs = {name: one.clone() if name in _STATE else one for name, one in kwargs.items()}
-    return function(x, *args, **kwargs)
+    return call_plainly(function, x, *args, **kwargs)

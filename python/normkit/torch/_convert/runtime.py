@@ -18,9 +18,10 @@ from normkit.torch._convert.arithmetic import add, add_in_place, method, modulat
 from normkit.torch._convert.independence import is_independent
 from normkit.torch._convert.layer_routes import Route, is_in_place, route_of
 from normkit.torch._convert.rewritten import RUNTIME_CELL
+from normkit.torch._convert.trust import call_plainly, doubt
 from normkit.torch._convert.waiting import Norm, Output, Sum, Viewed, Waiting, force
 
-__all__ = ["add", "add_in_place", "method", "modulate", "multiply"]
+__all__ = ["add", "add_in_place", "doubt", "method", "modulate", "multiply"]
 
 # The model's own names may hide Python's.
 INDEX, is_instance, type_of, id_of = np.s_, isinstance, type, id
@@ -33,6 +34,7 @@ route = _ROUTES.get
 def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`callee(*args, **kwargs)`. The first argument and the result may be waiting."""
     if not args:
+        doubt()
         return callee(**kwargs)
     return (route(id(type(callee))) or _find_route(type(callee)))(callee, *args, **kwargs)
 
@@ -72,7 +74,7 @@ def change_by_method(value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any
     if isinstance(value, Norm) and name.endswith("_") and known.METHODS[name].is_unpatched():
         return method(value, name, *args, **kwargs)
     value = force(value)
-    getattr(value, name)(*args, **kwargs)
+    call_plainly(known.by_method(name), value, *args, **kwargs)
     return value
 
 
