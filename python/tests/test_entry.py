@@ -28,6 +28,7 @@ INPUTS = {
     "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
     "cropped channels last": lambda x: x.contiguous(memory_format=torch.channels_last)[::2],
     "transposed": lambda x: x.mT,
+    "heads": lambda x: x.transpose(1, 2),
     "expanded": lambda x: x[:, :1].expand(x.shape),
     "one value": lambda x: x[:1, :, :1, :1],
     "empty": lambda x: x[:0],
@@ -40,15 +41,16 @@ INPUTS = {
 }
 
 
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("mode", ["training", "evaluation", "inference"])
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
 @pytest.mark.filterwarnings("ignore")
-def test_a_layer_gives_pytorchs_result_or_none(layer, training):
+def test_a_layer_gives_pytorchs_result_or_none(layer, mode):
     for name, arrange in INPUTS.items():
-        ours = randomized(copy.deepcopy(layer)).train(training)
+        ours = randomized(copy.deepcopy(layer)).train(mode == "training")
         theirs, x = copy.deepcopy(ours), arrange(torch.randn(4, 4, 4, 4).double())
-        found = run_layer(ours, x, SILU)
-        assert found is not None or name != "contiguous"
+        with torch.set_grad_enabled(mode != "inference"):
+            found = run_layer(ours, x, SILU)
+        assert found is not None or name not in ("contiguous", "heads")
         if found is not None:
             expected = F.silu(theirs(x))
             assert_close(found, expected, check_stride=name != "one value", msg=name)

@@ -11,15 +11,16 @@ that the output may take its memory.
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed, is_grad_enabled, nn
 from torch.nn import functional as F
 
+from normkit._native import torch_forward
 from normkit.torch._activation import Resolved
 from normkit.torch._checkpoint import may_repeat
-from normkit.torch._description import describe
+from normkit.torch._description import describe, spec_of
 from normkit.torch._dispatch import HALVES, NO_STATE, run_call, run_directly
 from normkit.torch._operators import DEVICES
-from normkit.torch._private import affine_of, buffers_of, running_of, weight_of
+from normkit.torch._private import affine_of, batch_norm_tensors, buffers_of, running_of, weight_of
 
 _PLAIN = (Tensor, nn.Parameter)
 _FLOATS = (torch.float32, torch.float64, *HALVES)
@@ -54,6 +55,25 @@ def run_layer(
 
     `more` may hold `scale`, `shift`, `branch`, `gate` and `axis`.
     """
+    if type(module) is nn.BatchNorm2d and not (module.training or more or is_grad_enabled()):
+        # Between convolutions the interpreter's caches are cold, and each Python call costs 2 us.
+        # So the commonest inference goes straight to the engine.
+        try:
+            weight, bias, mean, variance = batch_norm_tensors(module)
+            fused, slopes = activation or (None, None)
+            if (
+                slopes is None
+                and x.dtype is weight.dtype is mean.dtype
+                and x.dim() == 4
+                and (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last))
+            ):
+                spec = spec_of("batch", module.eps, fused, None, False)
+                inputs = (spec, False, x, weight, bias, residual)
+                return torch_forward(
+                    *inputs, running_mean=mean, running_var=variance, overwrite=overwrite
+                )
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+            pass
     kind, ranks = _LAYERS.get(type(module), (None, ()))
     if type(x) not in _PLAIN or x.dim() not in ranks:
         return None
@@ -182,6 +202,10 @@ def run_rows(
     """A hand-written layer or RMS norm. The output has the type of x."""
     kind = "layer" if remove_mean else "rms"
     size = tuple(size) if isinstance(size, list) else size
+    is_rms_of_rows = not remove_mean and more.get("axis") is None
+    if is_rms_of_rows and type(x) in _PLAIN and x.layout is torch.strided and not x.is_contiguous():
+        # The original's operators keep x's order of axes, and the engine's rows would not.
+        return None
     more.update(weight_offset=weight_offset, eps_is_floor=eps_is_floor)
     return _run(kind, x, weight, bias, eps, size, activation, residual, overwrite, more)
 
@@ -199,7 +223,7 @@ def run_frozen(
     overwrite: bool = False,
 ) -> Any:
     """A hand-written BatchNorm with fixed statistics. The output has the type of x."""
-    if type(x) in _PLAIN and x.requires_grad and torch.is_grad_enabled() and not overwrite:
+    if type(x) in _PLAIN and x.requires_grad and is_grad_enabled() and not overwrite:
         # The original code keeps no x for its backward pass, so the model is free to change it.
         x = x.clone()
     tracking = (False, 0.0, mean, variance, None)
@@ -218,7 +242,7 @@ def prepare(x: Any, kind: str) -> Tensor | None:
         return None
     if x.is_contiguous():
         return tensor
-    if kind == "rms":
+    if kind == "rms" and (not x.is_cpu or (x.dim() in (4, 5) and _is_ordered_channels_last(x))):
         return None
     if kind == "batch" or (kind == "group" and x.is_cpu):
         last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
@@ -286,7 +310,7 @@ def _run(
     if residual is not None:
         if not _is_like(residual, x) or residual.dtype is not dtype:
             return None
-        if fused is not None and fused[0] not in _NEED_ONLY_SIGNS and torch.is_grad_enabled():
+        if fused is not None and fused[0] not in _NEED_ONLY_SIGNS and is_grad_enabled():
             # The backward pass keeps the residual, which the model is free to change.
             residual = residual.clone()
     inputs: tuple[Any, ...] = (x, weight, bias, residual, slopes)

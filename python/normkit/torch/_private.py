@@ -117,6 +117,12 @@ def affine_of(module: nn.Module) -> tuple[Any, Any]:
         return module.weight, module.bias
 
 
+def batch_norm_tensors(module: nn.Module) -> tuple[Any, Any, Any, Any]:
+    """The weight, bias, running mean and variance. It raises if they are not in their tables."""
+    affine, running = module._parameters, module._buffers
+    return affine["weight"], affine["bias"], running["running_mean"], running["running_var"]
+
+
 def weight_of(module: nn.Module) -> Any:
     try:
         return module._parameters["weight"]
