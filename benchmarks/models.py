@@ -16,9 +16,13 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import normkit.torch as nt
+from normkit.torch._convert.trial import peak_bytes
 
 from . import environment
-from .networks import NETWORKS, Network
+from .networks import NETWORKS as CLASSIC
+from .networks import WITH_WRITTEN_NORMS, Network
+
+NETWORKS = CLASSIC | WITH_WRITTEN_NORMS
 
 FORMS: dict[str, Callable[[nn.Module], Callable]] = {
     "eager": lambda model: model,
@@ -36,8 +40,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", type=torch.device, default="cpu")
     add("--modes", nargs="+", choices=["training", "inference"], default=["training", "inference"])
     add("--forms", nargs="+", choices=list(FORMS)[1:], default=["compile", "convert", "fold"])
-    add("--layout", choices=["first", "last"], default="last", help="of the channels")
-    add("--batch", type=int, help="default: 16 for the classifiers, and less for the others")
+    add("--layout", nargs="+", choices=["first", "last"], default=["last"], help="of the channels")
+    add("--batch", type=int, nargs="+", default=[0], help="default: 16, and less for large samples")
+    add("--seconds", type=float, default=0, help="goes on with more rounds for this long")
     add("--rounds", type=int, default=5, help="0 only checks, and fills torch.compile's cache")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
     add("--allocator", choices=["warm", "default"], default="warm")
@@ -49,7 +54,8 @@ def _stepper(network: Network, model: nn.Module, form: str, x: Tensor) -> Callab
     run = FORMS[form](model)
 
     def step() -> Tensor:
-        torch.manual_seed(0)
+        if model.training:
+            torch.manual_seed(0)
         with torch.set_grad_enabled(model.training):
             y = network.run(run, x)
         if model.training:
@@ -66,28 +72,19 @@ def _seconds(step: Callable[[], Tensor]) -> float:
     return time.perf_counter() - start
 
 
-def _peak_bytes(step: Callable[[], Tensor], device: torch.device) -> int:
-    """The most tensor memory that a step adds to what was held before it."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        step()
-        return torch.cuda.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
-
-
-def _measure(network: Network, mode: str, options: argparse.Namespace) -> dict[str, dict]:
+def _measure(
+    network: Network, mode: str, layout: str, batch: int, options: argparse.Namespace
+) -> dict[str, dict]:
     torch.compiler.reset()
     torch.manual_seed(0)
-    x = torch.randn(options.batch or network.batch, *network.sample, device=options.device)
+    x = torch.randn(batch, *network.sample, device=options.device)
     model = network.build().to(options.device).train(mode == "training")
-    if options.layout == "last":
-        layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-        model, x = model.to(memory_format=layout), x.contiguous(memory_format=layout)
+    if layout == "last":
+        order = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+        x = x.contiguous(memory_format=order)
+        for parameter in model.parameters():
+            if parameter.dim() == x.dim():
+                parameter.data = parameter.data.contiguous(memory_format=order)
     forms = ["eager", *(form for form in options.forms if form != "fold" or not model.training)]
     steps = {form: _stepper(network, copy.deepcopy(model), form, x) for form in forms}
 
@@ -98,8 +95,11 @@ def _measure(network: Network, mode: str, options: argparse.Namespace) -> dict[s
         torch.testing.assert_close(outputs[form], outputs["eager"], rtol=0, atol=tolerance)
     if not options.rounds:
         return {}
-    peaks = {form: _peak_bytes(step, options.device) for form, step in steps.items()}
-    rounds = [{form: _seconds(step) for form, step in steps.items()} for _ in range(options.rounds)]
+    peaks = {form: peak_bytes(step, options.device) for form, step in steps.items()}
+    rounds: list[dict[str, float]] = []
+    end = time.perf_counter() + options.seconds
+    while len(rounds) < options.rounds or time.perf_counter() < end:
+        rounds.append({form: _seconds(step) for form, step in steps.items()})
     return {
         form: {"seconds": statistics.median(turn[form] for turn in rounds), "bytes": peaks[form]}
         for form in forms
@@ -129,8 +129,11 @@ def main() -> None:
         raise SystemExit(f"no model matches the filters; they are {', '.join(NETWORKS)}")
     path = options.output
     results = json.loads(path.read_text()) if path and path.exists() else {}
-    for mode, name in tqdm(list(itertools.product(options.modes, names)), leave=False):
-        results[f"{name}, {mode}"] = _measure(NETWORKS[name], mode, options)
+    cases = itertools.product(options.modes, names, options.layout, options.batch)
+    for mode, name, layout, batch in tqdm(list(cases), leave=False, disable=None):
+        network, size = NETWORKS[name], batch or NETWORKS[name].batch
+        label = f"{name}, {mode}, channels {layout}, batch {size}"
+        results[label] = _measure(network, mode, layout, size, options)
         if path:
             path.write_text(json.dumps(results, indent=1) + "\n")
     print(_table(results))

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .architectures import frozen_detector_backbone, wan_vae
+
 
 class Network(NamedTuple):
     build: Callable[[], nn.Module]
@@ -17,7 +19,12 @@ class Network(NamedTuple):
 
     def run(self, model: Callable[..., Any], x: Tensor) -> Tensor:
         output = model(x, *self.arguments)
-        return getattr(output, "sample", output)
+        # A feature pyramid names its levels.
+        return (
+            output["0"]
+            if "0" in getattr(output, "keys", tuple)()
+            else getattr(output, "sample", output)
+        )
 
 
 def _torchvision(name: str) -> nn.Module:
@@ -98,4 +105,10 @@ NETWORKS = {
     "diffusers vae": Network(_vae, (3, 64, 64), 4),
     "diffusers unet": Network(_unet, (3, 64, 64), 4, (10,)),
     "unet3d": Network(UNet3d, (1, 48, 48, 48), 2),
+}
+
+WITH_WRITTEN_NORMS = {
+    "frozen detector backbone": Network(frozen_detector_backbone, (3, 320, 320), 1),
+    "convnext_tiny": Network(partial(_torchvision, "convnext_tiny"), _IMAGE, 8),
+    "wan decoder": Network(lambda: wan_vae(48).decoder, (4, 1, 32, 32), 1),
 }

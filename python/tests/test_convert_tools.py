@@ -127,6 +127,7 @@ def test_onnx_gets_the_original_operators(dynamo, tmp_path):
     if not (dynamo or hasattr(torch.jit, "trace")):
         pytest.skip("this PyTorch has no TorchScript")
     onnx = pytest.importorskip("onnx")
+    pytest.importorskip("onnxscript" if dynamo else "onnx")
 
     def types(model):
         path = tmp_path / "model.onnx"
@@ -143,6 +144,17 @@ def test_torchscript():
     assert_same(torch.jit.script(converted), original, image())
     x = image()
     assert_close(torch.jit.script(nt.fold(converted.eval()))(x), original.eval()(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantiser_finds_the_same_layers():
+    quantization = pytest.importorskip("torch.ao.quantization")
+    if not hasattr(quantization, "quantize_dynamic"):
+        pytest.skip("this PyTorch has no eager quantisation")
+    original = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU()).eval()
+    models, x = (nt.convert(copy.deepcopy(original)), original), torch.randn(3, 4)
+    fused = [quantization.fuse_modules(model, ["0", "1"]) for model in models]
+    assert_close(*(quantization.quantize_dynamic(model)(x) for model in fused))
 
 
 def test_equal_blocks_compile_once():

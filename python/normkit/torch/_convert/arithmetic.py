@@ -81,7 +81,8 @@ def add(left: Any, right: Any) -> Any:
         and branch.shape == x.shape
         and (gate is None or _broadcasts(gate, x))
         and x.is_contiguous()
-        and branch.is_contiguous()
+        # The left side decides the layout of a sum.
+        and (x is left or branch.is_contiguous())
     )
     if is_fusable and same_route(is_unobserved() and is_unpatched(known.ADD)):
         return Sum(left, right, (x, branch, gate))

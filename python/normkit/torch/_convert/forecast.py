@@ -259,6 +259,9 @@ class Forecast:
         following = norms.following(module) if not (args or named) else None
         if following is not None:
             return self._then(self._norm(module, value), module, following)
+        if isinstance(module, nn.TransformerEncoderLayer) and not module.training:
+            for norm in (module.norm1, module.norm2):
+                self.outcomes.of(norm).append(Outcome("skipped", "PyTorch's fast path may run it"))
         if isinstance(module, nn.Embedding):
             # Positions' embeddings broadcast, and so their add does not fuse.
             self.force(value)
