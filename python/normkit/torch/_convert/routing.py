@@ -218,6 +218,11 @@ class Router:
                 take(second.sources, Yield.LAYER)
                 shared = self._guarded("share", Flow(node.left, self.held.sources))
                 return self._added(node, shared, second, self.held.sources)
+        if self.held is not None and getattr(node.left, "id", None) in self.held.aliases:
+            second = self.flow(node.right)
+            self._note(Effect.ACTS)
+            take(second.sources, Yield.LAYER)
+            return self._added(node, node.left, second, self.held.sources)
         first = self.flow(node.left)
         left, second = self.operands(first, node.right)
         self._note(Effect.READS)

@@ -161,7 +161,14 @@ class _Walker:
         """Forces the other names of a sum, as far as `node` itself uses them."""
         if held is None or not held.aliases:
             return [], held
-        used = {name.id for name in _mentions(getattr(node, "test", node), held.aliases)}
+        mentions = _mentions(getattr(node, "test", node), held.aliases)
+        match node:
+            case ast.Assign(value=ast.BinOp(left, ast.Add())) | ast.Return(
+                ast.BinOp(left, ast.Add())
+            ):
+                # The add forces this itself, after its right side has had the chance to fuse it.
+                mentions = [name for name in mentions if name is not left]
+        used = {name.id for name in mentions}
         guards = [_guard(name, held.sources, "force", node) for name in sorted(used)]
         return guards, held._replace(aliases=held.aliases - used)
 
