@@ -155,6 +155,27 @@ def tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[s
         return dict(own[0]), dict(own[1]), dict(module.named_children())
 
 
+def run_linear(layer: nn.Module, x: Tensor, weights: tuple[Any, Any] | None = None) -> Any:
+    """The `forward` of PyTorch's linear layer or convolution, perhaps on other weights."""
+    if type(layer) in _CONVOLUTIONS:
+        # This spares two calls of `Module.__getattr__`.
+        table = layer._parameters
+        if weights or ("weight" in table and "bias" in table):
+            return layer._conv_forward(x, *(weights or (table["weight"], table["bias"])))  # type: ignore[operator]
+    if weights is None:
+        return layer.forward(x)
+    twin = object.__new__(type(layer))
+    twin.__dict__.update(layer.__dict__, weight=weights[0], bias=weights[1])
+    return twin.forward(x)
+
+
+_CONVOLUTIONS = [
+    kind
+    for kind in (nn.Conv2d, nn.Conv3d, nn.Conv1d)
+    if hasattr(kind, "_conv_forward") and hasattr(nn.Identity(), "_parameters")
+]
+
+
 def has_own_pre_hooks(module: nn.Module) -> bool:
     return bool(getattr(module, "_forward_pre_hooks", True))
 

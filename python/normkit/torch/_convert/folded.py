@@ -14,7 +14,14 @@ from normkit.torch import functional
 from normkit.torch._convert.trust import call_plainly, is_unobserved
 from normkit.torch._convert.waiting import Norm, Output, Viewed, Waiting, force
 from normkit.torch._entry import run_frozen
-from normkit.torch._private import affine_of, is_observed, running_of, version_getter, version_of
+from normkit.torch._private import (
+    affine_of,
+    is_observed,
+    run_linear,
+    running_of,
+    version_getter,
+    version_of,
+)
 
 MARK = "normkit_folds"
 """The key in the `__dict__` of a folded model, and of each layer in it that may fold."""
@@ -29,7 +36,7 @@ class Linear(Waiting):
 
     def compute(self) -> Any:
         x, self.x = self.x, None
-        return self.layer.forward(x) if is_unobserved() else call_plainly(self.layer, x)
+        return run_linear(self.layer, x) if is_unobserved() else call_plainly(self.layer, x)
 
 
 class _Weights(NamedTuple):
@@ -141,9 +148,7 @@ def _run_folded(waiting: Linear, views: list[Viewed], norm: Any) -> Any:
     weights = _weights(layer, norm)
     if weights is None:
         return None
-    twin = object.__new__(type(layer))
-    twin.__dict__.update(layer.__dict__, weight=weights[0], bias=weights[1])
-    y = waiting.value = twin.forward(x)
+    y = waiting.value = run_linear(layer, x, weights)
     waiting.x = None
     for view in views:
         y = view.value = view.view(y)

@@ -16,7 +16,7 @@ from normkit.torch._convert import folded, known, norms
 from normkit.torch._convert.arithmetic import add_to_norm
 from normkit.torch._convert.trust import TRUSTED, call_plainly, is_unobserved, is_unpatched
 from normkit.torch._convert.waiting import Norm, Output, Viewed, Waiting, force
-from normkit.torch._private import is_plain, top_hooks
+from normkit.torch._private import is_plain, run_linear, top_hooks
 
 Route = Callable[..., Any]
 """It takes the callee and then the call's arguments, of which the first may be waiting."""
@@ -99,7 +99,7 @@ def _linear(kind: type, found: known.Known) -> Route:
                     return folded.Linear(layer, x)
             elif is_own and type(x) is Tensor and (-get_ident() in TRUSTED or is_unobserved()):
                 output = Output()
-                y = output.value = layer.forward(x)
+                y = output.value = run_linear(layer, x)
                 return output if type(y) is Tensor else y
         return call_plainly(layer, x, *args, **kwargs)
 
