@@ -5,9 +5,9 @@ use crate::cpu::kernel::{Grid, Job, STREAMS, TURN_BYTES};
 use crate::cpu::simd::{CACHE_LINE, SimdLevel};
 
 /// Whether a pass that touches this much writes past the cache: its output would mostly have left
-/// before its use. In training, what the other pass reads and writes takes half of the cache.
+/// before its use. Other data takes a quarter of the cache, and in training, half.
 pub fn outgrows_cache(bytes_touched: usize, is_training: bool) -> bool {
-    let outgrows = |cache: usize| bytes_touched >= cache >> u32::from(is_training);
+    let outgrows = |cache: usize| bytes_touched >= cache / 4 * if is_training { 2 } else { 3 };
     // A small pass does not even ask.
     outgrows(cache::LEAST_BYTES) && outgrows(cache::last_level_bytes())
 }
