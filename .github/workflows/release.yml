@@ -28,7 +28,7 @@ jobs:
           python-version: "3.12"
       - uses: PyO3/maturin-action@v1
         with:
-          args: --release --locked --out dist ${{ matrix.features }}
+          args: --profile release --locked --out dist ${{ matrix.features }}
           manylinux: "2_28"
           rust-toolchain: stable
       - name: Try the wheel

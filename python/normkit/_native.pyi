@@ -20,6 +20,21 @@ class Spec:
     Each argument reads back as an attribute. One that the kind has no use for is an error.
     """
 
+    kind: Kind
+    eps: float | None
+    activation: Fused | None
+    training: bool
+    momentum: float | None
+    num_groups: int | None
+    normalized_shape: tuple[int, ...] | None
+    axis: int | None
+    channel_axis: int
+    slot_dim: int | None
+    per_step: bool
+    weight_offset: float
+    eps_is_floor: bool
+    noise: tuple[float, int] | None
+
     def __new__(
         cls,
         kind: Kind,  # batch, sparse, folded, data, group, instance, layer, rms

@@ -1,7 +1,7 @@
 //! Arrays as the operands of one pass, through a copy where their memory leaves no other way.
 
 use normkit::backend::Stored;
-use normkit::{DType, Operand, Operands, Plan};
+use normkit::{DType, Input, Operand, Operands, Output, Plan};
 use smallvec::SmallVec;
 
 use crate::array::{Array, Host, Object, Pass};
@@ -49,25 +49,34 @@ impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
         if self.try_bind(operand, array)? {
             return Ok(());
         }
-        let copy = self.fresh(operand, array)?;
-        self.host.assign(&copy, &array.object)?;
-        self.copies.push((copy, written.then(|| array.object.clone())));
+        let copy = self.allocate(operand, array)?;
+        assert!(self.try_bind(operand, &copy)?, "a fresh array has the plan's strides");
+        self.host.assign(&copy.object, &array.object)?;
+        self.copies.push((copy.object, written.then(|| array.object.clone())));
         Ok(())
     }
 
-    /// Binds a fresh array with the shape and type of `like`, which must outlive the pass.
+    /// Binds a fresh output like an array that is bound already. It must outlive the pass.
     pub fn fresh(&mut self, operand: Operand, like: &Array<'py>) -> Result<Object<'py>> {
+        let array = self.allocate(operand, like)?;
+        let (stored, len) = (self.stored(operand, &array)?, array.len());
+        // SAFETY: it is dense and aligned, and nothing else has it.
+        let values =
+            unsafe { Output::from_input(Input::on(array.device, array.data, len, stored)) };
+        self.operands.write(operand, values);
+        Ok(array.object)
+    }
+
+    #[inline]
+    fn allocate(&self, operand: Operand, like: &Array<'py>) -> Result<Array<'py>> {
         let plan = self.operands.plan();
         // Axes of size 1 can have any stride, and PyTorch reads a memory format from them.
         let empty = if self.wide && operand.follows_norm() { H::empty_wide } else { H::empty };
-        let array = if operand.is_like_x() && plan.is_dense(&like.strides) {
-            empty(self.host, like, &like.strides)?
+        if operand.is_like_x() && plan.is_dense(&like.strides) {
+            empty(self.host, like, &like.strides)
         } else {
-            empty(self.host, like, &plan.strides(operand, &like.shape))?
-        };
-        let bound = self.try_bind(operand, &array)?;
-        assert!(bound, "a fresh array has the plan's strides");
-        Ok(array.object)
+            empty(self.host, like, &plan.strides(operand, &like.shape))
+        }
     }
 
     /// Binds the memory of x as an output, if it suits.

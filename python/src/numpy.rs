@@ -137,7 +137,7 @@ pub fn numpy_forward<'py>(
     inputs: &Bound<'py, PyTuple>,
     operands: &Bound<'py, PyDict>,
 ) -> Result<Outputs<'py>> {
-    forward(&NumPy, spec, &Given::new(inputs, Some(operands))?)
+    forward(&NumPy, spec, &Given::new(inputs.iter_borrowed(), Some(operands))?)
 }
 
 #[pyfunction]
@@ -150,7 +150,7 @@ pub fn numpy_backward<'py>(
     dtotal: Option<Object<'py>>,
     dx: Option<Object<'py>>,
 ) -> Result<Bound<'py, PyTuple>> {
-    let mut given = Given::new(inputs, None)?;
+    let mut given = Given::new(inputs.iter_borrowed(), None)?;
     let named = [(Operand::Dy, Some(dy)), (Operand::Dtotal, dtotal), (Operand::Dx, dx)];
     given.arrays.extend(named.into_iter().filter_map(|(operand, array)| Some((operand, array?))));
     backward(&NumPy, record, &given, wanted, None)

@@ -37,13 +37,15 @@ pub struct Given<'py> {
 
 impl<'py> Given<'py> {
     #[inline]
-    pub fn new(inputs: &Bound<'py, PyTuple>, named: Option<&Bound<'py, PyDict>>) -> Result<Self> {
+    pub fn new<'a>(
+        inputs: impl ExactSizeIterator<Item = Borrowed<'a, 'py, PyAny>>,
+        named: Option<&Bound<'py, PyDict>>,
+    ) -> Result<Self> {
         let mut given = Self::default();
         if inputs.len() > INPUTS.len() {
             return Err(bad_type("inputs", format!("at most {}", INPUTS.len()), inputs.len()));
         }
-        let present =
-            INPUTS.into_iter().zip(inputs.iter_borrowed()).filter(|(_, at)| !at.is_none());
+        let present = INPUTS.into_iter().zip(inputs).filter(|(_, at)| !at.is_none());
         present.for_each(|(operand, object)| given.arrays.push((operand, object.to_owned())));
         for (name, value) in named.into_iter().flatten().filter(|(_, value)| !value.is_none()) {
             match name.cast::<PyString>().map_err(PyErr::from)?.to_str()? {

@@ -129,7 +129,7 @@ impl Spec {
     /// Raises what a forward pass would, for operands given as their sizes and type.
     #[pyo3(signature = (**operands))]
     fn check<'py>(this: &Bound<'py, Self>, operands: Option<&Bound<'py, PyDict>>) -> PyResult<()> {
-        let given = Given::new(&PyTuple::empty(this.py()), operands)?;
+        let given = Given::new(std::iter::empty(), operands)?;
         or_none(forward(&Outline::default(), this, &given)).map(drop)
     }
 

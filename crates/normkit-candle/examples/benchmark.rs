@@ -3,11 +3,12 @@
 //! `cargo run --release -p normkit-candle --example benchmark -- [filter]` times the fixed cases.
 //! `-- --sweep COUNT [SEED]` draws random ones, and lists the worst ratios first.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use candle_core::{DType, Device, ModuleT, Result, Tensor, Var, bail};
 use candle_nn::{VarBuilder, VarMap};
 use fastrand::Rng;
+use normkit_testkit::time_by_turns;
 
 const CASES: [(&str, &[usize], DType); 17] = [
     ("batch", &[4, 16], DType::F32),
@@ -81,19 +82,12 @@ fn measure(norm: &str, shape: &[usize], dtype: DType, step: bool) -> Result<[f64
         bail!("{norm} {shape:?}: the outputs differ by {difference}");
     }
 
-    let mut samples = [Vec::new(), Vec::new()];
-    for _ in 0..5 {
-        for (layer, samples) in layers.iter().zip(&mut samples) {
-            let (start, mut calls) = (Instant::now(), 0.0);
-            while start.elapsed() < Duration::from_millis(10) {
-                let y = layer.forward_t(&x, step)?;
-                drop(step.then(|| y.backward()).transpose()?);
-                calls += 1.0;
-            }
-            samples.push(start.elapsed().as_secs_f64() / calls);
-        }
-    }
-    Ok(samples.map(|mut times| *times.select_nth_unstable_by(2, f64::total_cmp).1))
+    time_by_turns(Duration::from_millis(100), Duration::from_millis(10), |contender, calls| {
+        (0..calls).try_for_each(|_| {
+            let y = layers[contender].forward_t(&x, step)?;
+            step.then(|| y.backward()).transpose().map(drop)
+        })
+    })
 }
 
 /// A layer, and a shape of 100 to 10^6 elements: beyond that, candle-nn's steps take seconds.

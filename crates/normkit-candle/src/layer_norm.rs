@@ -7,6 +7,7 @@ use normkit::Kind;
 
 use crate::call::{Extras, Statistics};
 use crate::composed::activate;
+use crate::fused::run_short;
 use crate::recipe::{LAST_AXIS, Recipe, builders};
 
 /// `candle_nn::LayerNorm`, with a gradient for every input.
@@ -110,6 +111,11 @@ impl LayerNorm {
 
     /// `broadcasts` is true where candle-nn takes parameters of any shape that broadcasts.
     pub(crate) fn run(&self, x: &Tensor, extras: Extras, broadcasts: bool) -> Result<Tensor> {
+        if extras.is_empty()
+            && let Some(y) = run_short(&self.recipe, x)
+        {
+            return Ok(y);
+        }
         let (Recipe { spec, fusion, .. }, size) = (&self.recipe, x.dim(D::Minus1)?);
         let is_vector = |parameter: &Tensor| matches!(*parameter.dims(), [len] if len == size);
         let has_vectors = is_vector(self.weight()) && self.bias().is_none_or(is_vector);

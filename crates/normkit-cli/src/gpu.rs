@@ -1,13 +1,15 @@
 //! `check` and `bench` on a GPU.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use normkit_gpu::Gpu;
-use normkit_testkit::{Case, Conformance, Failure, GpuCall, Inputs, Outputs, judge, supports};
+use normkit_testkit::{
+    Case, Conformance, Failure, GpuCall, Inputs, Outputs, judge, supports, time_by_turns,
+};
 use rayon::prelude::*;
 
-use crate::bench::{FEWEST_TURNS, Timing, median};
+use crate::bench::Timing;
 use crate::machine::Device;
 
 /// Calls are timed in batches of at least this length, so that waiting for the last costs little.
@@ -59,22 +61,9 @@ pub fn check_and_time(gpu: &Gpu, case: &Case, least: Duration) -> Result<Timing>
 
     let (from, mut to) =
         (gpu.zeros(case.elements(), case.dtype)?, gpu.zeros(case.elements(), case.dtype)?);
-    let (mut calls, mut copies, start) = (Vec::new(), Vec::new(), Instant::now());
-    while calls.len() < FEWEST_TURNS || start.elapsed() < least {
-        calls.push(time(gpu, || call.run())?);
-        copies.push(time(gpu, || gpu.copy(&from, &mut to))?);
-    }
-    Ok(Timing { call: median(calls), copy: median(copies) })
-}
-
-/// The wall time of one call among many that are queued together.
-fn time(gpu: &Gpu, mut call: impl FnMut() -> normkit::Result<()>) -> Result<f64> {
-    let mut batch = |repeats| -> Result<Duration> {
-        let start = Instant::now();
-        (0..repeats).try_for_each(|_| call())?;
-        gpu.synchronize()?;
-        Ok(start.elapsed() / repeats)
-    };
-    let repeats = BATCH.div_duration_f64(batch(1)?).clamp(1.0, 1e3) as u32;
-    Ok(batch(repeats)?.as_secs_f64())
+    let [call, copy] = time_by_turns(least, BATCH, |contender, calls| {
+        let once = |_| if contender == 0 { call.run() } else { gpu.copy(&from, &mut to) };
+        (0..calls).try_for_each(once).and_then(|()| gpu.synchronize())
+    })?;
+    Ok(Timing { call, copy })
 }

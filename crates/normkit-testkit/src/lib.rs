@@ -27,6 +27,7 @@ mod random;
 pub mod reference;
 mod scenarios;
 mod tensor;
+mod timing;
 
 pub use backend::{Backend, CpuCall};
 pub use case::{
@@ -44,3 +45,4 @@ pub use random::{
 };
 pub use scenarios::{SCENARIOS, Scenario};
 pub use tensor::{Placement, Tensor};
+pub use timing::time_by_turns;

@@ -73,17 +73,18 @@ impl Torch {
 
 /// Returns the output; with a record if autograd needs one; and after an add, with the total too.
 #[pyfunction]
-#[pyo3(signature = (spec, grad_enabled, /, *inputs, **operands))]
+// With any named parameter, PyO3 would copy the tuple and the dictionary.
+#[pyo3(signature = (*arguments, **operands), text_signature = "(spec, grad_enabled, /, *inputs, **operands)")]
 pub fn torch_forward<'py>(
-    spec: &Bound<'py, Spec>,
-    grad_enabled: bool,
-    inputs: &Bound<'py, PyTuple>,
+    arguments: &Bound<'py, PyTuple>,
     operands: Option<&Bound<'py, PyDict>>,
 ) -> PyResult<Option<Object<'py>>> {
-    let py = spec.py();
+    let (py, spec) = (arguments.py(), arguments.get_borrowed_item(0)?);
+    let (spec, grad_enabled) =
+        (&*spec.cast::<Spec>()?, arguments.get_borrowed_item(1)?.is_truthy()?);
     let torch = Torch::get(py)?;
     let run = || {
-        let mut given = Given::new(inputs, operands)?;
+        let mut given = Given::new(arguments.iter_borrowed().skip(2), operands)?;
         if grad_enabled && given.save.is_none() {
             given.save = Some(torch.needs_gradient(&given)?);
         }
@@ -110,7 +111,7 @@ pub fn torch_backward<'py>(
 ) -> PyResult<Option<Bound<'py, PyTuple>>> {
     let (torch, exchange) = (Torch::get(dy.py())?, record.exchange.as_ref().filter(|_| !constant));
     let run = || {
-        let mut given = Given::new(inputs, None)?;
+        let mut given = Given::new(inputs.iter_borrowed(), None)?;
         given.arrays.push((Operand::Dy, dy));
         given.arrays.extend(dtotal.map(|dtotal| (Operand::Dtotal, dtotal)));
         on_device!(torch, given, |host| backward(host, record, &given, wanted, exchange))
@@ -126,7 +127,7 @@ pub fn torch_repeat<'py>(
 ) -> PyResult<Option<Object<'py>>> {
     let torch = Torch::get(inputs.py())?;
     let run = |given: Given<'py>| on_device!(torch, given, |host| repeat(host, record, &given));
-    or_none(Given::new(inputs, None).and_then(run))
+    or_none(Given::new(inputs.iter_borrowed(), None).and_then(run))
 }
 
 /// Whether the kernels can run on this CUDA device.

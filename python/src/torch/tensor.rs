@@ -11,6 +11,7 @@ use normkit::{Engine, Operands};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
+use smallvec::SmallVec;
 
 use super::api::{TORCH, Torch};
 use crate::array::{Array, Host, Object, Pass};
@@ -38,6 +39,16 @@ fn advise_huge_pages(array: &Array) {
         // SAFETY: the range lies within the tensor, and the advice changes no contents.
         unsafe { libc::madvise(array.data.add(skipped).cast(), whole_pages, libc::MADV_HUGEPAGE) };
     }
+}
+
+/// Collecting would check for room at each value.
+#[inline]
+fn converted<T: Copy>(values: &[i64], convert: impl Fn(i64) -> T) -> SmallVec<[T; 6]> {
+    if values.len() > 6 {
+        return values.iter().copied().map(convert).collect();
+    }
+    let all = std::array::from_fn(|axis| convert(values.get(axis).copied().unwrap_or(0)));
+    SmallVec::from_buf_and_len(all, values.len())
 }
 
 impl Torch {
@@ -82,8 +93,8 @@ impl Torch {
             data: tensor.data.cast::<u8>().wrapping_add(tensor.byte_offset as usize),
             device: locate(tensor.device)?,
             stored: Stored::from_dlpack(tensor.dtype.code as u8, tensor.dtype.bits),
-            shape: axes(tensor.shape).iter().map(|&size| size as usize).collect(),
-            strides: axes(tensor.strides).iter().map(|&stride| stride as isize).collect(),
+            shape: converted(axes(tensor.shape), |size| size as usize),
+            strides: converted(axes(tensor.strides), |stride| stride as isize),
             plain,
             writable: true,
         })

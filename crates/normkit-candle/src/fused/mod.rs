@@ -5,6 +5,7 @@ mod cpu;
 mod cuda;
 mod node;
 mod pass;
+mod short;
 mod storage;
 
 use candle_core::{DType, Result, Tensor};
@@ -12,6 +13,7 @@ use normkit::{Error, Operand, Saved, Summary};
 
 pub use cpu::with_engine;
 pub use pass::has_kernels;
+pub use short::run_short;
 
 use crate::call::{Call, Named, Statistics};
 use crate::error::IntoCandle;

@@ -1,13 +1,12 @@
 //! Checking and timing one case.
 
 use std::hint::black_box;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use normkit::Engine;
-use normkit_testkit::{Case, CpuCall, Inputs, Outputs, judge};
+use normkit_testkit::{Case, CpuCall, Inputs, Outputs, judge, time_by_turns};
 
-pub const FEWEST_TURNS: usize = 5;
 /// Calls are timed in batches of at least this length, so that reading the clock costs nothing.
 const BATCH: Duration = Duration::from_millis(1);
 
@@ -26,13 +25,13 @@ pub fn check_and_time(engine: &mut Engine, case: &Case, least: Duration) -> Resu
     judge(case, &inputs, &outputs).context("the result is wrong")?;
 
     let bytes = case.elements() * case.dtype.size();
-    let (mut calls, mut copies, start) = (Vec::new(), Vec::new(), Instant::now());
-    while calls.len() < FEWEST_TURNS || start.elapsed() < least {
-        calls.push(time(|| call.run(engine, &mut outputs))?);
-        let (from, to) = (&inputs.x.bytes()[..bytes], &mut outputs.y.bytes_mut()[..bytes]);
-        copies.push(time(|| engine.copy(from, to))?);
-    }
-    Ok(Timing { call: median(calls), copy: median(copies) })
+    let [call, copy] = time_by_turns(least, BATCH, |contender, calls| {
+        (0..calls).try_for_each(|_| match contender {
+            0 => call.run(engine, &mut outputs),
+            _ => engine.copy(&inputs.x.bytes()[..bytes], &mut outputs.y.bytes_mut()[..bytes]),
+        })
+    })?;
+    Ok(Timing { call, copy })
 }
 
 /// Asks for all the memory at once. A system that overcommits would grant the tensors one by one,
@@ -50,19 +49,4 @@ pub fn ensure_room(case: &Case) -> Result<()> {
     black_box(room);
     granted
         .with_context(|| format!("cannot allocate the {:.1} GB that it needs", bytes as f64 / 1e9))
-}
-
-/// The time of one call, after a first one has warmed the cache.
-fn time(mut call: impl FnMut() -> normkit::Result<()>) -> Result<f64> {
-    let warming = Instant::now();
-    call()?;
-    let repeats = BATCH.div_duration_f64(warming.elapsed()).clamp(1.0, 1e5) as u32;
-    let start = Instant::now();
-    (0..repeats).try_for_each(|_| call())?;
-    Ok(start.elapsed().as_secs_f64() / f64::from(repeats))
-}
-
-pub fn median(mut times: Vec<f64>) -> f64 {
-    times.sort_by(f64::total_cmp);
-    times[times.len() / 2]
 }

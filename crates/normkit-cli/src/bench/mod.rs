@@ -12,8 +12,6 @@ use anyhow::{Context, Result};
 use normkit_testkit::Case;
 
 pub use measure::Timing;
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
-pub use measure::{FEWEST_TURNS, median};
 pub use options::Options;
 use report::{Report, Row};
 

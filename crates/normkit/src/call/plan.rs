@@ -107,16 +107,19 @@ impl Plan {
     }
 
     /// What it computes.
+    #[inline]
     pub fn spec(&self) -> &Spec {
         &self.spec
     }
 
     /// The shape of x.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
     /// The axis of x that holds the channels, or the first that layer norm normalises over.
+    #[inline]
     pub fn channel_axis(&self) -> usize {
         self.axis
     }
@@ -142,6 +145,7 @@ impl Plan {
     }
 
     /// Whether a tensor like x with these strides is in the engine's layout, with no gaps.
+    #[inline]
     pub fn is_dense(&self, strides: &[isize]) -> bool {
         strides.len() == self.shape.len()
             && self.pitch(&self.shape, strides).is_some_and(|[_, len, pitch]| len == pitch)
@@ -247,6 +251,7 @@ impl Plan {
     }
 
     /// An operand's name in errors.
+    #[inline]
     pub fn name(&self, operand: Operand) -> &'static str {
         match (self.spec.kind, operand) {
             (Kind::Folded, Operand::Weight) => "scale",

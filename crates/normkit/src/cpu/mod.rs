@@ -10,6 +10,7 @@ mod engine;
 mod kernel;
 mod parallel;
 mod schedule;
+mod short;
 mod simd;
 
 pub use engine::Engine;

@@ -46,6 +46,21 @@ impl<'a, T, M, B> ExtrasOf<'a, T, M, B> {
         Self { residual: None, mask: None, offsets: None, scale: None, shift: None, gate: None }
     }
 
+    /// Whether there is nothing extra.
+    pub fn is_empty(&self) -> bool {
+        matches!(
+            self,
+            Self {
+                residual: None,
+                mask: None,
+                offsets: None,
+                scale: None,
+                shift: None,
+                gate: None
+            }
+        )
+    }
+
     /// Adds a tensor of the input's shape and type before the activation.
     #[must_use]
     pub fn residual(self, residual: T) -> Self {

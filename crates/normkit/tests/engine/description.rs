@@ -129,3 +129,28 @@ fn strides_decide_the_layout_and_what_needs_a_copy() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn short_rows_equal_a_pass_in_f64() -> Result<()> {
+    let mut random = fastrand::Rng::with_seed(0);
+    for (width, remove_mean, mean) in
+        [(1, true, 0.0), (31, false, 1.0), (100, true, 1e6), (768, true, 0.0)]
+    {
+        let mut draw = |len, mean: f32| Vec::from_iter((0..len).map(|_| mean + random.f32()));
+        let (x, weight, bias) = (draw(3 * width, mean), draw(width, 0.0), draw(width, 0.0));
+        let mut exact = Vec::from_iter(x.iter().copied().map(f64::from));
+        let norm = Norm::layer(&[3, width], 1)?.remove_mean(remove_mean).weight_offset(1.0);
+        norm.weight(&weight)
+            .bias(&bias)
+            .forward(&mut Engine::new(), Forward::in_place(&mut exact))?;
+
+        let mut spec = Spec::new(Kind::Layer { axes: 1 });
+        (spec.remove_mean, spec.weight_offset) = (remove_mean, 1.0);
+        let y = Engine::new().normalize_short(&spec, &x, &weight, Some(&bias)).unwrap();
+        assert!(y.iter().zip(exact).all(|(&y, exact)| (f64::from(y) - exact).abs() < 1e-6));
+        assert_eq!(Engine::new().normalize_short(&spec, &x, &weight, Some(&[])), None);
+        spec.unbiased = true;
+        assert_eq!(Engine::new().normalize_short(&spec, &x, &weight, None), None);
+    }
+    Ok(())
+}
