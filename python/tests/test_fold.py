@@ -274,6 +274,16 @@ def test_a_pair_folds_through_views_and_modules(build, shape):
     assert entry.status == "folded"
 
 
+def test_a_frozen_norm_with_its_eps_in_the_code():
+    from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
+
+    model = nn.Sequential(pair()[0], DetrFrozenBatchNorm2d(4))
+    folded = folded_like(model)
+    assert statuses(folded) == {"1": "folded"}
+    folded.load_state_dict(pair().state_dict())
+    assert vars(nt.revert(folded)[1]).keys() == vars(model[1]).keys()
+
+
 @pytest.mark.parametrize("inference", [torch.no_grad, torch.inference_mode])
 def test_later_changes_to_the_tensors_take_effect(inference):
     changes = (

@@ -125,7 +125,7 @@ def _upgrade_folded(model: nn.Module, state: dict[str, Any], prefix: str) -> Non
 
 def _was_absorbed(layer: Any, norm: nn.Module, layer_path: str, norm_path: str) -> bool:
     """Whether format 1 had changed the layer although it kept the pair, as it did for 1-D norms."""
-    is_1d = issubclass(vars(norm)["normkit_unfolded_class"], nn.BatchNorm1d | nn.SyncBatchNorm)
+    is_1d = issubclass(vars(norm)[folded.FORMER_CLASS], nn.BatchNorm1d | nn.SyncBatchNorm)
     are_siblings = layer_path.split(".")[:-2] == norm_path.split(".")[:-2]
     return is_1d and are_siblings and layer.bias is not None and layer.weight.dtype.itemsize >= 4
 

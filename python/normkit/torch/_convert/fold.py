@@ -7,7 +7,7 @@ from torch.nn.utils import parametrize
 
 from normkit.torch import _written
 from normkit.torch._convert import classes, folded, known, norms
-from normkit.torch._convert.model import UNFOLDED_CLASS, M, convert, modules_of
+from normkit.torch._convert.model import M, convert, modules_of
 from normkit.torch._convert.synchronize import SyncBatchNormAct, is_timms
 from normkit.torch._convert.type_tests import tests_in
 from normkit.torch._private import BatchNormBase
@@ -39,15 +39,15 @@ def fold(model: M) -> M:
         if isinstance(module, folded.CLASSES):
             folded.forget(module)
         elif is_foldable(module) and obstacle(module, tested) is None:
-            has_tail = is_timms(module) or type(module) is SyncBatchNormAct
-            vars(module)[UNFOLDED_CLASS] = type(module)
-            module.__class__ = folded.FoldedBatchNormAct if has_tail else folded.FoldedBatchNorm
+            has_children = is_timms(module) or type(module) is SyncBatchNormAct
+            written: Any = module if isinstance(module, BatchNormBase) else _frozen(module)
+            folded.become(module, has_children, written.eps)
     return convert(model)
 
 
 def is_foldable(module: Any) -> bool:
     """Whether `module` is a BatchNorm, as far as its class or its code says."""
-    return isinstance(module, BatchNormBase) or _frozen(module) is not None
+    return isinstance(module, (BatchNormBase, *folded.CLASSES)) or _frozen(module) is not None
 
 
 def _frozen(module: nn.Module) -> _written.Formula | None:
@@ -88,6 +88,7 @@ def _frozen_obstacle(norm: Any) -> str | None:
     assert formula is not None
     extra = {name for name, _ in own_methods(type(norm)) if not name.startswith("_")}
     is_usual = (formula.mean, formula.variance, formula.weight, formula.bias) == _TENSORS
+    is_usual = is_usual and getattr(norm, "eps", formula.eps) == formula.eps
     if not is_usual or formula.following or extra - {"forward", "extra_repr"}:
         return "its class does more than a BatchNorm"
     return None

@@ -25,6 +25,8 @@ from normkit.torch._private import (
 
 MARK = "normkit_folds"
 """The key in the `__dict__` of a folded model, and of each layer in it that may fold."""
+FORMER_CLASS = "normkit_unfolded_class"
+_GIVEN_EPS = "normkit_gave_eps"
 
 
 class Linear(Waiting):
@@ -80,7 +82,10 @@ class FoldedBatchNorm(nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         forget(self)
-        super()._load_from_state_dict(*args, **kwargs)
+        # The former class may know of older checkpoints.
+        twin = object.__new__(vars(self)[FORMER_CLASS])
+        object.__setattr__(twin, "__dict__", self.__dict__)
+        twin._load_from_state_dict(*args, **kwargs)
 
     def extra_repr(self) -> str:
         return f"{self.running_mean.numel()}, eps={self.eps}"
@@ -99,6 +104,20 @@ class FoldedBatchNormAct(FoldedBatchNorm):
 
 
 CLASSES = (FoldedBatchNorm, FoldedBatchNormAct)
+
+
+def become(norm: nn.Module, has_children: bool, eps: float) -> None:
+    vars(norm)[FORMER_CLASS] = type(norm)
+    if "eps" not in vars(norm):
+        vars(norm).update({"eps": eps, _GIVEN_EPS: True})
+    norm.__class__ = FoldedBatchNormAct if has_children else FoldedBatchNorm
+
+
+def unfold(norm: nn.Module) -> None:
+    forget(norm)
+    if vars(norm).pop(_GIVEN_EPS, False):
+        del vars(norm)["eps"]
+    norm.__class__ = vars(norm).pop(FORMER_CLASS)
 
 
 def forget(norm: nn.Module) -> None:

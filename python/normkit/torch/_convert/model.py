@@ -15,8 +15,6 @@ from normkit.torch._scope import UNKNOWN
 
 M = TypeVar("M", bound=nn.Module)
 
-UNFOLDED_CLASS = "normkit_unfolded_class"
-
 
 def convert(
     model: M, *, sync: bool = False, process_group: Any = None, save_memory: bool = False
@@ -56,9 +54,8 @@ def revert(model: M) -> M:
     for module in modules_of(model):
         classes.restore_class(module)
         vars(module).pop(folded.MARK, None)
-        if UNFOLDED_CLASS in vars(module):
-            folded.forget(module)
-            module.__class__ = vars(module).pop(UNFOLDED_CLASS)
+        if isinstance(module, folded.CLASSES):
+            folded.unfold(module)
         unsynchronize(module)
     _memory.disable(model)
     return model
