@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import normkit.torch as nt
-from normkit.torch._convert.trial import peak_bytes
+from normkit.torch._convert.reporting.trial import peak_bytes
 
 from . import environment
 from .networks import NETWORKS as CLASSIC

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import normkit.torch as nt
-from normkit.torch._convert.trial import tensors_in, watch
+from normkit.torch._convert.reporting.trial import tensors_in, watch
 
 from .architectures import ARCHITECTURES, Architecture, Inputs
 

@@ -9,7 +9,7 @@ from normkit.torch._convert.fold import fold
 from normkit.torch._convert.folded import FoldedBatchNorm, FoldedBatchNormAct
 from normkit.torch._convert.masking import masked
 from normkit.torch._convert.model import convert, revert
-from normkit.torch._convert.report import Report, report
+from normkit.torch._convert.reporting.report import Report, report
 from normkit.torch._convert.synchronize import SyncBatchNormAct
 from normkit.torch._data_norm import DataNorm
 from normkit.torch._layers import (

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from normkit.torch import _layers, functional
 from normkit.torch._convert import classes, folded, known
-from normkit.torch._convert.forecast import Forecast
+from normkit.torch._convert.reporting.forecast import Forecast
 from normkit.torch._convert.synchronize import FORMER_CLASS, SyncBatchNormAct  # noqa: F401
 from normkit.torch._private import BatchNormBase, InstanceNormBase, has_own_pre_hooks
 from normkit.torch._sync import SyncBatchNorm as _SyncBatchNorm

@@ -1,6 +1,5 @@
-"""Whole models: `convert`, `revert`, `report` and `fold`.
+"""Whole models: `convert`, `revert`, `fold` and `report`.
 
-Nothing is traced. `walk` and `routing` find in a function's source the values that go from one call
-straight to the next, and send those calls through `runtime`, which decides each time whether they
-fuse. `classes` gives a module the rewritten methods, and `forecast` reads them for `report`.
+Nothing is traced. `rewriting` sends a function's calls through `running`, which decides each time
+whether they fuse. `classes` gives a module the rewritten methods, and `reporting` reads them.
 """

@@ -14,8 +14,9 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from normkit.torch import _memory
-from normkit.torch._convert import known, trust
-from normkit.torch._convert.rewritten import rewriting, with_code
+from normkit.torch._convert import known
+from normkit.torch._convert.rewriting.rewritten import rewriting, with_code
+from normkit.torch._convert.running import trust
 from normkit.torch._scope import own_methods
 
 M = TypeVar("M", bound=nn.Module)

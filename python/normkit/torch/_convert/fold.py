@@ -6,8 +6,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from normkit.torch import _written
-from normkit.torch._convert import classes, folded, known, norms
+from normkit.torch._convert import classes, folded, known
 from normkit.torch._convert.model import M, convert, modules_of
+from normkit.torch._convert.running import norms
 from normkit.torch._convert.synchronize import SyncBatchNormAct, is_timms
 from normkit.torch._convert.type_tests import tests_in
 from normkit.torch._private import BatchNormBase

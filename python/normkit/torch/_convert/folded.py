@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from normkit.torch import functional
-from normkit.torch._convert.trust import call_plainly, is_unobserved
-from normkit.torch._convert.waiting import Norm, Output, Viewed, Waiting, force
+from normkit.torch._convert.running.trust import call_plainly, is_unobserved
+from normkit.torch._convert.running.waiting import Norm, Output, Viewed, Waiting, force
 from normkit.torch._entry import run_frozen
 from normkit.torch._private import (
     affine_of,

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from normkit._call import bad_value
 from normkit.torch import _layers
-from normkit.torch._convert import folded, known, norms
+from normkit.torch._convert import folded, known
 from normkit.torch._convert.model import modules_of
+from normkit.torch._convert.running import norms
 from normkit.torch._fused import FusedNorm
 from normkit.torch._private import BatchNormBase, InstanceNormBase
 

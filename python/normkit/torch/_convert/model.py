@@ -6,8 +6,9 @@ from torch import nn
 
 from normkit._call import bad_type, bad_value
 from normkit.torch import _memory
-from normkit.torch._convert import classes, folded, known, norms, runtime  # noqa: F401
-from normkit.torch._convert.rewritten import rewriting
+from normkit.torch._convert import classes, folded, known
+from normkit.torch._convert.rewriting.rewritten import rewriting
+from normkit.torch._convert.running import norms, runtime  # noqa: F401
 from normkit.torch._convert.synchronize import adopt_synchronised, synchronize, unsynchronize
 from normkit.torch._convert.type_tests import tests_in
 from normkit.torch._private import BatchNormBase

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from normkit.torch import _written
-from normkit.torch._convert import classes, fold, folded, known, norms
-from normkit.torch._convert.forecast import Forecast
+from normkit.torch._convert import classes, fold, folded, known
 from normkit.torch._convert.model import callers, modules_of
-from normkit.torch._convert.outcomes import Outcome, Status, unproved
-from normkit.torch._convert.trial import Cost, try_example
+from normkit.torch._convert.reporting.forecast import Forecast
+from normkit.torch._convert.reporting.outcomes import Outcome, Status, unproved
+from normkit.torch._convert.reporting.trial import Cost, try_example
+from normkit.torch._convert.running import norms
 from normkit.torch._data_norm import DataNorm
 from normkit.torch._fused import FusedNorm
 from normkit.torch._private import BatchNormBase, InstanceNormBase

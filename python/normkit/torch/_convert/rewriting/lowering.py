@@ -3,8 +3,8 @@
 import ast
 from typing import Any
 
-from normkit.torch._convert.effects import METADATA, PURE_METHODS
-from normkit.torch._convert.routing import RUNTIME, runtime
+from normkit.torch._convert.rewriting.effects import METADATA, PURE_METHODS
+from normkit.torch._convert.rewriting.routing import RUNTIME, runtime
 
 _CALLEE = f"{RUNTIME}_callee"
 

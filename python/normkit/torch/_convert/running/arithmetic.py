@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from normkit.torch._checkpoint import same_route
 from normkit.torch._convert import known
 from normkit.torch._convert.folded import Linear
-from normkit.torch._convert.trust import is_unobserved, is_unpatched
-from normkit.torch._convert.waiting import Norm, Product, Step, Sum, Viewed, Waiting, force
+from normkit.torch._convert.running.trust import is_unobserved, is_unpatched
+from normkit.torch._convert.running.waiting import Norm, Product, Step, Sum, Viewed, Waiting, force
 
 PLAIN = (Tensor, nn.Parameter)
 

@@ -28,7 +28,7 @@ class Waiting:
         return self.value if step is None else step[0](self.value, *step[1], **step[2])
 
     def compute(self) -> Any:
-        raise NotImplementedError
+        return self.value
 
     def like(self) -> Tensor | None:
         """A tensor of the result's shape, type and device, if it still waits and that is known."""
@@ -122,7 +122,7 @@ class Norm(Waiting):
 
     def original(self, x: Any) -> Any:
         """The model's own code."""
-        raise NotImplementedError
+        return self.layer.forward(x)
 
     def statistics(self) -> Any:
         """The running mean that it reads or updates."""

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from normkit.torch._activation import Resolved, reader_of
 from normkit.torch._checkpoint import same_route
-from normkit.torch._convert import folded, known, norms
-from normkit.torch._convert.arithmetic import add_to_norm
-from normkit.torch._convert.trust import TRUSTED, call_plainly, is_unobserved, is_unpatched
-from normkit.torch._convert.waiting import Norm, Output, Viewed, Waiting, force
+from normkit.torch._convert import folded, known
+from normkit.torch._convert.running import norms
+from normkit.torch._convert.running.arithmetic import add_to_norm
+from normkit.torch._convert.running.trust import TRUSTED, call_plainly, is_unobserved, is_unpatched
+from normkit.torch._convert.running.waiting import Norm, Output, Viewed, Waiting, force
 from normkit.torch._private import is_plain, run_linear, top_hooks
 
 Route = Callable[..., Any]

@@ -13,13 +13,14 @@ import numpy as np
 from torch import nn
 
 from normkit.torch._checkpoint import same_route
-from normkit.torch._convert import entering, known
-from normkit.torch._convert.arithmetic import add, add_in_place, method, modulate, multiply
-from normkit.torch._convert.independence import is_independent
-from normkit.torch._convert.layer_routes import Route, is_in_place, route_of
-from normkit.torch._convert.rewritten import RUNTIME_CELL
-from normkit.torch._convert.trust import call_plainly, doubt
-from normkit.torch._convert.waiting import Norm, Output, Sum, Viewed, Waiting, force
+from normkit.torch._convert import known
+from normkit.torch._convert.rewriting.rewritten import RUNTIME_CELL
+from normkit.torch._convert.running import entering
+from normkit.torch._convert.running.arithmetic import add, add_in_place, method, modulate, multiply
+from normkit.torch._convert.running.independence import is_independent
+from normkit.torch._convert.running.layer_routes import Route, is_in_place, route_of
+from normkit.torch._convert.running.trust import call_plainly, doubt
+from normkit.torch._convert.running.waiting import Norm, Output, Sum, Viewed, Waiting, force
 
 __all__ = ["add", "add_in_place", "doubt", "method", "modulate", "multiply"]
 

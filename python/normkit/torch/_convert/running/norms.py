@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from normkit.torch import _sync, _written
 from normkit.torch._checkpoint import is_repeat, may_repeat
 from normkit.torch._convert import folded, known
+from normkit.torch._convert.running.trust import call_plainly
+from normkit.torch._convert.running.waiting import Norm, Output, Sum, force
 from normkit.torch._convert.synchronize import SyncBatchNormAct
-from normkit.torch._convert.trust import call_plainly
-from normkit.torch._convert.waiting import Norm, Output, Sum, force
 from normkit.torch._entry import prepare, run_function, run_layer
 from normkit.torch._fused import FusedNorm
 from normkit.torch._private import (

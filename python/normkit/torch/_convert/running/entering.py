@@ -14,11 +14,12 @@ from torch import nn
 
 from normkit.torch import _memory
 from normkit.torch._checkpoint import same_route
-from normkit.torch._convert import classes, folded, known, norms
-from normkit.torch._convert.layer_routes import Route, call_function
-from normkit.torch._convert.rewritten import rewriting, with_code
-from normkit.torch._convert.trust import TRUSTED, call_plainly, is_unobserved
-from normkit.torch._convert.waiting import Output, Waiting, force
+from normkit.torch._convert import classes, folded, known
+from normkit.torch._convert.rewriting.rewritten import rewriting, with_code
+from normkit.torch._convert.running import norms
+from normkit.torch._convert.running.layer_routes import Route, call_function
+from normkit.torch._convert.running.trust import TRUSTED, call_plainly, is_unobserved
+from normkit.torch._convert.running.waiting import Output, Waiting, force
 from normkit.torch._private import is_plain, top_hooks
 
 _DECLINED = object()

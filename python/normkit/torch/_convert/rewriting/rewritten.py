@@ -5,9 +5,10 @@ import sys
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from normkit.torch._convert import known, walk
-from normkit.torch._convert.lowering import Lowering
-from normkit.torch._convert.routing import RUNTIME
+from normkit.torch._convert import known
+from normkit.torch._convert.rewriting import walk
+from normkit.torch._convert.rewriting.lowering import Lowering
+from normkit.torch._convert.rewriting.routing import RUNTIME
 from normkit.torch._scope import Names
 from normkit.torch._source import codes, future_flags
 

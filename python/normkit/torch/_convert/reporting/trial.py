@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normkit.torch._convert import norms, outcomes
 from normkit.torch._convert.model import revert
-from normkit.torch._convert.waiting import Norm
+from normkit.torch._convert.reporting import outcomes
+from normkit.torch._convert.running import norms
+from normkit.torch._convert.running.waiting import Norm
 
 _ROUNDS, _PATIENCE_SECONDS = 15, 3.0
 

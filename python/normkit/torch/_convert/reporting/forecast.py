@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from normkit.torch._activation import reader_of
-from normkit.torch._convert import classes, folded, known, norms, outcomes, walk
-from normkit.torch._convert.abstract import Machine, Paths
-from normkit.torch._convert.independence import is_independent
-from normkit.torch._convert.layer_routes import is_in_place
-from normkit.torch._convert.outcomes import Outcome, Outcomes, fused_with, name_of
-from normkit.torch._convert.rewritten import rewriting
+from normkit.torch._convert import classes, folded, known
+from normkit.torch._convert.reporting import outcomes
+from normkit.torch._convert.reporting.abstract import Machine, Paths
+from normkit.torch._convert.reporting.outcomes import Outcome, Outcomes, fused_with, name_of
+from normkit.torch._convert.rewriting import walk
+from normkit.torch._convert.rewriting.rewritten import rewriting
+from normkit.torch._convert.running import norms
+from normkit.torch._convert.running.independence import is_independent
+from normkit.torch._convert.running.layer_routes import is_in_place
 from normkit.torch._private import is_plain
 from normkit.torch._scope import UNKNOWN, Names, own_methods
 

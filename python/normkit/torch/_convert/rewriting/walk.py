@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from normkit.torch._convert.effects import Effect, Effects
-from normkit.torch._convert.liveness import Liveness
-from normkit.torch._convert.routing import (
+from normkit.torch._convert.rewriting.effects import Effect, Effects
+from normkit.torch._convert.rewriting.liveness import Liveness
+from normkit.torch._convert.rewriting.routing import (
     NOTHING,
     RUNTIME,
     VALUES,

@@ -9,7 +9,7 @@ from threading import get_ident
 from typing import Any
 
 from normkit.torch._convert.known import Known
-from normkit.torch._convert.waiting import Waiting
+from normkit.torch._convert.running.waiting import Waiting
 from normkit.torch._private import is_observed
 
 TRUSTED: set[int] = set()

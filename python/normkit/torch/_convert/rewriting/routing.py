@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from normkit.torch._convert import known
-from normkit.torch._convert.effects import METADATA, Effect, Effects
+from normkit.torch._convert.rewriting.effects import METADATA, Effect, Effects
 from normkit.torch._scope import UNKNOWN, Names
 
 RUNTIME = "ω_normkit"

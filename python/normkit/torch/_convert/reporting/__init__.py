@@ -1,0 +1,1 @@
+"""`report`: what becomes of each norm, forecast from the source or seen on an example."""

@@ -1,0 +1,1 @@
+"""Finding in source the values that go from one call straight to the next."""

@@ -1,0 +1,1 @@
+"""What rewritten code runs on. `runtime` is all that it sees."""
