@@ -43,6 +43,13 @@ def attribute(owner: Any, name: str) -> Any:
     return UNKNOWN if is_computed(found) and not isinstance(owner, ModuleType) else found
 
 
+def twin_of(module: nn.Module, kind: type[T]) -> T:
+    """An object of another class with the very attributes of `module`."""
+    twin = object.__new__(kind)
+    object.__setattr__(twin, "__dict__", module.__dict__)
+    return twin
+
+
 def own_methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
     """The plain methods of a module's class, less those of mixins that have no `forward`."""
     seen = set()

@@ -22,6 +22,7 @@ from normkit.torch._private import (
     version_getter,
     version_of,
 )
+from normkit.torch._scope import twin_of
 
 MARK = "normkit_folds"
 """The key in the `__dict__` of a folded model, and of each layer in it that may fold."""
@@ -83,9 +84,7 @@ class FoldedBatchNorm(nn.Module):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         forget(self)
         # The former class may know of older checkpoints.
-        twin = object.__new__(vars(self)[FORMER_CLASS])
-        object.__setattr__(twin, "__dict__", self.__dict__)
-        twin._load_from_state_dict(*args, **kwargs)
+        twin_of(self, vars(self)[FORMER_CLASS])._load_from_state_dict(*args, **kwargs)
 
     def extra_repr(self) -> str:
         return f"{self.running_mean.numel()}, eps={self.eps}"

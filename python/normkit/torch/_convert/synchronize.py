@@ -27,10 +27,10 @@ class SyncBatchNormAct(SyncBatchNorm):
 
 
 def is_timms(module: nn.Module) -> bool:
-    """Whether it is timm's BatchNorm, dropout and activation in one."""
-    forward = getattr(type(module), "forward", None)
-    name = getattr(forward, "__module__", None), getattr(forward, "__qualname__", None)
-    return name == ("timm.layers.norm_act", "BatchNormAct2d.forward")
+    """Whether its `forward` is that of timm's BatchNorm, dropout and activation in one."""
+    forward = type(module).forward
+    is_named = getattr(forward, "__qualname__", None) == "BatchNormAct2d.forward"
+    return is_named and forward.__globals__.get("__name__") == "timm.layers.norm_act"
 
 
 def synchronize(model: nn.Module, group: Any) -> None:

@@ -186,8 +186,9 @@ class _Walker:
             case _:
                 self.compound(node)
                 step = [*_release(held, node), node], None
-        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
-            self.bound |= self.liveness.bits([node.targets[0].id])
+        for target in node.targets if isinstance(node, ast.Assign) else ():
+            parts = getattr(target, "elts", [target])
+            self.bound |= self.liveness.bits(part.id for part in parts if type(part) is ast.Name)
         return step
 
     def pass_by(self, node: ast.stmt, held: Held) -> _Step | None:

@@ -20,7 +20,7 @@ from normkit.torch._convert.running import norms
 from normkit.torch._convert.running.layer_routes import Route, call_function
 from normkit.torch._convert.running.trust import TRUSTED, call_plainly, is_unobserved
 from normkit.torch._convert.running.waiting import Output, Waiting, force
-from normkit.torch._private import is_plain, top_hooks
+from normkit.torch._private import is_plain, tables_of, top_hooks
 
 _DECLINED = object()
 
@@ -71,8 +71,10 @@ def module_route(kind: type, call: Callable[..., Any]) -> Route:
                 found = norms.of_module(module, value)
             if found is not None:
                 value, following = found
+                children = tables_of(module)[2] if following else {}
                 for name in following:
-                    value = call(getattr(module, name), value)
+                    child = children[name] if name in children else getattr(module, name)
+                    value = call(child, value)
                 return value
         forward, opened = kind.forward, latest
         if forward is not opened.function or getattr(forward, "__code__", None) is not opened.code:

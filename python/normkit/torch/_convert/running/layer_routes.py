@@ -72,15 +72,16 @@ def _activation(kind: type, found: known.Known) -> Route:
 
 
 def _idle(kind: type, found: known.Known) -> Route:
+    key, is_identity = id(found), found.role == "identity"
+
     def route(layer: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_idle = found.role == "identity" or known.is_idle_dropout(layer.p, layer.training)
+        is_idle = is_identity or known.is_idle_dropout(layer.p, layer.training)
         if is_idle and not (args or kwargs):
-            is_own = is_unpatched(found) and is_plain(layer)
-            if (
-                same_route(is_own)
-                if isinstance(value, Waiting)
-                else is_own and type(value) is Tensor and is_unobserved()
-            ):
+            is_own = (key in TRUSTED or is_unpatched(found)) and is_plain(layer)
+            if isinstance(value, Waiting):
+                if is_own if top_hooks() is None else same_route(is_own):
+                    return value
+            elif is_own and type(value) is Tensor and (-get_ident() in TRUSTED or is_unobserved()):
                 return value
         return call_plainly(layer, value, *args, **kwargs)
 

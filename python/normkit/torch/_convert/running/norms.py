@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from normkit.torch import _sync, _written
 from normkit.torch._checkpoint import is_repeat, may_repeat
 from normkit.torch._convert import folded, known
-from normkit.torch._convert.running.trust import call_plainly
+from normkit.torch._convert.running.trust import call_plainly, is_unpatched
 from normkit.torch._convert.running.waiting import Norm, Output, Sum, force
-from normkit.torch._convert.synchronize import SyncBatchNormAct
+from normkit.torch._convert.synchronize import SyncBatchNormAct, is_timms
 from normkit.torch._entry import prepare, run_function, run_layer
 from normkit.torch._fused import FusedNorm
 from normkit.torch._private import (
@@ -20,8 +20,9 @@ from normkit.torch._private import (
     tables_of,
     without_dispatch_modes,
 )
-from normkit.torch._scope import class_cache
+from normkit.torch._scope import class_cache, twin_of
 
+_BATCH_NORM = known.LAYERS[nn.BatchNorm2d]
 _STATE = ("running_mean", "running_var", "num_batches_tracked")
 # What PyTorch's `forward` reads, which a subclass could compute instead.
 _READ = (*_STATE, "weight", "bias", "eps", "momentum", "_check_input_dim", "_apply_instance_norm")
@@ -141,7 +142,7 @@ def is_norm(module: nn.Module) -> bool:
 def following(module: Any) -> tuple[str, ...] | None:
     """The children that `of_module` would name for a usual input, or `None` if it finds no norm."""
     kind = type(module)
-    if kind is SyncBatchNormAct:
+    if kind is SyncBatchNormAct or (is_timms(module) and _plain_base(kind)):
         return "drop", "act"
     if kind.forward is _sync.SyncBatchNorm.forward:
         return () if module.activation is None else None
@@ -164,6 +165,9 @@ def takes(module: nn.Module, operand: str) -> bool:
 def of_module(module: Any, value: Any) -> tuple[Norm, tuple[str, ...]] | None:
     """A norm of another class, and the children that its output then goes through."""
     kind = type(module)
+    if is_timms(module) and _plain_base(kind) and is_unpatched(_BATCH_NORM):
+        # Following its code gives the same, but costs a small network a tenth of its speed.
+        return _Batch(twin_of(module, nn.BatchNorm2d), value), ("drop", "act")
     if kind.forward is _sync.SyncBatchNorm.forward:
         return (_Synchronised(module, value), ()) if module.activation is None else None
     if kind is SyncBatchNormAct:
@@ -196,18 +200,15 @@ def base_of(function: Any, kind: type) -> type[nn.Module] | None:
 def _plain_base(kind: type) -> type[nn.Module] | None:
     base = next((base for base in kind.__mro__ if base in known.NORM_LAYERS), None)
     lookups = ("__getattr__", "__getattribute__", *_READ)
-    if base is None or any(getattr(kind, n, None) is not getattr(base, n, None) for n in lookups):
-        return None
-    return base
+    is_plain = all(getattr(kind, name, None) is getattr(base, name, None) for name in lookups)
+    return base if is_plain else None
 
 
 def of_inherited(function: Any, module: nn.Module, value: Any) -> Norm | None:
     base = base_of(function, type(module))
-    if base is None or not known.LAYERS[base].is_unpatched():
+    if base is None or not is_unpatched(known.LAYERS[base]):
         return None
-    twin = object.__new__(base)
-    object.__setattr__(twin, "__dict__", module.__dict__)
-    return LAYERS[known.LAYERS[base].name](twin, value)
+    return LAYERS[known.LAYERS[base].name](twin_of(module, base), value)
 
 
 def call_once(
