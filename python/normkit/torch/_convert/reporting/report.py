@@ -66,26 +66,15 @@ def report(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     trial = try_example(model, inputs, keywords) if inputs or keywords else None
     reasons = _Reasons(model, forecast, fold.tested_classes(modules))
     entries = Report()
+    module: nn.Module
     for name, module in model.named_modules():
         expected = forecast.outcomes.of(module)
         found = expected if trial is None else trial.outcomes.get(name, [])
-        if not (
-            expected or reasons.is_listed(module) or any(one.status != "skipped" for one in found)
-        ):
+        has_run = any(one.status != "skipped" for one in found)
+        if not (expected or has_run or reasons.is_listed(module)):
             continue
-        skipped = [one for one in expected if one.status == "skipped"]
-        if trial is not None and name in trial.outcomes:
-            alone = [one for one in expected if one.status == "replaced"]
-            found = [alone[0] if one.status == "replaced" and alone else one for one in found]
-            if not (found or trial.calls[name]):
-                found = [Outcome("skipped", "the example does not call it")]
-            elif len(found) < trial.calls[name] and isinstance(module, _NORMS):
-                declined = Outcome(
-                    "skipped", "PyTorch's own code ran, as the input or a mode needs"
-                )
-                found.append(
-                    skipped[0] if skipped else declined if expected else reasons.unseen(module)
-                )
+        if trial is not None:
+            found = _explained(module, found, expected, trial.calls[name])
         status, detail = _summary(found or [reasons.unseen(module)])
         if folded.MARK in vars(model) and status != "folded" and fold.is_foldable(module):
             detail += f"; not folded, since {reasons.unfolded(module)}"
@@ -93,6 +82,20 @@ def report(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     if trial is not None:
         entries.difference, entries.original, entries.converted = trial[2:]
     return entries
+
+
+def _explained(
+    module: nn.Module, ran: list[Outcome], expected: list[Outcome], calls: int
+) -> list[Outcome]:
+    """What ran at each of an example's calls, with the forecast's reasons."""
+    if not (ran or calls):
+        return [Outcome("skipped", "the example does not call it")]
+    reasons = {one.status: one for one in reversed(expected) if one.status != "fused"}
+    found = [reasons.get("replaced", one) if one.status == "replaced" else one for one in ran]
+    if expected and len(ran) < calls and (not ran or isinstance(module, _NORMS)):
+        declined = Outcome("skipped", "the engine does not take its input, or a mode was on")
+        found.append(reasons.get("skipped", declined))
+    return found
 
 
 def _summary(found: list[Outcome]) -> Outcome:
