@@ -293,7 +293,8 @@ def test_later_changes_to_the_tensors_take_effect(inference):
         lambda model: setattr(model[0], "stride", (2, 2)),
         lambda model: setattr(model[0].bias, "data", model[0].bias + 1),
         lambda model: model.load_state_dict(other.state_dict()),
-        lambda model: model[0].weight.data.mul_(2) is None or model.eval(),
+        lambda model: model[0].weight.data.mul_(2),
+        lambda model: (model[0].weight.data[-1].mul_(2), model.eval()),
     )
     model, other, x = pair(), randomized(pair()), image()
     folded = folded_like(model)

@@ -4,6 +4,7 @@ The model's own tensors never change. Folded weights are made from them at the f
 use them, so every other use of a layer, and the state dict, stay as they were.
 """
 
+import ctypes
 import weakref
 from typing import Any, NamedTuple
 
@@ -46,6 +47,9 @@ class _Weights(NamedTuple):
     stamp: list[Any]
     sources: list[Tensor]
     """Holding these keeps their addresses from being used again."""
+    starts: list[Any]
+    seen: list[bytes]
+    """The first bytes of each source on the CPU, as they are and as they were."""
     folded: tuple[Tensor, Tensor] | None
 
 
@@ -218,13 +222,23 @@ def _weights(layer: Any, norm: Any) -> tuple[Tensor, Tensor] | None:
         cache = _CACHE[id(norm)] = {}
         weakref.finalize(norm, _CACHE.pop, id(norm))
     entry = cache.get(id(layer))
-    if entry is None or entry.stamp != stamp:
+    # A write through `.data` changes no version, but nearly always those bytes.
+    if entry is None or entry.stamp != stamp or list(map(bytes, entry.starts)) != entry.seen:
         with torch.inference_mode(False), torch.no_grad():
             folded = _fold(layer, norm, torch.float32 if sources[0].is_mps else torch.float64)
             is_finite = sources[0].is_meta or all(tensor.isfinite().all() for tensor in folded)
             kept = [tensor.detach() for tensor in sources]
-        entry = cache[id(layer)] = _Weights(stamp, kept, folded if is_finite else None)
+        starts = [_start_of(tensor) for tensor in kept if tensor.is_cpu]
+        seen = list(map(bytes, starts))
+        entry = cache[id(layer)] = _Weights(
+            stamp, kept, starts, seen, folded if is_finite else None
+        )
     return entry.folded
+
+
+def _start_of(tensor: Tensor) -> Any:
+    stored = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size()
+    return (ctypes.c_char * min(64, tensor.nbytes, int(stored))).from_address(tensor.data_ptr())
 
 
 def _fold(layer: Any, norm: Any, least: torch.dtype) -> tuple[Tensor, Tensor]:
