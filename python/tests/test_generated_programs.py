@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import itertools
 import os
 import pickle
 from unittest import mock
@@ -104,26 +103,28 @@ TOOLS = {
 
 
 def programs(tool, folder, count=PROGRAMS):
-    """Pairs of an original and its copy, but for those that PyTorch cannot differentiate."""
-    found = 0
-    for seed in itertools.count(sum(tool.encode()) * 1000):
+    first = sum(tool.encode()) * 1000
+    for seed in range(first, first + count):
         torch.manual_seed(seed)
-        model, x = generate(seed, folder), image(3, 4, 4, 4)
-        with contextlib.suppress(RuntimeError):
-            for training in (True, False):
-                step(copy.deepcopy(model).train(training), x)
-            found += 1
-        if found > count:
-            return
-        yield f"program {seed}", model, x
+        yield f"program {seed}", generate(seed, folder), image(3, 4, 4, 4)
+
+
+def assert_same_outputs(converted, original, x, name):
+    converted.load_state_dict(original.state_dict())
+    with torch.no_grad():
+        found, expected = (model.eval()(x.clone()) for model in (converted, original))
+    assert_close(found, expected, msg=lambda why: f"{name}: {why}")
 
 
 def assert_same_steps(converted, original, x, name, modes=(True, False)):
     for training in modes:
         try:
             expected = step(original.train(training), x)
-        except RuntimeError:
-            return  # The program changes a tensor that autograd needs.
+        except RuntimeError as error:
+            if "modified by an inplace operation" not in str(error):
+                raise
+            # PyTorch cannot differentiate this program, so only its output counts.
+            return assert_same_outputs(converted, original, x, name)
         found = step(converted.train(training), x)
         assert_close(found, expected, rtol=1e-7, atol=1e-7, msg=lambda why: f"{name}: {why}")
         assert found["outputs"][0].stride() == expected["outputs"][0].stride(), name
