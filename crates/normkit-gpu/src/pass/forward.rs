@@ -84,7 +84,10 @@ impl<'a> Call<'a> {
                 .flatten()
                 .any(|output| output.address() == input.address() && is_on(output))
         };
-        let in_place = inputs.iter().flatten().any(overwrites);
+        // Empty tensors may all have one address, which must not cost another kernel.
+        let has_values = checked.problem.view.elements() > 0;
+        let in_place = checked.get(Operand::X).is_none()
+            || (has_values && inputs.iter().flatten().any(overwrites));
         // In place, each show count must be a vector of its own, so that it can be written last.
         let most = if in_place && checked.problem.slot_dim.is_some() { 1 } else { 8 };
         let sweep = self.prepare(Job::Forward, checked, most)?;
