@@ -44,7 +44,8 @@ each_layer = pytest.mark.parametrize(("make", "shape"), LAYERS.values(), ids=LAY
 def step(layer, x, dy, run=None):
     x = x.detach().requires_grad_()
     y = (run or layer)(x)
-    return y.detach(), *torch.autograd.grad(y, [x, *layer.parameters()], dy)
+    inputs = [x, *layer.parameters()]
+    return y.detach(), *torch.autograd.grad(y, inputs, dy, materialize_grads=True)
 
 
 def assert_like(found, expected):
