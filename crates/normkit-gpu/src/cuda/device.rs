@@ -61,12 +61,13 @@ impl Device {
 
     fn open(ordinal: usize) -> Result<Self> {
         let driver = Driver::get()?;
-        let (mut device, mut driver_version, mut context, mut name) = (0, 0, 0, [0u8; 256]);
+        let (mut device, mut context, mut name) = (0, 0, [0u8; 256]);
+        let mut driver_version = c_int::MAX;
         let ordinal = ordinal.try_into().unwrap_or(c_int::MAX);
         // SAFETY: each call writes only through its first argument, within the length given.
         unsafe {
             driver.check((driver.init)(0))?;
-            driver.check((driver.version)(&raw mut driver_version))?;
+            driver.check(driver.version.map_or(0, |version| version(&raw mut driver_version)))?;
             driver.check((driver.device)(&raw mut device, ordinal))?;
             driver.check((driver.device_name)(name.as_mut_ptr(), 255, device))?;
         }
@@ -98,20 +99,23 @@ impl Device {
     fn test(&'static self) -> Result<()> {
         let run = || {
             let mut stream = 0;
-            // SAFETY: it writes only `stream`.
-            self.call(|at| unsafe { (at.create_stream)(&raw mut stream, driver::NON_BLOCKING) })?;
+            if let Some(create) = self.driver.create_stream {
+                // SAFETY: it writes only `stream`.
+                self.call(|_| unsafe { create(&raw mut stream, driver::NON_BLOCKING) })?;
+            }
             let faults = self_test::disagreement(Gpu::new(Stream::new(self, stream, None)));
             // SAFETY: nothing is left that names the stream.
-            self.call(|at| unsafe { (at.destroy_stream)(stream) }).and(faults)
+            self.call(|at| unsafe { at.destroy_stream.map_or(0, |end| end(stream)) }).and(faults)
         };
         self.compiler.verdict(&self.name, self.driver_version, || self.outside_capture(run))
     }
 
     /// Lets this thread do what a graph's capture would otherwise forbid, and not record.
     fn outside_capture<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let Some(exchange_mode) = self.driver.exchange_capture_mode else { return work() };
         let mut mode = driver::CAPTURE_MODE_RELAXED;
         // SAFETY: it reads and writes only `mode`.
-        let mut exchange = || self.call(|at| unsafe { (at.exchange_capture_mode)(&raw mut mode) });
+        let mut exchange = || self.call(|_| unsafe { exchange_mode(&raw mut mode) });
         exchange()?;
         let outcome = work();
         exchange().and(outcome)

@@ -30,7 +30,6 @@ functions! {
     /// As `cuda.h` declares them.
     Driver {
         init = cuInit(c_uint);
-        version = cuDriverGetVersion(*mut c_int);
         error_name = cuGetErrorName(c_int, *mut *const c_char);
         device = cuDeviceGet(*mut c_int, c_int);
         device_name = cuDeviceGetName(*mut u8, c_int, c_int);
@@ -39,24 +38,28 @@ functions! {
         current_context = cuCtxGetCurrent(*mut Handle);
         push_context = cuCtxPushCurrent_v2(Handle);
         pop_context = cuCtxPopCurrent_v2(*mut Handle);
-        exchange_capture_mode = cuThreadExchangeStreamCaptureMode(*mut c_int);
         load_module = cuModuleLoadData(*mut Handle, *const u8);
         function = cuModuleGetFunction(*mut Handle, Handle, *const c_char);
         launch = cuLaunchKernel(
             Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle,
             *mut *mut c_void, *mut *mut c_void
         );
-        create_stream = cuStreamCreate(*mut Handle, c_uint);
-        destroy_stream = cuStreamDestroy_v2(Handle);
         synchronize = cuStreamSynchronize(Handle);
-        allocate = cuMemAlloc_v2(*mut u64, usize);
-        free = cuMemFree_v2(u64);
         allocate_in_order = cuMemAllocAsync(*mut u64, usize, Handle);
         free_in_order = cuMemFreeAsync(u64, Handle);
         upload = cuMemcpyHtoDAsync_v2(u64, *const u8, usize, Handle);
         download = cuMemcpyDtoHAsync_v2(*mut u8, u64, usize, Handle);
         copy = cuMemcpyDtoDAsync_v2(u64, u64, usize, Handle);
         fill = cuMemsetD8Async(u64, u8, usize, Handle);
+    }
+    // An emulator of the driver has no graphs or second stream, and may leave these out.
+    optional {
+        version = cuDriverGetVersion(*mut c_int);
+        exchange_capture_mode = cuThreadExchangeStreamCaptureMode(*mut c_int);
+        create_stream = cuStreamCreate(*mut Handle, c_uint);
+        destroy_stream = cuStreamDestroy_v2(Handle);
+        allocate = cuMemAlloc_v2(*mut u64, usize);
+        free = cuMemFree_v2(u64);
     }
 }
 

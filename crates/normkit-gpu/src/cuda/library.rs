@@ -2,11 +2,15 @@
 
 /// Declares a table of C functions that each return a status, and `bind`, which fills it.
 macro_rules! functions {
-    ($(#[$about:meta])* $table:ident { $($field:ident = $symbol:ident($($input:ty),*);)* }) => {
+    (
+        $(#[$about:meta])* $table:ident { $($field:ident = $symbol:ident($($input:ty),*);)* }
+        $(optional { $($extra:ident = $other:ident($($given:ty),*);)* })?
+    ) => {
         $(#[$about])*
         #[derive(Debug)]
         pub struct $table {
             $(pub $field: unsafe extern "system" fn($($input),*) -> std::ffi::c_int,)*
+            $($(pub $extra: Option<unsafe extern "system" fn($($given),*) -> std::ffi::c_int>,)*)?
             _library: libloading::Library,
         }
 
@@ -19,6 +23,8 @@ macro_rules! functions {
                     // SAFETY: the caller's promise, and the table keeps the library open.
                     $($field: *unsafe { library.get(stringify!($symbol)) }
                         .map_err(|_| concat!("it has no ", stringify!($symbol)))?,)*
+                    // SAFETY: as above.
+                    $($($extra: unsafe { library.get(stringify!($other)) }.ok().map(|at| *at),)*)?
                     _library: library,
                 })
             }

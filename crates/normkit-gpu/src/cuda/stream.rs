@@ -33,11 +33,11 @@ impl Drop for Allocation {
         // SAFETY: the address came from the matching function, and is freed after its uses.
         // An error here has no one to go to, and the next call will meet it too.
         let _ = device.call(|at| unsafe {
-            if device.has_pools {
+            let Some(free) = at.free.filter(|_| !device.has_pools) else {
                 return (at.free_in_order)(address, stream);
-            }
+            };
             (at.synchronize)(stream);
-            (at.free)(address)
+            free(address)
         });
     }
 }
@@ -114,9 +114,9 @@ impl Launcher for Stream<'_> {
         let (device, stream, mut address) = (self.device, self.handle, 0);
         // SAFETY: each writes only `address`.
         let status = device.status_of(|at| unsafe {
-            match device.has_pools {
-                true => (at.allocate_in_order)(&raw mut address, bytes.max(1), stream),
-                false => (at.allocate)(&raw mut address, bytes.max(1)),
+            match at.allocate.filter(|_| !device.has_pools) {
+                None => (at.allocate_in_order)(&raw mut address, bytes.max(1), stream),
+                Some(allocate) => allocate(&raw mut address, bytes.max(1)),
             }
         })?;
         if status == OUT_OF_MEMORY {
