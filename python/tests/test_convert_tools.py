@@ -85,6 +85,17 @@ def test_a_base_class_hears_of_no_subclass():
     assert Registered.subclasses == 0
 
 
+class HoldsTensor(Block):
+    anchors = torch.empty(0)
+
+    def forward(self, x):
+        return super().forward(x) + self.anchors.sum()
+
+
+def test_a_tensor_on_the_class():
+    assert_same(*converted_pair(HoldsTensor()), image())
+
+
 class AsksExactly(nn.Module):
     def __init__(self):
         super().__init__()

@@ -12,7 +12,7 @@ from normkit.torch._convert.running import norms
 from normkit.torch._convert.synchronize import SyncBatchNormAct, is_timms
 from normkit.torch._convert.type_tests import tests_in
 from normkit.torch._private import BatchNormBase
-from normkit.torch._scope import UNKNOWN, own_methods
+from normkit.torch._scope import own_methods
 from normkit.torch._sync import SyncBatchNorm
 
 _TENSORS = ("running_mean", "running_var", "weight", "bias")
@@ -59,16 +59,13 @@ def _frozen(module: nn.Module) -> _written.Formula | None:
 def tested_classes(modules: list[nn.Module]) -> list[Any]:
     kinds = {classes.original_class(type(module)) for module in modules}
     asked = [one for kind in kinds for one in tests_in(kind).by_kind]
-    return [one for one in asked if one is UNKNOWN or isinstance(one, type)]
+    return [one for one in asked if isinstance(one, type)]
 
 
 def obstacle(norm: Any, tested: list[Any]) -> str | None:
     """Why a BatchNorm cannot become a `FoldedBatchNorm`."""
     kind = type(norm)
-    if any(
-        one is not UNKNOWN and issubclass(kind, one) and one not in (nn.Module, object)
-        for one in tested
-    ):
+    if any(one in kind.__mro__ and one not in (nn.Module, object) for one in tested):
         return "the model's code tests for its class"
     if "forward" in vars(norm) or parametrize.is_parametrized(norm):
         return "it is parametrised, or has been given its own `forward`"

@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from normkit.torch._convert import known
-from normkit.torch._scope import UNKNOWN, Names, class_cache, own_methods
+from normkit.torch._scope import Names, class_cache, own_methods
 from normkit.torch._source import codes, decorated, parse
 
 _ASKING = frozenset({"type", "__class__", "isinstance", "issubclass"})
@@ -50,9 +50,7 @@ def tests_in(kind: type) -> Tests:
                     asked = list(_classes(right if _is_type_of(left) else left, names))
                     is_identity = isinstance(relation, ast.Is | ast.IsNot)
                     by_identity += asked if is_identity and not is_building else ()
-            by_kind += [
-                one for one in asked if has_result and (one is not UNKNOWN or name == "forward")
-            ]
+            by_kind += asked if has_result else ()
     return Tests(by_identity, by_kind, names_itself)
 
 
@@ -60,7 +58,8 @@ def _functions(kind: type) -> Iterator[tuple[str, FunctionType]]:
     """The methods that may ask about a class, and the global functions that they call."""
     for owner in kind.__mro__:
         for name, method in own_methods(owner) if hasattr(owner, "forward") else ():
-            if name in vars(owner) and known.may_rewrite(method := decorated(method)[-1]):
+            method = decorated(method)[-1]
+            if name in vars(owner) and type(method) is FunctionType and known.may_rewrite(method):
                 helpers = map(method.__globals__.get, method.__code__.co_names)
                 for function in (method, *helpers):
                     if type(function) is FunctionType and _asks(function):

@@ -30,6 +30,7 @@ OPERATORS: dict[type, Any] = {
 }
 _PURE = (len, tuple, list, range, float, int, str, any, all, min, max, math.sqrt, math.prod)
 _NEVER_TRUE = (torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling)  # type: ignore[attr-defined]
+_MISUSES = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _NAMESPACES = (torch, nn.functional, torch.linalg)
 
 
@@ -75,7 +76,7 @@ class Interpreter:
     def run(self) -> Output:
         try:
             result = self._call(self._attribute(self.module, "forward"), [self.algebra.input], {})
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except _MISUSES as error:
             raise Mismatch("it uses an operation in a way that is not followed") from error
         output = Output(result, ()) if isinstance(result, Term) else result
         if not isinstance(output, Output) or len(output.following) != self._children:

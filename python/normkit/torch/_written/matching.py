@@ -31,7 +31,7 @@ def names(kind: type) -> frozenset[Any]:
             found.update(name.removesuffix("_") for name in code.co_names)
             found.update(constant for constant in code.co_consts if type(constant) is float)
             for name in code.co_names:
-                callee = getattr(kind, name, None) or function.__globals__.get(name)
+                callee = getattr(kind, name, function.__globals__.get(name))
                 if type(callee) is FunctionType and callee not in queue and len(queue) < 8:
                     queue.append(callee)
     return frozenset(found)

@@ -175,7 +175,8 @@ class Machine:
                 return slice(*(part and self.value(part, known) for part in (first, last, step)))
             case ast.Subscript(owner, index):
                 whole, key = self.value(owner, known), self.value(index, known)
-                with contextlib.suppress(LookupError, TypeError):
+                # Slicing a `Sequential` calls its class, which may take other arguments.
+                with contextlib.suppress(Exception):
                     return whole[key] if isinstance(whole, _CONTAINERS) else UNKNOWN
                 return UNKNOWN
             case ast.UnaryOp(ast.Not(), operand):

@@ -222,7 +222,11 @@ class Forecast:
             return self._activate(value, found.name)
         if found.role == "add":
             return self.add_in_place(value, args[0]) if len(args) == 1 else self.force(value)
-        return value if known.is_idle_dropout(*args, **named) else self.force(value)
+        return (
+            value
+            if "**" not in named and known.is_idle_dropout(*args, **named)
+            else self.force(value)
+        )
 
     def _bound(self, function: Any, module: nn.Module, args: list[Any], named: Any) -> Any:
         if norms.base_of(function, type(module)) and len(args) == 1:
