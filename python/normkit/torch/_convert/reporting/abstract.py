@@ -20,6 +20,9 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, list, tuple, dict, r
 _ITERATORS = (enumerate, zip, reversed, range, len, list, tuple, sorted)
 _VIEWS = ("children", "named_children", "values", "items", "keys")
 
+_MOST_ROUNDS = 1024
+"""Loops past this many rounds in one call are read once, as if their items were unknown."""
+
 _Variables = dict[str, Any]
 
 
@@ -50,6 +53,7 @@ class Machine:
         self.names, self.runtime, self.module = names, runtime, module
         self.results: list[Any] = []
         self.jumps: list[_Variables] = []
+        self.rounds = 0
         function = names.function
         self.start: _Variables = {names.self_name or "": module}
         for name, cell in zip(
@@ -129,6 +133,8 @@ class Machine:
     def loop(
         self, target: ast.expr, items: Any, body: list[ast.stmt], known: Any
     ) -> _Variables | None:
+        self.rounds += len(items or ())
+        items = items if self.rounds <= _MOST_ROUNDS else None
         outer, skipped = self.jumps, dict(known) if items is None else None
         for item in [UNKNOWN] if items is None else items:
             if known is not None:
@@ -139,7 +145,7 @@ class Machine:
         return self.merge(known, skipped)
 
     def items(self, value: Any) -> list[Any] | None:
-        is_listed = isinstance(value, _CONTAINERS) and len(value) <= 4096
+        is_listed = isinstance(value, _CONTAINERS) and len(value) <= _MOST_ROUNDS
         return list(value) if is_listed else None
 
     def assign(self, target: ast.expr, value: Any, known: _Variables) -> None:

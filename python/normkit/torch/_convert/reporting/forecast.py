@@ -1,5 +1,6 @@
 """What `runtime` will do with each norm, read from the rewritten code without running it."""
 
+import ast
 import inspect
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -17,7 +18,10 @@ from normkit.torch._convert.running import norms
 from normkit.torch._convert.running.independence import is_independent
 from normkit.torch._convert.running.layer_routes import is_in_place
 from normkit.torch._private import is_plain
-from normkit.torch._scope import UNKNOWN, Names, own_methods
+from normkit.torch._scope import UNKNOWN, Names, is_data, own_methods
+
+# Past these, a method's arguments count as unknown, and a call is not followed.
+_MOST_VARIANTS, _DEEPEST = 4, 50
 
 
 class _Wait(NamedTuple):
@@ -42,6 +46,7 @@ class Forecast:
         self.obstacles: dict[int, str] = {}
         """Why the code of a module is not followed, by its `id`."""
         self._results: dict[Any, Any] = {}
+        self._trees: dict[int, ast.FunctionDef] = {}
         self._selves: list[nn.Module] = []
         converted = [module for module in model.modules() if classes.is_converted(module)]
         for is_forward in (True, False):
@@ -74,22 +79,22 @@ class Forecast:
             if module is not None and type(function) is FunctionType and walk.obstacle(function):
                 self.obstacles[id(module)] = f"{function.__qualname__} {walk.obstacle(function)}"
             return UNKNOWN
-        args = args and [first, *args[1:]]
+        args, place = args and [first, *args[1:]], (id(function), id(module))
+        results = self._results.setdefault(place, {})
+        if len(results) > _MOST_VARIANTS:
+            args, named = args[:1], {"**": UNKNOWN}
         given = [*args, *named.values()]
-        key = (
-            id(function),
-            id(module),
-            *named,
-            *(one if type(one) is Paths else id(one) for one in given),
-        )
-        if key not in self._results and len(self._selves) < 50:
-            self._results[key] = UNKNOWN, given
-            self._selves.append(self._selves[-1] if module is None else module)
+        key = (*named, *(one if type(one) is Paths or is_data(one) else id(one) for one in given))
+        if key not in results and len(self._selves) < _DEEPEST:
+            results[key] = UNKNOWN, given
             names = Names(function, owner)
+            if id(found) not in self._trees:
+                self._trees[id(found)] = walk.follow(names, True)[0]
+            self._selves.append(self._selves[-1] if module is None else module)
             machine = Machine(names, self, module, args, named)
-            self._results[key] = machine.run(walk.follow(names, True)[0]), given
+            results[key] = machine.run(self._trees[id(found)]), given
             self._selves.pop()
-        return self._results.get(key, [UNKNOWN])[0]
+        return results.get(key, [UNKNOWN])[0]
 
     # The functions of `runtime`.
 
