@@ -265,7 +265,8 @@ def _record(function: Callable[..., Any], call: Call, *arguments: Any) -> Any:
 def _run_prelu(call: Call, engine_only: bool) -> Any:
     x, slopes = call.x, call.slopes
     channels = x.size(1) if x.dim() > 1 else 1
-    if slopes.numel() not in (1, channels):
+    # Dynamo of PyTorch 2.11 gets `in` wrong for a symbolic size.
+    if slopes.numel() != 1 and slopes.numel() != channels:
         raise bad_value("slopes", f"{channels} values", slopes.numel())
     # PReLU's slopes run along axis 1, and the engine's along the weight.
     along_weight = call.settings.kind not in ("layer", "rms") or slopes.numel() == 1
