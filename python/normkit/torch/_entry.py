@@ -39,7 +39,6 @@ _LAYERS: dict[type, tuple[str, Any]] = {
     nn.LayerNorm: ("layer", range(1, 65)),
     nn.RMSNorm: ("rms", range(1, 65)),
 }
-LAYERS = frozenset(_LAYERS)
 
 
 def run_layer(
