@@ -47,5 +47,5 @@ pub use extras::{DeviceSummary, Extras};
 pub use gpu::Gpu;
 pub use launch::Block;
 pub use normkit::backend::Stored;
-pub use pass::saved_statistics;
+pub use pass::{saved_bias, saved_statistics};
 pub use tensor::{Integers, Tensor, Value};

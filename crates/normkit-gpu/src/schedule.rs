@@ -1,6 +1,6 @@
 //! How a problem is cut into units and teams: a pure function of its sizes and the device's limits.
 
-use normkit::backend::{Axes, Problem};
+use normkit::backend::{Axes, Problem, Span};
 
 use crate::kernel::{Arguments, Focus, Size, Source, Variant, Walk};
 use crate::launch::Limits;
@@ -26,6 +26,12 @@ const SPAN: usize = 256;
 const MOST_PER_THREAD: usize = 256;
 const _: () = assert!(THREADS * MOST_PER_THREAD <= 1 << 16, "kernels rely on it to divide");
 
+/// The most rounds in a band, likewise: its tallies are plain chains of additions.
+const MOST_ROUNDS: usize = 128;
+
+/// A team that merges bands is sized for no more, so that a cube reads whole sectors of their rows.
+pub const BANDS_FOR_A_TEAM: usize = 128;
+
 /// The walk for a problem whose planes could be read `plane_width` values at a time.
 pub fn walk(problem: &Problem, plane_width: usize) -> (Walk, Focus) {
     let (axes, size) = (problem.view.axes, problem.dtype.size());
@@ -41,10 +47,36 @@ pub fn walk(problem: &Problem, plane_width: usize) -> (Walk, Focus) {
     }
 }
 
-/// The kernel and the view that make each parameter of a layer or RMS norm a channel. The samples
-/// stay apart only on request.
-pub fn across(v: Variant, axes: Axes, by_sample: bool) -> (Variant, Axes) {
-    let samples = if by_sample { axes.samples } else { 1 };
+/// The samples whose parameters' sums stay apart in a layer or RMS norm.
+fn samples_apart(problem: &Problem) -> usize {
+    let mut modulations = [problem.scale, problem.shift, problem.gate].into_iter().flatten();
+    if modulations.any(|at| at.span == Span::Sample) { problem.view.axes.samples } else { 1 }
+}
+
+/// The vectors in one statistic of such a norm, and how many statistics or stacks a sample has.
+fn units(v: &Variant, axes: Axes) -> (usize, usize) {
+    match v.walk {
+        Walk::Rows => (axes.inner / v.width, axes.channels),
+        _ => (axes.parameters, axes.channels / v.width),
+    }
+}
+
+/// The vectors that each thread of a band holds, if one team can hold a whole statistic.
+pub fn band_depth(v: &Variant, axes: Axes) -> Option<u32> {
+    let vectors = units(v, axes).0;
+    // Rows have a tally for each value, and stacks coefficients for each lane. Two stacks side by
+    // side fill a sector of memory.
+    let (depth, members) = match v.walk {
+        Walk::Rows => (vectors.div_ceil(THREADS).clamp(2, (16 / v.width).min(4)), THREADS),
+        _ if v.width < 8 => (6, THREADS / 2),
+        _ => (if v.centred { 2 } else { 3 }, THREADS / 2),
+    };
+    (vectors <= depth * members).then_some(depth as u32)
+}
+
+/// The kernel and the view that make each parameter of a layer or RMS norm a channel.
+pub fn across(v: Variant, problem: &Problem) -> (Variant, Axes) {
+    let (axes, samples) = (problem.view.axes, samples_apart(problem));
     let axes_with = |total_outer, inner| {
         let (channels, groups) = (axes.parameters, axes.parameters);
         Axes { samples, total_outer, channels, inner, groups, ..axes }
@@ -185,6 +217,26 @@ impl Tiling {
         tiling.teams.all = tiling.tiles * tiling.lines;
         let whole = extent.wants_whole && tiling.sample_tiles == 1;
         Self { slots: tiling.lines * v.lanes(), repeats, whole, ..tiling }
+    }
+
+    /// Each tile is a band, and has a cube. The bands of a sample, or of all samples if their sums
+    /// need not stay apart, take turns at its `tile_rows` units.
+    pub fn bands(axes: Axes, problem: &Problem, v: &Variant, limits: Limits) -> Self {
+        let ((vectors, lines), runs) = (units(v, axes), samples_apart(problem));
+        let empty = Self { repeats: 1, tile_rows: 1, whole: true, ..Self::default() };
+        if vectors * lines * axes.samples == 0 {
+            return empty;
+        }
+        let (members, tile_rows) =
+            (vectors.div_ceil(v.depth as usize), lines * axes.samples / runs);
+        let in_cube = THREADS / members.max(v.lanes());
+        // Each band costs a row of partials, so they are as few as fill the device.
+        let (rounds, wave) =
+            (tile_rows.div_ceil(in_cube), (FEWEST_CUBES * limits.processors).div_ceil(runs));
+        let sample_tiles = rounds.min(wave * rounds.div_ceil(wave * MOST_ROUNDS));
+        let tiles = sample_tiles * runs;
+        let teams = Teams { all: tiles * in_cube, in_cube, members };
+        Self { teams, lines, slots: axes.parameters, tile_rows, sample_tiles, tiles, ..empty }
     }
 
     /// A table of partials with a tile for each rank.

@@ -244,6 +244,9 @@ impl List {
             Case { weight_offset: 1.0, parameter_dtype: DType::BF16, ..gemma },
         )
         .gives(Y, &[1.00098, -1.00098]);
+        // Rounded to f32 first, this offset would leave a weight of 0.
+        let faint = with_parameters(0.3, 0.0, exact(Rms, &[2], &[2.0, -1.0]));
+        self.add("cancelling offset", Case { weight_offset: -0.3, ..faint });
         let dy = Distribution::Cycle(vec![1.0, 0.0]);
         let rows = on(Rms, &[2, 2], &[0.1, 0.1, 2.0, 2.0]);
         self.add("floor", Case { eps: 0.5, eps_is_floor: true, dy, ..rows })

@@ -41,6 +41,8 @@ listed! {
         Weight,
         Bias,
         Slopes,
+        /// The bias as the forward pass read it, in its record.
+        KeptBias,
         Dweight,
         Dbias,
         Dslopes,
@@ -70,6 +72,7 @@ listed! {
 impl Role {
     /// How many come first, and have a pitch.
     pub const PITCHED: usize = Self::Dgate as usize + 1;
+    pub const PARAMETER_GRADIENTS: [Self; 3] = [Self::Dweight, Self::Dbias, Self::Dslopes];
 }
 
 listed! {
@@ -101,12 +104,16 @@ listed! {
         Channels,
         Statistics,
         StridedGroups,
-        /// Slots in a tile.
+        /// How much of the bias a forward sweep copies.
+        KeptBias,
+        /// Slots in a tile, or the parameters in a band.
         Slots,
+        /// Rows in a tile, or the units that a sample's bands take turns at.
         TileRows,
         TileColumns,
         Tiles,
         AllTeams,
+        FirstParameterCube,
         /// The part of the matrix that is bound, its number, and how many there are.
         FirstRow,
         EndRow,
@@ -166,6 +173,9 @@ listed! {
         /// Teams in a cube, and threads in a team.
         Teams,
         Members,
+        /// The same in the cubes of a merge from the first that adds up parameters.
+        ParameterTeams,
+        ParameterMembers,
         SlotDim,
     }
 }
@@ -188,7 +198,9 @@ listed! {
     /// A real number.
     Number {
         Eps,
-        WeightOffset,
+        /// The weight's offset, as a high and a low part: the sum may cancel.
+        OffsetHigh,
+        OffsetLow,
         /// The activation's settings.
         Alpha,
         Beta,
@@ -210,7 +222,7 @@ listed! {
 }
 
 /// The scalars of one launch. A kernel reads them as one list of words: the sizes, the divisors'
-/// reciprocals, the numbers and, in WGSL, where each buffer starts in its binding.
+/// reciprocals, the numbers as bits of `f32` and then in the widest type, and in WGSL where each buffer starts in its binding.
 #[derive(Clone)]
 pub struct Arguments {
     sizes: [u64; Self::FIRST_NUMBER],
@@ -218,7 +230,8 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub const FIRST_NUMBER: usize = Size::ALL.len() + Size::DIVISORS;
+    pub const FIRST_SINGLE: usize = Size::ALL.len() + Size::DIVISORS;
+    pub const FIRST_NUMBER: usize = Self::FIRST_SINGLE + Number::ALL.len();
     pub const FIRST_ORIGIN: usize = Self::FIRST_NUMBER + Number::ALL.len();
     pub const WORDS: usize = Self::FIRST_ORIGIN + Role::ALL.len();
 
@@ -244,6 +257,7 @@ impl Arguments {
 
     pub fn set_number(&mut self, number: Number, value: f64) {
         self.numbers[number as usize] = value;
+        self.sizes[Self::FIRST_SINGLE + number as usize] = (value as f32).to_bits().into();
     }
 
     /// Fills the start of `words`, through a conversion for each kind.

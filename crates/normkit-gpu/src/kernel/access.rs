@@ -14,9 +14,11 @@ use super::{Arguments, Form, Number, Role, Size, Variant, ptx};
 // The arithmetic's type, the device's widest, and the integers of their sizes.
 define_scalar!(pub Real);
 define_scalar!(pub Wide);
+define_scalar!(pub Bits);
 define_scalar!(pub Word);
 define_size!(pub Width);
 define_size!(pub Lanes);
+define_size!(pub Spread);
 // What the buffer in hand holds in one element, and the values and the 32-bit words in that.
 define_scalar!(pub Held);
 define_size!(pub HeldCount);
@@ -28,6 +30,8 @@ pub type Values = Vector<Real, Width>;
 pub type Flags = Vector<bool, Width>;
 /// A value for each slot of a unit.
 pub type Pooled = Vector<Real, Lanes>;
+/// A value for each parameter that one vector of a layer or RMS norm has.
+pub type Tally = Vector<Real, Spread>;
 /// A slot's moments, sums or coefficients.
 pub type Four = Vector<Real, Const<4>>;
 
@@ -65,9 +69,15 @@ pub fn declare(builder: &mut KernelBuilder, v: Variant) {
     let word = if v.portable { Stored::Int32 } else { Stored::Int64 };
     builder.register_type::<Real>(element_type(Stored::Float(v.real())));
     builder.register_type::<Wide>(element_type(Stored::Float(v.wide())));
+    builder.register_type::<Bits>(element_type(if v.double {
+        Stored::Int64
+    } else {
+        Stored::Int32
+    }));
     builder.register_type::<Word>(element_type(word));
     builder.register_size::<Width>(v.width);
     builder.register_size::<Lanes>(v.lanes());
+    builder.register_size::<Spread>(v.width / v.lanes());
     for role in v.roles() {
         hold(&builder.scope, role, v);
         let element = if role == Role::Signs && v.portable && v.job == super::Job::Forward {
@@ -123,8 +133,17 @@ pub fn wide_number(#[comptime] name: Number) -> Wide {
 }
 
 #[cube]
+fn single_number(#[comptime] name: Number) -> f32 {
+    f32::reinterpret(u32::cast_from(word(comptime![Arguments::FIRST_SINGLE + name as usize])))
+}
+
+/// A kernel in `f32` has no instruction in `f64` for it.
+#[cube]
 pub fn number(#[comptime] name: Number) -> Real {
-    Real::cast_from(wide_number(name))
+    intrinsic!(|scope| match Real::elem_type(scope).size() {
+        4 => Real::__expand_cast_from(scope, single_number::expand(scope, name)),
+        _ => Real::__expand_cast_from(scope, wide_number::expand(scope, name)),
+    })
 }
 
 /// A constant with all the digits that its type holds.

@@ -87,7 +87,7 @@ fn known_means(slot: &Slot, moments: Four, #[comptime] v: Variant) -> Four {
 
 /// The means of a statistic's sums of `weight * g`, and of that times `xh`.
 #[cube]
-fn means(sums: Four, moments: Four, #[comptime] v: Variant) -> Four {
+pub fn means(sums: Four, moments: Four, #[comptime] v: Variant) -> Four {
     let count = max(moments.extract(0usize), real(1.0));
     let divisor = select(flag(Size::Unbiased), max(count - real(1.0), real(1.0)), count);
     let plain = if comptime![v.centred] { sums.extract(0usize) / count } else { real(0.0) };
@@ -139,7 +139,7 @@ fn pass_on(table: &mut Shared<[Four]>, slot: &Slot, totals: Four, #[comptime] v:
 
 /// `dy` times the activation's slope.
 #[cube]
-fn inner_gradient(site: &Site, point: &Point, dy: Values, #[comptime] v: Variant) -> Values {
+pub fn inner_gradient(site: &Site, point: &Point, dy: Values, #[comptime] v: Variant) -> Values {
     if comptime![v.has(Role::Signs)] {
         let (vector, shift) = (index_of(site, size(Size::Columns)), small(Size::SignShift));
         let skipped = (vector as u32 & ((1u32 << shift) - 1)) * comptime![v.width as u32];

@@ -103,7 +103,7 @@ pub fn own_parameters(channel: u32, #[comptime] v: Variant) -> (Real, Real) {
     let mut weight = parameter::<Real>(Role::Weight, channel as usize, 1.0, v);
     let mut bias = parameter::<Real>(Role::Bias, channel as usize, 0.0, v);
     if comptime![v.offsets_weight] {
-        weight += number(Number::WeightOffset);
+        weight = kept::<Real>(weight + number(Number::OffsetHigh), v) + number(Number::OffsetLow);
     }
     if comptime![v.noise] {
         let (gain, shift) = noise(channel, v);
@@ -283,7 +283,12 @@ pub struct Point {
 
 #[cube]
 pub fn point(site: &Site, unit: &Coefficients, #[comptime] v: Variant) -> Point {
-    let input = input(site, v);
+    point_of(input(site, v), site, unit, v)
+}
+
+/// The same from an input that has been read.
+#[cube]
+pub fn point_of(input: Values, site: &Site, unit: &Coefficients, #[comptime] v: Variant) -> Point {
     let mut distance = input;
     if comptime![v.centred] {
         distance = rounded::<Real, Width>(input - unit.mean, v);
@@ -298,7 +303,8 @@ pub fn point(site: &Site, unit: &Coefficients, #[comptime] v: Variant) -> Point 
         bias = parameter::<Values>(Role::Bias, site.parameter, 0.0, v);
         slope = parameter::<Values>(Role::Slopes, site.parameter, 0.0, v);
         if comptime![v.offsets_weight] {
-            weight += Values::new(number(Number::WeightOffset));
+            weight = rounded::<Real, Width>(weight + Values::new(number(Number::OffsetHigh)), v);
+            weight += Values::new(number(Number::OffsetLow));
         }
     }
     let affine = fma(distance, weight, bias);

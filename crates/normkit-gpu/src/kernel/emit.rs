@@ -8,7 +8,7 @@ use cubecl::prelude::*;
 use cubecl::profile::TimingMethod;
 use normkit::{Error, Result};
 
-use super::{Job, Variant, access, backward, forward, merge, summary};
+use super::{Job, Variant, access, backward, band, forward, merge, summary};
 
 /// The kernels' own source, which tells a cached binary from a stale one.
 #[cfg(feature = "cuda")]
@@ -17,6 +17,7 @@ pub const SOURCES: &[&str] = &[
     include_str!("access.rs"),
     include_str!("activation.rs"),
     include_str!("backward.rs"),
+    include_str!("band.rs"),
     include_str!("coefficients.rs"),
     include_str!("emit.rs"),
     include_str!("forward.rs"),
@@ -66,6 +67,7 @@ fn define(v: Variant, properties: &DeviceProperties) -> KernelDefinition {
     access::declare(&mut builder, v);
     let body = match v.job {
         Job::Forward => forward::forward::expand,
+        Job::Backward if v.is_banded() => band::band::expand,
         Job::Backward => backward::backward::expand,
         Job::MergeMoments | Job::MergeSums | Job::MergeModulation | Job::Track => {
             merge::merge::expand

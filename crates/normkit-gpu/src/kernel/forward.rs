@@ -11,7 +11,7 @@ use super::running::{contribution, track};
 use super::summary::summary_moments;
 use super::team::*;
 use super::unit::*;
-use super::{Role, Size, Source, Variant};
+use super::{Form, Role, Size, Source, Variant};
 
 #[cube]
 pub fn forward(#[comptime] v: Variant) {
@@ -39,9 +39,26 @@ pub fn forward(#[comptime] v: Variant) {
     }
     if comptime![v.has(Role::Output)] {
         if flag(Size::Applies) {
+            if comptime![v.has(Role::KeptBias)] {
+                keep_bias(v);
+            }
             sync_cube();
             apply(&thread, &unit, &team_coefficients(&table, thread.team, v), v);
         }
+    }
+}
+
+#[cube]
+fn keep_bias(#[comptime] v: Variant) {
+    let threads = comptime![Variant::THREADS as usize];
+    let mut index = cube_number() as usize * threads + UNIT_POS_X as usize;
+    while index < size(Size::KeptBias) {
+        if comptime![v.has_as(Role::Bias, Form::Vectors)] {
+            store::<Values>(Role::KeptBias, index, load::<Values>(Role::Bias, index, v), v);
+        } else {
+            store::<Real>(Role::KeptBias, index, load::<Real>(Role::Bias, index, v), v);
+        }
+        index += CUBE_COUNT_X as usize * CUBE_COUNT_Y as usize * threads;
     }
 }
 

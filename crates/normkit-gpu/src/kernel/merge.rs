@@ -4,6 +4,7 @@ use cubecl::prelude::*;
 
 use super::access::*;
 use super::backward::write_gradients;
+use super::band::tallied;
 use super::coefficients::{in_row, own_parameters, slot_parameters};
 use super::forward::complete;
 use super::moments::nan_unless_finite;
@@ -11,7 +12,7 @@ use super::running::*;
 use super::summary::summarize;
 use super::team::*;
 use super::unit::{first_tile, pitch};
-use super::{Job, Number, Role, Size, Source, Variant};
+use super::{Focus, Job, Number, Role, Size, Source, Variant};
 
 /// Batches that a thread combines apart from its total, which keeps rounding errors from piling up.
 const RUN: u32 = 16;
@@ -30,12 +31,34 @@ fn share_of(number: u32, #[comptime] v: Variant) -> Share {
     if comptime![matches!(v.job, Job::Track | Job::Average)] {
         let none = 0u32.runtime();
         Share { sample: none, group: number, first_table: none, count: small(Size::Samples) }
+    } else if comptime![v.focus == Focus::Parameter] {
+        let none = 0u32.runtime();
+        let count = small(Size::Tiles) * small(Size::Windows) * small(Size::Repeats);
+        Share { sample: none, group: number, first_table: none, count }
     } else {
         let (sample, group) = divide(number, Size::Groups);
         let end = min(first_tile(sample + 1, v), small(Size::Tiles));
         let (first, windows) = (min(first_tile(sample, v), end), small(Size::Windows));
         let count = (end - first) * windows * small(Size::GroupSlots);
         Share { sample, group, first_table: first * windows, count }
+    }
+}
+
+/// An entry's table within its share, its channel, and which of that channel's slots it is.
+#[cube]
+fn place(share: &Share, index: u32, #[comptime] v: Variant) -> (u32, u32, u32) {
+    if comptime![v.focus == Focus::Parameter] {
+        let (table, repeat) = divide(index, Size::Repeats);
+        (table, share.group, repeat)
+    } else {
+        let (table, within) = divide(index, Size::GroupSlots);
+        let (member, repeat) = divide(within, Size::Repeats);
+        let channel = select(
+            flag(Size::StridedGroups),
+            member * small(Size::Groups) + share.group,
+            share.group * small(Size::GroupChannels) + member,
+        );
+        (table, channel, repeat)
     }
 }
 
@@ -47,17 +70,15 @@ fn entry(share: &Share, index: u32, #[comptime] v: Variant) -> Four {
     } else if comptime![v.has(Role::Messages)] {
         received(index, share.group, v)
     } else {
-        let (table, within) = divide(index, Size::GroupSlots);
-        let (member, repeat) = divide(within, Size::Repeats);
-        let channel = select(
-            flag(Size::StridedGroups),
-            member * small(Size::Groups) + share.group,
-            share.group * small(Size::GroupChannels) + member,
-        );
+        let (table, channel, repeat) = place(share, index, v);
         let slot = (channel * small(Size::Repeats) + repeat) as usize;
-        let at = (share.first_table + table) as usize * size(Size::Slots) + slot;
-        let partial = load::<Four>(Role::Partials, at, v);
-        if comptime![v.has(Role::Sums)] {
+        let at = share.first_table + table;
+        let partial = if comptime![v.is_banded()] {
+            tallied(at, slot, v)
+        } else {
+            load::<Four>(Role::Partials, at as usize * size(Size::Slots) + slot, v)
+        };
+        if comptime![v.has(Role::Sums) && v.focus != Focus::Parameter] {
             let weight = slot_parameters(share.sample, channel, v).0;
             partial * Four::new(select(flag(Size::WeighsPartials), weight, real(1.0)))
         } else if comptime![v.has(Role::Scale)] {
@@ -98,17 +119,42 @@ fn gather(share: &Share, member: u32, members: u32, #[comptime] v: Variant) -> F
 
 #[cube]
 pub fn merge(#[comptime] v: Variant) {
-    let mut table = new_table(v);
-    let thread = this_thread(true);
-    let number = team_number(thread.team);
-    let exists = thread.in_team && number < small(Size::AllTeams);
+    let (mut table, cube) = (new_table(v), cube_number());
+    if comptime![v.has(Role::Sums) && Role::PARAMETER_GRADIENTS.iter().any(|&role| v.has(role))] {
+        // After the statistics' cubes come those that add up each parameter over all samples.
+        let first = small(Size::FirstParameterCube);
+        if cube < first {
+            merge_in_teams(&mut table, cube, v);
+        } else {
+            merge_in_teams(&mut table, cube - first, comptime![v.by_parameter()]);
+        }
+    } else {
+        merge_in_teams(&mut table, cube, v);
+    }
+}
+
+/// The teams in all, those in a cube, and their members.
+fn team_sizes(v: Variant) -> [Size; 3] {
+    match v.focus {
+        Focus::Parameter => [Size::Channels, Size::ParameterTeams, Size::ParameterMembers],
+        _ => [Size::AllTeams, Size::Teams, Size::Members],
+    }
+}
+
+#[cube]
+fn merge_in_teams(table: &mut Shared<[Four]>, cube: u32, #[comptime] v: Variant) {
+    let (teams, members) = (small(comptime![team_sizes(v)[1]]), small(comptime![team_sizes(v)[2]]));
+    let (member, team) = divide(UNIT_POS_X, comptime![team_sizes(v)[1]]);
+    let number = cube * teams + team;
+    let exists = member < members && number < small(comptime![team_sizes(v)[0]]);
     let mut found = Four::new(real(0.0));
     if exists {
-        found = gather(&share_of(number, v), thread.member, small(Size::Members), v);
+        found = gather(&share_of(number, v), member, members, v);
     }
-    put_partial(&mut table, &thread, 0u32, found, v);
-    let total = reduce(&mut table, v);
-    if exists && thread.member == 0 {
+    table[UNIT_POS_X as usize] = found;
+    fold(table, teams, members, v);
+    if exists && member == 0 {
+        let total = table[UNIT_POS_X as usize];
         if comptime![v.job == Job::Track] {
             track(number, total, v);
         } else if comptime![v.job == Job::MergeSums] {
@@ -169,20 +215,17 @@ pub fn average(#[comptime] v: Variant) {
 
 #[cube]
 fn pass_on(number: u32, sums: Four, #[comptime] v: Variant) {
-    if comptime![v.has(Role::Sums)] {
-        if flag(Size::Completes) {
-            let mut weighted = sums;
-            if !flag(Size::WeighsPartials) {
-                let (sample, channel) = divide(number, Size::Groups);
-                weighted *= Four::new(slot_parameters(sample, channel, v).0);
-            }
-            let at = number as usize;
-            store::<Real>(Role::Sums, at, weighted.extract(0usize), v);
-            store::<Real>(Role::Sums, size(Size::Statistics) + at, weighted.extract(1usize), v);
-        }
-    }
-    if flag(Size::WritesGradients) {
+    if comptime![!v.has(Role::Sums) || v.focus == Focus::Parameter] {
         write_gradients(number, sums, v);
+    } else {
+        let mut weighted = sums;
+        if !flag(Size::WeighsPartials) {
+            let (sample, channel) = divide(number, Size::Groups);
+            weighted *= Four::new(slot_parameters(sample, channel, v).0);
+        }
+        let at = number as usize;
+        store::<Real>(Role::Sums, at, weighted.extract(0usize), v);
+        store::<Real>(Role::Sums, size(Size::Statistics) + at, weighted.extract(1usize), v);
     }
 }
 

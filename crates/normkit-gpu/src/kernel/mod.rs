@@ -11,6 +11,7 @@ mod abi;
 mod access;
 mod activation;
 mod backward;
+mod band;
 mod coefficients;
 mod emit;
 mod forward;

@@ -50,29 +50,28 @@ pub fn estimate(moments: Four, unbiased: bool) -> Real {
     select(unbiased && count > real(1.0), variance + variance / (count - real(1.0)), variance)
 }
 
-/// For each slot, one of the values that count.
+/// For each slot, one of the values that count. The others are 0.
 #[cube]
-fn any_value(values: &Sequence<Values>, live: &Sequence<Flags>, #[comptime] v: Variant) -> Pooled {
-    if comptime![v.lanes() == v.width] {
-        let mut chosen = values[0];
-        if comptime![v.is_ragged()] {
-            chosen = only(live[0], chosen);
-            #[unroll]
-            for step in 1..comptime![v.depth as usize] {
-                chosen = select_many(live[step], values[step], chosen);
-            }
-        }
-        Pooled::cast_from(chosen)
-    } else if comptime![v.is_ragged()] {
-        let mut one = real(0.0);
+fn any_value(values: &Sequence<Values>, #[comptime] v: Variant) -> Pooled {
+    let mut chosen = values[0];
+    let lanes = comptime![if v.by_lane && !v.walks_down() { v.width } else { 1 }];
+    if comptime![v.is_ragged()] {
+        // The largest bits are those of a 0 only if all values are 0.
+        let mut bits = Vector::<Bits, Width>::reinterpret(chosen);
         #[unroll]
-        for index in 0..comptime![v.depth as usize * v.width] {
-            let (step, lane) = comptime![(index / v.width, index % v.width)];
-            one = select(live[step].extract(lane), values[step].extract(lane), one);
+        for step in 1..comptime![v.depth as usize] {
+            bits = max(bits, Vector::<Bits, Width>::reinterpret(values[step]));
         }
-        Pooled::new(one)
+        #[unroll]
+        for lane in 1..lanes {
+            bits.insert(0usize, max(bits.extract(0usize), bits.extract(lane)));
+        }
+        chosen = Values::reinterpret(bits);
+    }
+    if comptime![v.lanes() == v.width] {
+        Pooled::cast_from(chosen)
     } else {
-        Pooled::new(values[0].extract(0usize))
+        Pooled::new(chosen.extract(0usize))
     }
 }
 
@@ -90,27 +89,30 @@ pub fn measure(table: &mut Shared<[Four]>, thread: &Thread, unit: &Unit, #[compt
     let mut index = thread.member;
     while index < unit.count {
         let mut values = Sequence::<Values>::new();
-        let mut live = Sequence::<Flags>::new();
+        let mut weights = Sequence::<Values>::new();
         let mut ones = splat(0.0);
         #[unroll]
         for step in 0..comptime![v.depth] {
             let (site, exists) = site_of(unit, index, step, false, v);
             let counts = live_lanes(&site, exists, v);
-            values.push(input(&site, v));
-            live.push(counts);
-            ones += only(counts, splat(1.0));
+            values.push(only(counts, input(&site, v)));
+            weights.push(only(counts, splat(1.0)));
+            ones += weights[comptime![step as usize]];
         }
         let (before, added) = (alike(count, v), pool(ones, v));
         let total = before + added;
         if comptime![v.centred] {
-            pivot = select_many(before.equal(&zero), any_value(&values, &live, v), pivot);
+            pivot = select_many(before.equal(&zero), any_value(&values, v), pivot);
         }
         let mut distances = Sequence::<Values>::new();
         let mut plain = splat(0.0);
         #[unroll]
         for step in 0..comptime![v.depth as usize] {
-            let distance = rounded::<Real, Width>(values[step] - Values::cast_from(pivot), v);
-            distances.push(only(live[step], distance));
+            let mut distance = values[step];
+            if comptime![v.centred] {
+                distance = fma(weights[step], -Values::cast_from(pivot), distance);
+            }
+            distances.push(rounded::<Real, Width>(distance, v));
             plain += distances[step];
         }
         let mut shift = zero;
@@ -129,7 +131,7 @@ pub fn measure(table: &mut Shared<[Four]>, thread: &Thread, unit: &Unit, #[compt
         for step in 0..comptime![v.depth as usize] {
             let mut distance = distances[step];
             if comptime![v.centred] {
-                distance = fma(only(live[step], splat(1.0)), -Values::cast_from(shift), distance);
+                distance = fma(weights[step], -Values::cast_from(shift), distance);
             }
             squared = fma(distance, distance, squared);
         }

@@ -12,7 +12,7 @@ pub fn live_lanes(site: &Site, exists: bool, #[comptime] v: Variant) -> Flags {
     if comptime![v.has(Role::Mask)] {
         unmasked(site, exists, v)
     } else if comptime![v.has(Role::Shows)] {
-        shown(site, v).vec_and(Flags::new(exists))
+        shown(site, exists, v)
     } else {
         Flags::new(exists)
     }
@@ -45,7 +45,11 @@ fn unmasked(site: &Site, exists: bool, #[comptime] v: Variant) -> Flags {
             index = inner;
             position = outer;
         }
-        first += index * small(comptime![Size::MaskStride0.after(axis)]);
+        if comptime![axis == 0 && v.by_lane] {
+            first += index;
+        } else {
+            first += index * small(comptime![Size::MaskStride0.after(axis)]);
+        }
     }
     let mut bytes = Vector::<u32, Width>::new(0u32);
     if comptime![v.has_as(Role::Mask, Form::Vectors)] {
@@ -59,7 +63,7 @@ fn unmasked(site: &Site, exists: bool, #[comptime] v: Variant) -> Flags {
         bytes = Vector::new(load_byte(Role::Mask, first as usize, v));
         #[unroll]
         for lane in 1..comptime![if v.by_lane { v.width } else { 1 }] {
-            let index = first + comptime![lane as u32] * small(Size::MaskStride0);
+            let index = first + comptime![lane as u32];
             bytes.insert(lane, load_byte(Role::Mask, index as usize, v));
         }
         bytes = select(exists, bytes, Vector::new(0u32));
@@ -74,28 +78,34 @@ fn show_column(site: &Site, #[comptime] lane: usize, #[comptime] v: Variant) -> 
     column - divide(column, Size::SlotDim).1
 }
 
+/// Whether a lane's slot is live.
 #[cube]
-fn show(site: &Site, #[comptime] lane: usize, #[comptime] v: Variant) -> Real {
+fn is_shown(site: &Site, #[comptime] lane: usize, #[comptime] v: Variant) -> bool {
     let pitch = size(Size::XPitch) * comptime![v.width];
     let first = site.top * pitch + show_column(site, lane, v) as usize;
-    load::<Real>(Role::Shows, first + site.down as usize * pitch, v)
+    let show = load::<Real>(Role::Shows, first + site.down as usize * pitch, v);
+    // A NaN is no dead slot, and shader compilers may assume that there is none.
+    let is_dead = show.abs() < real(1e-7);
+    if comptime![v.portable] { !is_dead || show.is_nan() } else { !is_dead }
 }
 
 #[cube]
-fn shown(site: &Site, #[comptime] v: Variant) -> Flags {
-    let (first, last) = (show(site, 0usize, v), show(site, comptime![v.width - 1], v));
-    let mut shows = Values::new(first);
+fn shown(site: &Site, exists: bool, #[comptime] v: Variant) -> Flags {
+    let first = is_shown(site, 0usize, v) && exists;
+    let last = is_shown(site, comptime![v.width - 1], v) && exists;
+    let mut flags = Flags::new(first);
     #[unroll]
     for lane in 1..comptime![v.width] {
-        if comptime![v.by_lane || lane + 1 == v.width] {
-            shows.insert(lane, show(site, lane, v));
+        if comptime![lane + 1 == v.width] {
+            flags.insert(lane, last);
+        } else if comptime![v.by_lane] {
+            flags.insert(lane, is_shown(site, lane, v) && exists);
         } else {
             let in_first = show_column(site, lane, v) == show_column(site, 0usize, v);
-            shows.insert(lane, select(in_first, first, last));
+            flags.insert(lane, select(in_first, first, last));
         }
     }
-    // A NaN is no dead slot.
-    shows.abs().greater_equal(&splat(1e-7)).or(shows.is_nan())
+    flags
 }
 
 /// Whether this sweep writes the site. In place, the show counts must go last.

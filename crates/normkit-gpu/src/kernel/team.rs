@@ -29,10 +29,15 @@ pub fn this_thread(#[comptime] interleaved: bool) -> Thread {
     }
 }
 
+#[cube]
+pub fn cube_number() -> u32 {
+    CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X
+}
+
 /// A team's number among those of all cubes.
 #[cube]
 pub fn team_number(team: u32) -> u32 {
-    (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) * small(Size::Teams) + team
+    cube_number() * small(Size::Teams) + team
 }
 
 #[cube]
@@ -40,10 +45,11 @@ pub fn slots_in_cube(#[comptime] v: Variant) -> u32 {
     small(Size::Teams) * comptime![v.lanes() as u32]
 }
 
-/// Room for every thread's partials and, at other times, for two entries a slot.
+/// Room for every thread's partials and, at other times, for two entries a slot or a band's tallies.
 #[cube]
 pub fn new_table(#[comptime] v: Variant) -> Shared<[Four]> {
-    Shared::<[Four]>::new_slice(comptime![Variant::THREADS as usize * v.lanes().max(2)])
+    let least = comptime![if v.is_banded() { 4 } else { 2 }];
+    Shared::<[Four]>::new_slice(comptime![Variant::THREADS as usize * v.lanes().max(least)])
 }
 
 /// Sums a vector's lanes, unless each is a slot of its own.
@@ -81,12 +87,10 @@ pub fn put_partial(
     }
 }
 
-/// Combines the partials pairwise, in an order that the sizes alone decide. Returns the total of
-/// this thread's slot.
+/// Combines the table's rows of `slots` into its first: pairwise, in an order that the sizes decide.
 #[cube]
-pub fn reduce(table: &mut Shared<[Four]>, #[comptime] v: Variant) -> Four {
-    let slots = slots_in_cube(v);
-    let mut members = small(Size::Members);
+pub fn fold(table: &mut Shared<[Four]>, slots: u32, rows: u32, #[comptime] v: Variant) {
+    let mut members = rows;
     sync_cube();
     while members > 1 {
         let staying = members - members / 2;
@@ -99,6 +103,13 @@ pub fn reduce(table: &mut Shared<[Four]>, #[comptime] v: Variant) -> Four {
         members = staying;
         sync_cube();
     }
+}
+
+/// Combines the partials, and returns the total of this thread's slot.
+#[cube]
+pub fn reduce(table: &mut Shared<[Four]>, #[comptime] v: Variant) -> Four {
+    let slots = slots_in_cube(v);
+    fold(table, slots, small(Size::Members), v);
     let mut total = Four::new(real(0.0));
     if UNIT_POS_X < slots {
         total = table[UNIT_POS_X as usize];

@@ -137,6 +137,30 @@ pub fn locate(team: u32, taken: bool, #[comptime] v: Variant) -> Unit {
     Unit { exists, line, tile, sample, leads, row, column, columns, reciprocal, first, count }
 }
 
+/// All of a row or a stack, by its number among those of all samples.
+#[cube]
+pub fn whole_unit(number: u32, #[comptime] v: Variant) -> Unit {
+    let ((sample, line), none) = (divide(number, Size::Lines), 0u32.runtime());
+    let (row, column, count) = if comptime![v.walks_down()] {
+        (sample, line, small(Size::Outer))
+    } else {
+        (number, none, small(Size::Plane))
+    };
+    Unit {
+        exists: true.runtime(),
+        line,
+        tile: sample,
+        sample,
+        leads: true.runtime(),
+        row: row as usize,
+        column: column as usize,
+        columns: count,
+        reciprocal: none,
+        first: none,
+        count,
+    }
+}
+
 /// A unit's first row, and how many it has.
 #[cube]
 fn rows_of(sample: u32, line: u32, part: u32, #[comptime] v: Variant) -> (usize, u32) {

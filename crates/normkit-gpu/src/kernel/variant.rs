@@ -140,6 +140,8 @@ pub struct Variant {
     pub scales_sums: bool,
     /// Whether they include the gate's.
     pub sums_gate: bool,
+    /// Which of a parameter's four sums a band keeps, or a merge finds in bands' partials.
+    pub tallies: [bool; 4],
     pub shared_slope: bool,
     /// Whether an output is an input's own memory.
     pub in_place: bool,
@@ -173,6 +175,7 @@ impl Variant {
             offsets_weight: false,
             scales_sums: false,
             sums_gate: false,
+            tallies: [false; 4],
             shared_slope: false,
             in_place: false,
             mask_axes: 0,
@@ -185,6 +188,7 @@ impl Variant {
     pub fn name(&self) -> String {
         match (self.job, self.focus) {
             (_, Focus::Parameter) => format!("normkit_Parameters_{:?}", self.walk),
+            (Job::Backward, _) if self.is_banded() => format!("normkit_Bands_{:?}", self.walk),
             (Job::Forward | Job::Backward, _) => format!("normkit_{:?}_{:?}", self.job, self.walk),
             (job, _) => format!("normkit_{job:?}"),
         }
@@ -224,6 +228,19 @@ impl Variant {
 
     pub fn walks_down(&self) -> bool {
         matches!(self.walk, Walk::Columns | Walk::Stacks)
+    }
+
+    /// The same merge, for its cubes that add up a parameter over all samples.
+    pub fn by_parameter(self) -> Self {
+        Self { focus: Focus::Parameter, ..self }
+    }
+
+    pub fn is_banded(&self) -> bool {
+        self.tallies.contains(&true)
+    }
+
+    pub fn tallies_before(&self, part: usize) -> usize {
+        self.tallies[..part].iter().filter(|&&is_kept| is_kept).count()
     }
 
     pub fn is_ragged(&self) -> bool {

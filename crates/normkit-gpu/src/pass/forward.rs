@@ -10,7 +10,7 @@ use super::sweep::{INPUTS, MOST_COUNTED, Merged, Sweep};
 use super::window::Windows;
 use super::{Record, part_bytes, table_bytes};
 use crate::kernel::Size::{Applies, Completes, Reduces, Saves, Tracks, WritesPartials};
-use crate::kernel::{Focus, Job, Number, Role, Size, Source, Variant};
+use crate::kernel::{Focus, Form, Job, Number, Role, Size, Source, Variant};
 use crate::launch::KernelId;
 use crate::schedule::Tiling;
 use crate::{Collective, Gpu, Tensor};
@@ -18,7 +18,7 @@ use crate::{Collective, Gpu, Tensor};
 const SUMMARY: [Role; 3] = [Role::BatchSize, Role::BatchSum, Role::BatchSquareSum];
 const RUNNING: [Role; 3] = [Role::Mean, Role::Variance, Role::Counter];
 const TABLES: [Role; 2] = [Role::Statistics, Role::Partials];
-const OUTPUTS: [Role; 2] = [Role::Output, Role::Total];
+const OUTPUTS: [Role; 3] = [Role::Output, Role::Total, Role::KeptBias];
 
 impl<'a> Call<'a> {
     /// Binds what the pass normalises by, and the state that it updates.
@@ -137,12 +137,21 @@ pub(crate) fn forward(
     let sign_width = (saved.is_some() && checked.has_signs).then_some(v.width);
     let signs = sign_width.map_or(0, |width| view.elements() / width);
     let partials = if splits || summarizes { table_bytes(sweep.partials(), &v) } else { 0 };
+    let keeps_bias = saved.is_some() && call.has(Role::Bias) && view.elements() > 0;
+    let biases = if keeps_bias { view.parameters() } else { 0 };
+    let (bias, signs_at) = ([table, biases * real.size()], table + part_bytes(biases, real.size()));
     // Without a record, one block serves for both.
-    let (kept_bytes, partials_at) = if saved.is_some() { (table + signs, 0) } else { (0, table) };
+    let (kept_bytes, partials_at) =
+        if saved.is_some() { (signs_at + signs, 0) } else { (0, table) };
     let (kept, scratch) = (gpu.workspace(kept_bytes)?, gpu.workspace(partials_at + partials)?);
     call.bind_part(Role::Statistics, real, kept.as_ref().or(scratch.as_ref()), [0, table]);
     if sign_width.is_some() {
-        call.bind_part(Role::Signs, Stored::Bool, kept.as_ref(), [table, signs]);
+        call.bind_part(Role::Signs, Stored::Bool, kept.as_ref(), [signs_at, signs]);
+    }
+    if call.has(Role::Bias) {
+        call.bind_as_bias(Role::KeptBias, &v, kept.as_ref(), bias);
+        let each = if call.has_as(Role::Bias, Form::Vectors) { v.width } else { 1 };
+        call.launch.arguments.set(Size::KeptBias, biases / each);
     }
     if own || summarizes {
         call.bind_part(Role::Partials, real, scratch.as_ref(), [partials_at, partials]);
@@ -214,7 +223,10 @@ pub(crate) fn forward(
 
     if let Some(saved) = saved {
         let device = gpu.launcher.identity();
-        saved.keep(checked, Record { device, source, shared, block: kept, statistics, sign_width });
+        saved.keep(
+            checked,
+            Record { device, source, shared, block: kept, statistics, bias, sign_width },
+        );
     }
     Ok(())
 }
@@ -225,6 +237,7 @@ pub(crate) fn repeat(gpu: &Gpu, checked: &Checked, saved: &Saved) -> Result<()> 
     let source = if record.source == Source::Nothing { Source::Nothing } else { Source::Measured };
     let sweep = call.prepare_forward(checked, source)?;
     let (v, sweep) = (sweep.variant, call.tile(&checked.problem, sweep, false)?);
+    record.restore_bias(&mut call, &v);
     let table = [0, table_bytes(record.statistics, &v)];
     call.bind_part(Role::Measured, Stored::Float(v.real()), record.block.as_ref(), table);
     let kernel = call.load(v, &[&INPUTS, &[Role::Output, Role::Measured]])?;

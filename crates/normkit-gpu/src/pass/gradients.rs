@@ -10,7 +10,6 @@ use crate::kernel::{Focus, Form, Job, Role, Variant};
 use crate::launch::KernelId;
 use crate::schedule;
 
-pub const PARAMETERS: [Role; 3] = [Role::Dweight, Role::Dbias, Role::Dslopes];
 pub const MODULATION: [Role; 3] = [Role::Dscale, Role::Dshift, Role::Dgate];
 
 /// Gradients that come from one sweep's sums.
@@ -31,7 +30,8 @@ pub struct Gradients {
 impl Gradients {
     fn new(call: &Call, sweep: Sweep, wanted: Vec<Role>) -> Self {
         let is_scaled = call.has(Role::Scale) && !call.has_as(Role::Scale, Form::Tensor);
-        let at_once = sweep.tiling.whole && sweep.axes.samples == 1 && !is_scaled;
+        let is_whole = sweep.tiling.whole && !sweep.variant.is_banded();
+        let at_once = is_whole && sweep.axes.samples == 1 && !is_scaled;
         let mut gradients = Self {
             sweep,
             kernel: None,
@@ -48,22 +48,43 @@ impl Gradients {
     /// Those with a value for each parameter, which a sweep can write itself.
     pub fn of_each(&self) -> Vec<Role> {
         let count = 3 - usize::from(self.sweep.variant.shared_slope);
-        PARAMETERS[..count].iter().copied().filter(|role| self.wanted.contains(role)).collect()
+        Role::PARAMETER_GRADIENTS[..count]
+            .iter()
+            .copied()
+            .filter(|role| self.wanted.contains(role))
+            .collect()
     }
 }
 
 impl Call<'_> {
     /// The gradients that the call wants, and that are no tensors like x.
     pub fn summed(&self) -> Vec<Role> {
-        PARAMETERS
+        Role::PARAMETER_GRADIENTS
             .into_iter()
             .chain(MODULATION)
             .filter(|&at| self.has_as(at, Form::Values))
             .collect()
     }
 
-    /// Where those come from, after `main`. Layer and RMS norm need a sweep that keeps the
-    /// parameters apart, and a second if it cannot sum `g` both with a scale and without.
+    /// Whether the parameters' sums must take in a scale value by value.
+    fn scales_sums(&self) -> bool {
+        self.has_as(Role::Scale, Form::Tensor) && (self.has(Role::Dweight) || self.has(Role::Dbias))
+    }
+
+    /// The kernel that sums those in the main sweep of a layer or RMS norm, if one can.
+    pub fn banded(&self, main: &Sweep) -> Option<Variant> {
+        use Role::{Dbias, Dgate, Dscale, Dshift, Dslopes, Dweight};
+        let (v, wanted, scales_sums) = (main.variant, self.summed(), self.scales_sums());
+        let needs = [&[Dbias, Dscale, Dshift][..], &[Dweight, Dscale], &[Dslopes], &[Dgate]];
+        let tallies = needs.map(|roles| roles.iter().any(|role| wanted.contains(role)));
+        let is_one_sum = !(wanted.is_empty() || scales_sums && wanted.contains(&Dshift));
+        let suits = v.focus == Focus::Statistic && is_one_sum && main.windows.count() == 1;
+        let depth = schedule::band_depth(&v, main.axes).filter(|_| suits)?;
+        Some(Variant { depth, tallies, scales_sums, ..v })
+    }
+
+    /// Where they come from, after `main`. Without bands, layer and RMS norm need a sweep that keeps
+    /// the parameters apart, and a second if it cannot sum `g` both with a scale and without.
     pub fn plan_gradients(&self, problem: &Problem, main: &Sweep) -> Result<Vec<Gradients>> {
         let mut wanted = self.summed();
         if wanted.is_empty() {
@@ -71,17 +92,17 @@ impl Call<'_> {
         } else if main.variant.focus == Focus::Both {
             return Ok(vec![Gradients::new(self, *main, wanted)]);
         }
-        let spans = [problem.scale, problem.shift, problem.gate].map(|at| at.map(|at| at.span));
-        let (v, axes) =
-            schedule::across(main.variant, main.axes, spans.contains(&Some(Span::Sample)));
+        let (v, axes) = schedule::across(main.variant, problem);
+        if v.is_banded() {
+            return Ok(vec![Gradients::new(self, Sweep { axes, ..*main }, wanted)]);
+        }
         let across = |scales_sums, wanted: Vec<Role>| {
             let mut variant = v;
             (variant.scales_sums, variant.sums_gate) = (scales_sums, wanted.contains(&Role::Dgate));
             let sweep = self.tile(problem, Sweep { variant, axes, ..*main }, true)?;
             Ok(Gradients::new(self, sweep, wanted))
         };
-        let scales_sums = self.has_as(Role::Scale, Form::Tensor)
-            && (self.has(Role::Dweight) || self.has(Role::Dbias));
+        let scales_sums = self.scales_sums();
         let apart: Vec<_> =
             wanted.extract_if(.., |&mut role| scales_sums && role == Role::Dshift).collect();
         let rounds =
@@ -89,8 +110,16 @@ impl Call<'_> {
         rounds.map(|(scales_sums, wanted)| across(scales_sums, wanted)).collect()
     }
 
-    pub fn load_merge(&self, job: Job, problem: &Problem, roles: &[&[Role]]) -> Result<KernelId> {
+    /// A merge of the partials that the sweep `of` leaves.
+    pub fn load_merge(
+        &self,
+        job: Job,
+        problem: &Problem,
+        of: &Variant,
+        roles: &[&[Role]],
+    ) -> Result<KernelId> {
         let variant = Variant {
+            tallies: of.tallies,
             noise: problem.noise.is_some(),
             offsets_weight: job == Job::MergeModulation && problem.weight_offset != 0.0,
             ..self.variant(job, problem.dtype)
@@ -99,13 +128,7 @@ impl Call<'_> {
     }
 
     /// Merges are loaded even if this size needs none, so that another row count compiles nothing.
-    /// `each` is a loaded merge that can write each parameter's gradients.
-    pub fn load_gradients(
-        &self,
-        problem: &Problem,
-        gradients: &mut Gradients,
-        each: Option<KernelId>,
-    ) -> Result<()> {
+    pub fn load_gradients(&self, problem: &Problem, gradients: &mut Gradients) -> Result<()> {
         let (of_each, v) = (gradients.of_each(), gradients.sweep.variant);
         if v.focus == Focus::Parameter {
             let read = [Role::Dy, Role::Dtotal, Role::Factors, Role::Partials];
@@ -114,11 +137,11 @@ impl Call<'_> {
         if !of_each.is_empty() {
             let scale =
                 if self.has_as(Role::Scale, Form::Tensor) { &[] } else { &[Role::Scale][..] };
-            let load = || self.load_merge(Job::MergeSums, problem, &[&of_each, scale]);
-            gradients.each = Some(each.map_or_else(load, Ok)?);
+            gradients.each =
+                Some(self.load_merge(Job::MergeSums, problem, &v, &[&of_each, scale])?);
         }
         if v.shared_slope && gradients.wanted.contains(&Role::Dslopes) {
-            let kernel = self.load_merge(Job::MergeSums, problem, &[&[Role::Dslopes]])?;
+            let kernel = self.load_merge(Job::MergeSums, problem, &v, &[&[Role::Dslopes]])?;
             gradients.others.push((kernel, Merged::Everything));
         }
         for (span, merged) in
@@ -132,7 +155,7 @@ impl Call<'_> {
                 let roles = [&roles[..], &[Role::Weight, Role::Bias]];
                 gradients
                     .others
-                    .push((self.load_merge(Job::MergeModulation, problem, &roles)?, merged));
+                    .push((self.load_merge(Job::MergeModulation, problem, &v, &roles)?, merged));
             }
         }
         Ok(())
@@ -149,7 +172,6 @@ impl Call<'_> {
             ]);
             self.sweep(kernel, sweep)?;
         }
-        self.only(&[(WritesGradients, true)]);
         let each = gradients.each.filter(|_| !(*at_once || has_each));
         let mut merges = each
             .map(|kernel| (kernel, Merged::Channel))

@@ -7,13 +7,17 @@ mod gradients;
 mod sweep;
 mod window;
 
+use std::ops::Range;
+
+use normkit::backend::Stored;
 use normkit::{Error, Result, Saved};
 
 pub(crate) use backward::backward;
 pub(crate) use forward::{absorb, forward, repeat, statistics};
 
+use self::call::Call;
 use crate::Gpu;
-use crate::kernel::{Source, Variant};
+use crate::kernel::{Form, Role, Source, Variant};
 use crate::launch::Block;
 
 /// Parts of one block start at multiples of this.
@@ -26,9 +30,11 @@ struct Record {
     source: Source,
     /// Whether the statistics are those of several ranks.
     shared: bool,
-    /// The statistics, and then the signs.
+    /// The statistics, the bias and the signs.
     block: Option<Block>,
     statistics: usize,
+    /// Where the bias starts and its bytes. PyTorch lets a bias change before the backward pass.
+    bias: [usize; 2],
     /// The values that each byte of signs stands for, if there are signs.
     sign_width: Option<usize>,
 }
@@ -40,6 +46,29 @@ impl Record {
             Error::invalid("saved", "the record of a pass on this device", "another's")
         })
     }
+
+    /// Makes a prepared call read the bias as the forward pass did.
+    fn restore_bias<'a>(&'a self, call: &mut Call<'a>, v: &Variant) {
+        if self.bias[1] > 0 {
+            call.bind_as_bias(Role::Bias, v, self.block.as_ref(), self.bias);
+        }
+    }
+}
+
+impl<'a> Call<'a> {
+    /// Binds part of a record, to be reached as the bias is.
+    fn bind_as_bias(
+        &mut self,
+        role: Role,
+        v: &Variant,
+        block: Option<&'a Block>,
+        part: [usize; 2],
+    ) {
+        let form =
+            if self.has_as(Role::Bias, Form::Vectors) { Form::Vectors } else { Form::Values };
+        self.bind_part(role, Stored::Float(v.real()), block, part);
+        self.reach_as(role, form);
+    }
 }
 
 /// The memory that a pass on a GPU left in `saved`, and the number of statistics at its start,
@@ -47,6 +76,13 @@ impl Record {
 pub fn saved_statistics(saved: &Saved) -> Option<(&Block, usize)> {
     let record = saved.kept::<Record>()?;
     record.block.as_ref().map(|block| (block, record.statistics))
+}
+
+/// The bytes of that memory that hold the bias as the pass read it, in the statistics' type. Later
+/// passes read that copy. A pass with no bias or no values keeps none.
+pub fn saved_bias(saved: &Saved) -> Option<Range<usize>> {
+    let [start, len] = saved.kept::<Record>()?.bias;
+    (len > 0).then_some(start..start + len)
 }
 
 /// The bytes in `count` values of this size, up to where the next part of their block starts.

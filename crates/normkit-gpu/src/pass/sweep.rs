@@ -1,7 +1,7 @@
 //! What the forward and the backward pass have in common: sweeps, and the merges between them.
 
 use normkit::backend::{Axes, Checked, Mask, Problem, Span};
-use normkit::{Error, Operand, Result};
+use normkit::{DType, Error, Operand, Result};
 
 use super::call::Call;
 use super::window::Windows;
@@ -64,6 +64,8 @@ impl Sweep {
 pub enum Merged {
     /// A statistic's tiles and channels.
     Statistic,
+    /// The same, or in further cubes, a channel's tiles in all samples.
+    StatisticOrChannel,
     /// A channel's tiles in one sample.
     ChannelOfSample,
     /// A channel's tiles in all samples.
@@ -236,7 +238,10 @@ impl<'a> Call<'a> {
         }
         let eps = if problem.eps_is_floor { problem.eps * problem.eps } else { problem.eps };
         arguments.set_number(Number::Eps, eps);
-        arguments.set_number(Number::WeightOffset, problem.weight_offset);
+        let offset = problem.weight_offset;
+        let high = if problem.dtype == DType::F64 { offset } else { f64::from(offset as f32) };
+        arguments.set_number(Number::OffsetHigh, high);
+        arguments.set_number(Number::OffsetLow, offset - high);
         arguments.set_number(Number::Alpha, settings[0]);
         arguments.set_number(Number::Beta, settings[1]);
         arguments.set_number(Number::Noise, noise);
@@ -245,8 +250,11 @@ impl<'a> Call<'a> {
     /// Tiles the matrix for a sweep's walk.
     pub fn tile(&self, problem: &Problem, mut sweep: Sweep, wants_whole: bool) -> Result<Sweep> {
         let wants_whole = wants_whole && sweep.windows.count() == 1;
-        sweep.tiling =
-            Tiling::new(sweep.axes, problem, &sweep.variant, self.gpu.limits, wants_whole);
+        let (axes, v, limits) = (sweep.axes, &sweep.variant, self.gpu.limits);
+        sweep.tiling = match v.is_banded() {
+            true => Tiling::bands(axes, problem, v, limits),
+            false => Tiling::new(axes, problem, v, limits, wants_whole),
+        };
         if sweep.partials().max(sweep.axes.samples * sweep.axes.groups) >= MOST_COUNTED {
             let what = "a GPU call with 2^31 statistics or partial sums";
             return Err(Error::Unsupported(what.into()));
@@ -309,7 +317,7 @@ impl<'a> Call<'a> {
     pub fn merge(&mut self, kernel: KernelId, sweep: &Sweep, merged: Merged) -> Result<()> {
         let Sweep { axes, tiling, windows, .. } = *sweep;
         let (samples, groups) = match merged {
-            Merged::Statistic => (axes.samples, axes.groups),
+            Merged::Statistic | Merged::StatisticOrChannel => (axes.samples, axes.groups),
             Merged::ChannelOfSample => (axes.samples, axes.channels),
             Merged::Channel => (1, axes.channels),
             Merged::Everything => (1, 1),
@@ -319,8 +327,21 @@ impl<'a> Call<'a> {
             self.launch.arguments.set(Size::SampleTiles, tiling.tiles);
         }
         let tables = tiling.tiles.div_ceil(samples.max(1)) * windows.count();
-        let entries = tables * tiling.repeats * (axes.channels / groups.max(1));
-        self.launch_teams(kernel, samples * groups, entries)
+        let mut entries = tables * tiling.repeats * (axes.channels / groups.max(1));
+        if sweep.variant.is_banded() && merged != Merged::Everything {
+            entries = entries.min(schedule::BANDS_FOR_A_TEAM);
+        }
+        let arguments = &mut self.launch.arguments;
+        let mut cubes = Teams::for_merging(samples * groups, entries).describe(arguments);
+        if merged == Merged::StatisticOrChannel {
+            let entries = tiling.tiles * windows.count() * tiling.repeats;
+            let Teams { all, in_cube, members } = Teams::for_merging(axes.channels, entries);
+            arguments.set(Size::FirstParameterCube, cubes);
+            arguments.set(Size::ParameterTeams, in_cube);
+            arguments.set(Size::ParameterMembers, members);
+            cubes += all.div_ceil(in_cube);
+        }
+        self.run(kernel, cubes)
     }
 
     /// Launches a merging kernel with `count` teams that each combine about this many entries.

@@ -13,7 +13,7 @@ use self::cases::{Case, Launched};
 use self::listing::{Listing, count, count_wide};
 use super::dry_run::PROCESSORS;
 use crate::cuda::cache::Compiler;
-use crate::kernel::{Curve, Focus, Form, Job, Role, Variant, Walk};
+use crate::kernel::{Focus, Form, Job, Role, Variant, Walk};
 
 /// From this size on a tensor must fill the device.
 const LARGE_BYTES: usize = 8_000_000;
@@ -36,8 +36,8 @@ fn tensors(v: &Variant, applies: bool) -> [Vec<Role>; 2] {
         X => v.job == Job::Forward || v.is_live() || v.has(Partials),
         Dy => true,
         Residual => applies || v.job == Job::Backward,
-        Branch => v.job == Job::Forward || v.sums_gate,
-        Dtotal => applies || v.sums_gate,
+        Branch => v.job == Job::Forward || v.tallies[3],
+        Dtotal => applies,
         _ => false,
     };
     let writes = |role: &Role| applies && [Output, Total, Dresidual, Dbranch].contains(role);
@@ -67,13 +67,12 @@ fn launches_are_few_and_fill_the_device() -> Result<()> {
             faults.extend((!holds).then(|| format!("{}: {what}", case.name())));
         };
         for pass in case.passes()? {
-            // Gradients that sum over other values than a statistic's need a merge of their own.
-            let merges = pass.iter().filter(|at| !is_sweep(&at.variant)).count();
-            let most = if pass[0].variant.job == Job::Backward && merges == 2 { 4 } else { 3 };
-            require(pass.len() <= most, format!("{} launches in a pass", pass.len()));
-            let fits_a_cube =
-                pass[0].variant.walk == Walk::Rows && pass[0].variant.job == Job::Forward;
+            require(pass.len() <= 3, format!("{} launches in a pass", pass.len()));
+            let Variant { walk, job, focus, .. } = pass[0].variant;
+            let fits_a_cube = walk == Walk::Rows && job == Job::Forward;
             require(!fits_a_cube || pass.len() == 1, "rows take several launches".into());
+            let sweeps = pass.iter().filter(|at| is_sweep(&at.variant)).count();
+            require(focus == Focus::Both || sweeps == 1, "x is read twice".into());
             for Launched { variant: v, cubes, applies, .. } in
                 pass.iter().filter(|at| is_sweep(&at.variant))
             {
@@ -120,20 +119,16 @@ fn kernels(chosen: &str) -> Result<Vec<Kernel>> {
 /// How many loads of less than 16 bytes go with one vector: none of them of a tensor.
 fn narrow_loads(v: &Variant) -> usize {
     let by_value = |role| usize::from(v.focus != Focus::Both && v.has_as(role, Form::Values));
-    let factors = if v.focus == Focus::Parameter { 5 * by_value(Role::Factors) } else { 0 };
     let flags = [Role::Mask, Role::Signs].into_iter().filter(|&role| v.has(role)).count();
     let shows = 2 * usize::from(v.has(Role::Shows));
-    by_value(Role::Weight) + by_value(Role::Bias) + factors + flags + shows
+    by_value(Role::Weight) + by_value(Role::Bias) + flags + shows
 }
 
-/// Two kinds of launch in the half types miss the budget, and are held to what they take now.
+/// Measuring half values that count lane by lane misses the budget, and is held to what it takes.
 fn most_instructions(v: &Variant, reduces: bool) -> f64 {
-    let sums_halves = reduces && v.stored(Role::X).size() == 2;
-    match v.job {
-        Job::Forward if sums_halves && v.is_ragged() => 10.0,
-        Job::Backward if sums_halves && v.focus == Focus::Statistic && v.curve == Curve::Silu => {
-            7.2
-        }
+    match v.job == Job::Forward && reduces && v.stored(Role::X).size() == 2 {
+        true if v.has(Role::Shows) => 9.4,
+        true if v.by_lane => 8.0,
         _ => INSTRUCTIONS_A_BYTE,
     }
 }
@@ -169,6 +164,8 @@ fn faults_of(kernel: &Kernel, capability: u32) -> Result<Vec<String>> {
         }
     }
     for &[reduces, applies] in uses.iter().filter(|_| capability == 90) {
+        // A band has one loop for both.
+        let reduces = reduces && !v.is_banded();
         require(
             [reduces, applies].iter().zip(lengths).all(|(&runs, len)| !runs || len > 0),
             "a loop was not found",
