@@ -1,7 +1,7 @@
 //! Tensors and arrays as one description, and what the passes need from their framework.
 
 use normkit::backend::{Owner, Stored};
-use normkit::{Operands, Saved, Strided};
+use normkit::{DType, Operands, Saved, Strided};
 use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
@@ -63,8 +63,8 @@ pub trait Host<'py> {
     /// A fresh array with the type and shape of `like`, and with these dense strides.
     fn empty(&self, like: &Array<'py>, strides: &[isize]) -> Result<Array<'py>>;
 
-    /// The same in `f32`, where a pass can write that beside a half x.
-    fn empty_wide(&self, _like: &Array<'py>, _strides: &[isize]) -> Result<Array<'py>> {
+    /// The same in another type, where a pass can write that beside x.
+    fn empty_as(&self, _like: &Array<'py>, _strides: &[isize], _: DType) -> Result<Array<'py>> {
         Err(Stop::Declined)
     }
 

@@ -8,12 +8,32 @@ use crate::array::{Array, Host, Object, Pass};
 use crate::collective::Exchange;
 use crate::error::{Result, bad_value, decline_if};
 
+/// The types of the tensors that a device takes in another than x's, as autocast leaves them.
+#[derive(Clone, Copy, Default)]
+pub struct Mixed {
+    pub y: Option<DType>,
+    pub residual: Option<DType>,
+    pub branch: Option<DType>,
+}
+
+impl Mixed {
+    /// A gradient has the type of its tensor.
+    #[inline]
+    pub fn of(self, operand: Operand) -> Option<DType> {
+        match operand {
+            Operand::Y | Operand::Dy => self.y,
+            Operand::Residual | Operand::Dresidual => self.residual,
+            Operand::Branch | Operand::Dbranch => self.branch,
+            _ => None,
+        }
+    }
+}
+
 pub struct Binder<'a, 'py, H> {
     host: &'a H,
     x: &'a Array<'py>,
     pub operands: Operands<'a>,
-    /// Whether what follows the norm is in `f32`, beside a half x on a device.
-    pub wide: bool,
+    pub mixed: Mixed,
     /// Each copy, with the caller's array that it stands in for if the pass writes it.
     copies: Vec<(Object<'py>, Option<Object<'py>>)>,
     /// The caller's arrays that the pass writes, and where each starts.
@@ -24,8 +44,8 @@ pub struct Binder<'a, 'py, H> {
 impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
     #[inline]
     pub fn new(host: &'a H, plan: &'a Plan, x: &'a Array<'py>) -> Self {
-        let (copies, written, starts) = Default::default();
-        Self { host, x, operands: Operands::new(plan), wide: false, copies, written, starts }
+        let (mixed, copies, written, starts) = Default::default();
+        Self { host, x, operands: Operands::new(plan), mixed, copies, written, starts }
     }
 
     pub fn read(&self, operand: Operand, object: &Object<'py>) -> Result<Array<'py>> {
@@ -56,6 +76,20 @@ impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
         Ok(())
     }
 
+    /// Lets an input keep its type, if a device can add it as it is and the result's is no narrower.
+    pub fn admit(&mut self, operand: Operand, array: &Array<'py>) {
+        let (Some(Stored::Float(own)), Some(Stored::Float(x))) = (array.stored, self.x.stored)
+        else {
+            return;
+        };
+        let fits = |result: DType| operand.mixes(own, x) && own.size() <= result.size();
+        match operand {
+            Operand::Residual if fits(self.mixed.y.unwrap_or(x)) => self.mixed.residual = Some(own),
+            Operand::Branch if fits(x) => self.mixed.branch = Some(own),
+            _ => {}
+        }
+    }
+
     /// Binds a fresh output like an array that is bound already. It must outlive the pass.
     pub fn fresh(&mut self, operand: Operand, like: &Array<'py>) -> Result<Object<'py>> {
         let array = self.allocate(operand, like)?;
@@ -70,12 +104,15 @@ impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
     #[inline]
     fn allocate(&self, operand: Operand, like: &Array<'py>) -> Result<Array<'py>> {
         let plan = self.operands.plan();
+        let empty = |strides: &[isize]| match self.mixed.of(operand) {
+            Some(dtype) => self.host.empty_as(like, strides, dtype),
+            None => self.host.empty(like, strides),
+        };
         // Axes of size 1 can have any stride, and PyTorch reads a memory format from them.
-        let empty = if self.wide && operand.follows_norm() { H::empty_wide } else { H::empty };
         if operand.is_like_x() && plan.is_dense(&like.strides) {
-            empty(self.host, like, &like.strides)
+            empty(&like.strides)
         } else {
-            empty(self.host, like, &plan.strides(operand, &like.shape))
+            empty(&plan.strides(operand, &like.shape))
         }
     }
 
@@ -122,8 +159,7 @@ impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
         let Some(stored) = array.stored.filter(|&stored| operand.takes(stored)) else {
             return Err(array.wrong_type(self.name(operand), operand.types()));
         };
-        let is_wide = self.wide && operand.follows_norm();
-        match if is_wide { Some(Stored::Float(DType::F32)) } else { self.x.stored } {
+        match self.mixed.of(operand).map(Stored::Float).or(self.x.stored) {
             Some(ours) if ours != stored && operand.is_like_x() => {
                 decline_if(H::HAS_AUTOGRAD && !self.operands.writes(operand))?;
                 Err(array.wrong_type(self.name(operand), &format!("the type of x, {ours}")))

@@ -1,12 +1,12 @@
 //! The passes, for any host.
 
-use normkit::{Operand, Operands, Saved, Update};
+use normkit::{DType, Operand, Operands, Saved, Update};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 use smallvec::SmallVec;
 
 use crate::array::{Host, Object, Pass};
-use crate::binder::Binder;
+use crate::binder::{Binder, Mixed};
 use crate::collective::Exchange;
 use crate::error::{Result, bad_type, bad_value};
 use crate::spec::Spec;
@@ -89,9 +89,9 @@ pub struct Record {
     /// Whether it added a residual.
     #[pyo3(get)]
     had_residual: bool,
-    wide: bool,
+    mixed: Mixed,
     pub saved: Saved,
-    /// The bias as it was, since PyTorch lets it change before the backward pass.
+    /// The bias as it was, since PyTorch lets it change. After a pass on a GPU, `saved` has it.
     bias: Option<Vec<f64>>,
     /// The other ranks, if the batch is shared with any.
     pub exchange: Option<Exchange>,
@@ -105,13 +105,7 @@ impl Record {
         self.spec.get().core.activation.backward_needs_residual()
     }
 
-    /// Whether later passes read the bias that they are given.
-    #[getter]
-    fn needs_bias(&self) -> bool {
-        self.bias.is_none()
-    }
-
-    /// The copy of the bias that they read instead.
+    /// The copy of the bias that later passes read, whichever they are given.
     fn kept_bias(&self) -> Option<Vec<f64>> {
         self.bias.clone()
     }
@@ -133,6 +127,15 @@ impl Record {
         #[cfg(feature = "cuda")]
         if let Some((block, count)) = normkit_gpu::saved_statistics(&self.saved) {
             return Some((block.owner.downcast_ref::<Py<PyAny>>()?.clone_ref(py), count));
+        }
+        None
+    }
+
+    /// Where that tensor's copy of the bias starts and ends.
+    fn resident_bias(&self) -> Option<(usize, usize)> {
+        #[cfg(feature = "cuda")]
+        if let Some(bytes) = normkit_gpu::saved_bias(&self.saved) {
+            return Some((bytes.start, bytes.end));
         }
         None
     }
@@ -158,13 +161,17 @@ pub fn forward<'py, H: Host<'py>>(
     let plan = spec.get().plan(&x)?;
     let mut binder = Binder::new(host, &plan, &x);
     let update = spec.get().update(|operand| given.get(operand).is_some())?;
-    (binder.operands.update, binder.wide) = (update, given.wide);
+    (binder.operands.update, binder.mixed.y) = (update, given.wide.then_some(DType::F32));
     binder.bind(Operand::X, &x)?;
     for written in [false, true] {
         for &(operand, ref object) in &given.arrays {
             let is_idle = operand == Operand::Counter && update == Update::Nothing;
             if operand != Operand::X && !is_idle && binder.operands.writes(operand) == written {
-                binder.bind(operand, &binder.read(operand, object)?)?;
+                let array = binder.read(operand, object)?;
+                if x.device.is_some() {
+                    binder.admit(operand, &array);
+                }
+                binder.bind(operand, &array)?;
             }
         }
     }
@@ -190,7 +197,7 @@ pub fn forward<'py, H: Host<'py>>(
         Record {
             spec: spec.clone().unbind(),
             had_residual,
-            wide: given.wide,
+            mixed: binder.mixed,
             saved,
             bias,
             exchange,
@@ -210,7 +217,7 @@ pub fn backward<'py, H: Host<'py>>(
     use Operand::{Dbranch, Dresidual, Dx, Dy, Gate, X};
     let (plan, x) = (record.saved.plan()?, host.read("x", given.x()?)?);
     let mut binder = Binder::new(host, plan, &x);
-    binder.wide = record.wide;
+    binder.mixed = record.mixed;
     let mut gradients: SmallVec<[_; Operand::GRADIENTS.len()]> = SmallVec::new();
     for (flag, &(input, gradient)) in wanted.iter_borrowed().zip(&Operand::GRADIENTS) {
         gradients.push((input, flag.is_truthy()?.then_some(gradient)));
@@ -229,10 +236,12 @@ pub fn backward<'py, H: Host<'py>>(
 
     let mut results = SmallVec::<[Option<Object<'py>>; Operand::GRADIENTS.len()]>::new();
     for (input, gradient) in gradients {
+        let is_like = |other| gradient.and_then(|at| record.mixed.of(at)) == record.mixed.of(other);
         let known = match gradient {
             Some(Dx) => given.get(Dx),
-            Some(Dresidual) if H::HAS_AUTOGRAD && record.saved.dresidual_is_dy() => given.get(Dy),
-            Some(Dbranch) if H::HAS_AUTOGRAD && given.get(Gate).is_none() => results[0].as_ref(),
+            _ if !H::HAS_AUTOGRAD => None,
+            Some(Dresidual) if record.saved.dresidual_is_dy() && is_like(Dy) => given.get(Dy),
+            Some(Dbranch) if given.get(Gate).is_none() && is_like(Dx) => results[0].as_ref(),
             _ => None,
         };
         let result = match (gradient, known) {
@@ -260,7 +269,7 @@ pub fn repeat<'py, H: Host<'py>>(
 ) -> Result<Object<'py>> {
     let x = host.read("x", given.x()?)?;
     let mut binder = Binder::new(host, record.saved.plan()?, &x);
-    binder.wide = record.wide;
+    binder.mixed = record.mixed;
     binder.bind(Operand::X, &x)?;
     for &(operand, ref object) in &given.arrays {
         if !matches!(operand, Operand::X | Operand::Branch) {

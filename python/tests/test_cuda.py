@@ -183,6 +183,43 @@ def test_autocast_reads_half_values_without_a_copy(name, create_graph, activatio
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("activation", [None, nn.LeakyReLU(0.3), "silu"], ids=str)
+@pytest.mark.parametrize("x_type", [torch.float32, torch.bfloat16], ids=str)
+def test_autocast_adds_half_values_without_a_copy(x_type, activation, create_graph):
+    layer, (x, dy) = nk.LayerNorm(8, activation=activation).cuda(), on_device((4, 3, 8))
+    x, dtotal = x.to(x_type).requires_grad_(), dy.flip(0).to(x_type)
+    branch, residual = (part.bfloat16().requires_grad_() for part in on_device(x.shape))
+    with torch.autocast("cuda", torch.bfloat16):
+        y, total = layer(x, branch=branch, residual=residual)
+    sources = [node.variable for node, _ in y.grad_fn.next_functions if node]
+    assert [*map(id, sources)] == [*map(id, (x, *layer.parameters(), residual, branch))]
+    assert_same(total, x + branch)
+    wide = total.detach().float().requires_grad_()
+    expected = layer(wide, residual=residual.float())
+    torch.testing.assert_close(y, expected)
+    dx, *others = torch.autograd.grad(expected, [wide, residual, *layer.parameters()], dy)
+    inputs = [x, branch, residual, *layer.parameters()]
+    found = torch.autograd.grad((y, total), inputs, (dy, dtotal), create_graph=create_graph)
+    dx = dx + dtotal
+    torch.testing.assert_close(found, (dx.to(x_type), dx.bfloat16(), *others))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("name", ["BatchNorm1d", "LayerNorm"])
+def test_the_bias_may_change_before_backward_without_a_copy(name, create_graph):
+    layer = getattr(nk, name)(24, activation="silu").cuda()
+    (x, dy), saved = on_device((70, 24)), []
+    nn.init.normal_(layer.bias)
+    expected = step(layer, x, dy)[1:]
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = layer(x.requires_grad_())
+    assert [tensor.data_ptr() for tensor in saved] == [x.data_ptr(), layer.weight.data_ptr()]
+    nn.init.ones_(layer.bias)
+    found = torch.autograd.grad(y, [x, *layer.parameters()], dy, create_graph=create_graph)
+    assert_like(found, expected)
+
+
 @pytest.mark.parametrize("adds", [False, True])
 @pytest.mark.parametrize("shapes", SHAPES)
 @pytest.mark.parametrize("kind", ["layer", "rms"])

@@ -153,13 +153,16 @@ fn a_repeat_has_the_same_bits() -> Result<()> {
         spec.activation = Activation::Silu;
         let (plan, weight) =
             (Plan::new(spec, &shape, &[352, 44, 1])?, gpu.upload(&wave(parameters))?);
+        let changed = gpu.zeros(parameters, DType::F32)?;
         let mut run = |repeats: bool| {
             let (mut y, mut operands) = (gpu.zeros(len, DType::F32)?, Operands::new(&plan));
             operands
                 .read(Operand::X, &x)
                 .read(Operand::Residual, &residual)
                 .write(Operand::Y, &mut y);
-            operands.read(Operand::Weight, &weight).read(Operand::Bias, &weight);
+            // The record has the bias, whatever has become of it.
+            let bias = if repeats { &changed } else { &weight };
+            operands.read(Operand::Weight, &weight).read(Operand::Bias, bias);
             match repeats {
                 true => gpu.run_repeat(&mut operands, &saved)?,
                 false => gpu.run_forward(&mut operands, Some(&mut saved), None)?,
@@ -189,6 +192,31 @@ fn a_half_input_may_have_an_output_in_f32() -> Result<()> {
     gpu.backward(&norm, Backward::new(&x, &dy, &saved).dx(&mut half_dx), Extras::default())?;
     assert_close(&gpu.download(&wide_y)?, &y, 1e-5);
     let found = gpu.download::<f16>(&half_dx)?;
+    assert_close(&Vec::from_iter(found.into_iter().map(f32::from)), &dx, 1e-3);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_half_branch_may_be_added_to_an_input_in_f32() -> Result<()> {
+    let (gpu, norm, mut saved) = (open()?, Norm::layer(&[6, 40], 1)?, Saved::new());
+    let halves = Vec::from_iter(wave(240).into_iter().rev().map(f16::from_f32));
+    let (widened, x) = (Vec::from_iter(halves.iter().map(|&x| f32::from(x))), wave(240));
+    let (mut engine, [mut y, mut total, mut dx]) = (Engine::new(), [(); 3].map(|()| x.clone()));
+    norm.forward(&mut engine, Forward::new(&x, &mut y).add(&widened, &mut total).save(&mut saved))?;
+    norm.backward(&mut engine, Backward::new(&total, &x, &saved).dx(&mut dx))?;
+
+    let (x, branch, mut dbranch) = (gpu.upload(&x)?, gpu.upload(&halves)?, gpu.upload(&halves)?);
+    let [mut found, mut total] = [(); 2].map(|()| gpu.zeros(240, DType::F32).unwrap());
+    let call = Forward::new(&x, &mut found).add(&branch, &mut total).save(&mut saved);
+    gpu.forward(&norm, call, Extras::default())?;
+    gpu.backward(
+        &norm,
+        Backward::new(&total, &x, &saved).dbranch(&mut dbranch),
+        Extras::default(),
+    )?;
+    assert_close(&gpu.download(&found)?, &y, 1e-5);
+    let found = gpu.download::<f16>(&dbranch)?;
     assert_close(&Vec::from_iter(found.into_iter().map(f32::from)), &dx, 1e-3);
     Ok(())
 }

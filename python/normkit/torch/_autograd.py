@@ -36,7 +36,7 @@ class Normalize(Function):
         ctx.save_for_backward(
             x,
             weight,
-            bias.clone() if bias is not None and record.needs_bias else None,
+            None,  # The record has the bias.
             residual if residual is not None and record.needs_residual else None,
             *more,
         )
@@ -82,7 +82,7 @@ class AddAndNormalize(Function):
         y, record, total = finished
         _, weight, bias, residual, slopes, scale, shift, branch, gate = inputs[:DIFFERENTIABLE]
         wanted = ctx.needs_input_grad[1:]
-        ctx.record, ctx.bias, kept = record, bias, total
+        ctx.record, ctx.bias, ctx.y_type, kept = record, bias, y.dtype, total
         ctx.set_materialize_grads(False)
         if not (wanted[0] or wanted[_BRANCH] or wanted[_GATE]):
             ctx.mark_non_differentiable(total)
@@ -90,7 +90,7 @@ class AddAndNormalize(Function):
         ctx.save_for_backward(
             kept,
             weight,
-            bias.clone() if bias is not None and record.needs_bias else None,
+            None,  # The record has the bias.
             residual if record.needs_residual else None,
             *(slopes, scale, shift, branch if wanted[_GATE] else None, gate),
         )
@@ -140,10 +140,10 @@ def _gradients(
     if not keeps_graph():
         # The node lasts as long as the loss does, and a record may hold a bit for each value.
         ctx.record = ctx.bias = None
-    if bias is not None and (len(tensors) == 2 or tensors[2] is None):
+    if bias is not None:
         tensors = (tensors[0], tensors[1], bias, *tensors[3:])
     if dy is None:
-        dy = torch.zeros_like(tensors[0])
+        dy = torch.zeros_like(tensors[0], dtype=ctx.y_type)
     if not (is_grad_enabled() or is_intercepted()):
         gradients = torch_backward(record, tensors, dy, wanted, dtotal)
         if gradients is not None:
@@ -199,6 +199,10 @@ def differentiate(call: Call, dy: Tensor, wanted: tuple[bool, ...], create_graph
 def _first_bias(record: Record, saved: Call) -> Any:
     """The bias as the forward pass read it, wherever the backward pass depends on that."""
     kept, bias = record.kept_bias(), saved.bias.detach()
+    table, span = record.resident_statistics(), record.resident_bias()
+    if table is not None and span is not None:
+        real = torch.promote_types(saved.x.dtype, torch.float32)
+        return table[0][slice(*span)].view(real).to(bias.dtype).view(bias.shape)
     return bias if kept is None else bias.new_tensor(kept).view(bias.shape)
 
 
@@ -241,6 +245,9 @@ def _constant_slopes(record: Record, saved: Call, dtype: torch.dtype) -> Tensor 
             wanted, ones = (False, False, False, True), torch.ones_like(saved.x, dtype=dtype)
             found = torch_backward(record, saved[:11], ones, wanted, None, True)
             slopes: Tensor | None = None if found is None else found[3]
+            if slopes is not None and slopes.dtype != dtype and family == "leaky_relu":
+                # A half residual's gradient has the slope rounded.
+                slopes = torch.where(slopes == setting, setting, slopes.to(dtype))
         elif family == "leaky_relu":
             return None
         else:

@@ -68,8 +68,10 @@ def decompose(call: Call) -> Any:
         z = z * weight
     if bias is not None:
         z = z + bias
-    y = finish(call, z, live).to(x.dtype)
-    return y if call.branch is None else (y, x)
+    y = finish(call, z, live)
+    if call.branch is None:
+        return y.to(x.dtype)
+    return y.to(wide if autocast_widens(settings.kind, x.device.type) else x.dtype), x
 
 
 def add_branch(call: Call) -> Tensor:

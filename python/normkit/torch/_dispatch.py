@@ -38,7 +38,6 @@ from normkit.torch._private import (
 )
 
 NO_STATE: dict[str, Any] = {}
-_BRANCH = Call._fields.index("branch")
 HALVES = (torch.float16, torch.bfloat16)
 
 _normalize, _add_and_normalize = bare_apply(Normalize), bare_apply(AddAndNormalize)
@@ -63,8 +62,6 @@ def run_directly(settings: tuple[Any, ...], inputs: tuple[Any, ...], state: dict
         if inputs[4] is not None:
             return None
         if x.is_cuda and _widens(settings[0], x):
-            if len(inputs) > _BRANCH and inputs[_BRANCH] is not None:
-                return None
             state = {**state, "wide": True}
         result = torch_forward(spec_of(*settings), is_grad_enabled(), *inputs, **state)
     except (AttributeError, TypeError, ValueError):
@@ -72,8 +69,7 @@ def run_directly(settings: tuple[Any, ...], inputs: tuple[Any, ...], state: dict
         return None
     if type(result) is not tuple:
         return result
-    # On the CPU the record has its own copy of the bias.
-    is_plain = len(inputs) == 5 and inputs[3] is None and x.requires_grad and x.is_cpu
+    is_plain = len(inputs) == 5 and inputs[3] is None and x.requires_grad
     if is_plain and not recording.state.is_on:
         return _normalize_plainly(result, x, inputs[1], inputs[2])
     return _attach(result, inputs)
@@ -104,7 +100,7 @@ def run_call(call: Call, engine_only: bool = False) -> Any:
         result = run_call(call._replace(num_batches_tracked=whole), engine_only)
         counter.detach().add_((whole - counter.detach().to(torch.int64)).to(counter.dtype))
         return result
-    if not _stays_half(call):
+    if not _may_mix(call):
         call = _with_common_type(call)
     return (_run_any if call.slopes is None else _run_prelu)(call, engine_only)
 
@@ -119,14 +115,14 @@ def _run_any(call: Call, engine_only: bool = False) -> Any:
     if same_route(not intercepted, "engine"):
         with without_dispatch_modes() if intercepted else contextlib.nullcontext():
             result = _run_engine(call)
-            if result is None and _stays_half(call):
+            if result is None and _may_mix(call):
                 call = _with_common_type(call)
                 result = _run_engine(call)
             if result is None and (expanded := _with_whole_modulation(call)) is not None:
                 result = _run_engine(expanded)
     if result is not None or engine_only:
         return result
-    call = _with_common_type(call) if _stays_half(call) else call
+    call = _with_common_type(call) if _may_mix(call) else call
     result = _run_namesake(call) if _has_own_functions(call) else decompose(call)
     return result if call.out is None else call.out.copy_(result)
 
@@ -134,7 +130,7 @@ def _run_any(call: Call, engine_only: bool = False) -> Any:
 def _run_engine(call: Call) -> Any:
     inputs, operands = call[:INPUTS], call.named_operands()
     spec = spec_of(*call.settings)
-    if _stays_half(call):
+    if call.x.is_cuda and _widens(call.settings.kind, call.x):
         operands = {**operands, "wide": True}
     result = torch_forward(spec, is_grad_enabled(), *inputs, **operands, exchange=call.exchange)
     if type(result) is not tuple:
@@ -287,15 +283,13 @@ def _widens(kind: str, x: Tensor) -> bool:
     return x.dtype in HALVES and autocast_widens(kind, x.device.type)
 
 
-def _stays_half(call: Call) -> bool:
-    """Whether autocast wants float32 of a half x, which the GPU engine writes without a copy."""
-    x, residual = call.x, call.residual
+def _may_mix(call: Call) -> bool:
+    """Whether the GPU engine may read half tensors as they are, for a result in float32."""
+    x = call.x
     return (
         x.is_cuda
         and not is_dynamo_compiling()
-        and _widens(call.settings.kind, x)
-        and call.branch is None
-        and (residual is None or residual.dtype == torch.float32)
+        and (x.dtype == torch.float32 or _widens(call.settings.kind, x))
     )
 
 
@@ -305,9 +299,13 @@ def _with_common_type(call: Call) -> Call:
     added = {name: part for name, part in added.items() if part is not None}
     if not all(part.is_floating_point() for part in added.values()):
         return call
-    dtype = torch.float32 if _widens(call.settings.kind, call.x) else call.x.dtype
+    widens = _widens(call.settings.kind, call.x)
+    dtype = torch.float32 if widens else call.x.dtype
     for part in added.values():
         dtype = torch.promote_types(dtype, part.dtype)
+    if widens and dtype == torch.float32 and getattr(call.branch, "dtype", None) == call.x.dtype:
+        # Autocast widens only the norm, so the total stays half.
+        return call
     return call._replace(**{n: part.to(dtype) for n, part in added.items() if part.dtype != dtype})
 
 

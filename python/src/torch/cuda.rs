@@ -27,7 +27,7 @@ struct Functions {
     /// It allocates on the current device.
     empty_strided: Py<PyAny>,
     byte_type: Py<PyAny>,
-    float_type: Py<PyAny>,
+    mixed_types: [Py<PyAny>; 3],
     exchange_device: Py<PyAny>,
     restore_device: Py<PyAny>,
 }
@@ -54,7 +54,11 @@ impl Functions {
             Ok(Self {
                 empty_strided: private(py, "empty_strided_cuda")?,
                 byte_type: find("torch", "uint8")?,
-                float_type: find("torch", "float32")?,
+                mixed_types: [
+                    find("torch", "float32")?,
+                    find("torch", "float16")?,
+                    find("torch", "bfloat16")?,
+                ],
                 exchange_device: private(py, "exchange_device")?,
                 restore_device: private(py, "restore_device")?,
             })
@@ -162,9 +166,15 @@ impl<'py> Host<'py> for Cuda<'py> {
         self.torch.empty_by(&self.functions.empty_strided, like, strides, None)
     }
 
-    fn empty_wide(&self, like: &Array<'py>, strides: &[isize]) -> Result<Array<'py>> {
-        let Functions { empty_strided, float_type, .. } = self.functions;
-        self.torch.empty_by(empty_strided, like, strides, Some(float_type))
+    fn empty_as(&self, like: &Array<'py>, strides: &[isize], dtype: DType) -> Result<Array<'py>> {
+        let Functions { empty_strided, mixed_types: [single, half, brain], .. } = self.functions;
+        let dtype = match dtype {
+            DType::F32 => single,
+            DType::F16 => half,
+            DType::BF16 => brain,
+            DType::F64 => return Err(Stop::Declined),
+        };
+        self.torch.empty_by(empty_strided, like, strides, Some(dtype))
     }
 
     fn assign(&self, destination: &Object<'py>, source: &Object<'py>) -> Result<()> {

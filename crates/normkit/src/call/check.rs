@@ -277,10 +277,8 @@ impl Operands<'_> {
         let (count, found) = (view.parameters(), values.len());
         let len = match operand.role() {
             Role::Tensor => {
-                let may_widen =
-                    operand.follows_norm() && values.owner().is_some() && dtype.size() == 2;
-                let is_wide = may_widen && values.dtype() == DType::F32;
-                return values.check_tensor(name, view, if is_wide { DType::F32 } else { dtype });
+                let mixes = values.owner().is_some() && operand.mixes(values.dtype(), dtype);
+                return values.check_tensor(name, view, if mixes { values.dtype() } else { dtype });
             }
             Role::Modulation => {
                 let modulation = match operand {

@@ -189,11 +189,15 @@ impl Operand {
         matches!(self.role(), Role::Tensor | Role::Modulation | Role::Mask)
     }
 
-    /// Whether it is added to the normalised values or made from them, or is such a tensor's
-    /// gradient. On a device it may be in `f32` beside a half x.
+    /// Whether a device takes it in this other type than x's: what follows the norm may be in `f32`
+    /// beside a half x, and what is added may be half beside an x in `f32`.
     #[inline]
-    pub fn follows_norm(self) -> bool {
-        self.bit() & bits!(Y Dy Residual Dresidual) != 0
+    pub fn mixes(self, own: DType, x: DType) -> bool {
+        match (own.size(), x.size()) {
+            (4, 2) => self.bit() & bits!(Y Dy Residual Dresidual) != 0,
+            (2, 4) => self.bit() & bits!(Residual Dresidual Branch Dbranch) != 0,
+            _ => false,
+        }
     }
 
     /// Whether it can hold values of this type.
