@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -25,6 +25,8 @@ ITEM_BYTES = {"f32": 4, "f64": 8, "f16": 2, "bf16": 2}
 BATCH_NORMS = ("batch", "sparse", "folded")
 ROW_NORMS = ("layer", "rms")
 
+Shape = tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class Case:
@@ -32,7 +34,7 @@ class Case:
 
     use: str
     norm: str
-    shape: tuple[int, ...]
+    shape: Shape
     activation: str | None = None
     residual: bool = False
     groups: int = 0
@@ -123,7 +125,7 @@ class Case:
         return self.bytes // samples // ((self.groups or self.channels) if planar else 1)
 
 
-def _family(use: str, norm: str, shapes: list[tuple[int, ...]], **options) -> Iterator[Case]:
+def _family(use: str, norm: str, shapes: list[Shape], **options) -> Iterator[Case]:
     """Every mode, type and layout. Training uses bf16 as its half type, and phones use f16."""
     mobile = norm == "folded"
     modes = ["inference"] if mobile else ["step", "inference"]
@@ -200,20 +202,42 @@ def sweep(seed: int, count: int) -> list[Case]:
     return [_draw(rng) for _ in range(count)]
 
 
-def _draw(rng: random.Random) -> Case:
-    norm = rng.choice(["batch", "batch", "group", "instance", "layer", "rms", "data"])
-    rank = 2 if norm in (*ROW_NORMS, "data") else rng.randint(2 if norm == "batch" else 3, 5)
-    # With a handful of values to a statistic, gradients cancel and no check can judge them.
-    least_values = 8
+def _draw_shape(rng: random.Random, rank: int, values: Callable[[Shape], int]) -> Shape:
+    """`values` counts those of one statistic."""
     while True:
         shares = [rng.random() for _ in range(rank)]
         digits = rng.uniform(2, 8)
         shape = tuple(round(10 ** (digits * share / sum(shares))) for share in shares)
-        values = {"batch": math.prod(shape) // shape[1], "data": least_values}.get(
-            norm, math.prod(shape[2:] or shape[1:])
-        )
-        if values >= least_values and 100 <= math.prod(shape) <= 10**8:
-            break
+        # With a handful, gradients cancel and no check can judge them.
+        if values(shape) >= 8 and 100 <= math.prod(shape) <= 10**8:
+            return shape
+
+
+def _draw_extended(rng: random.Random, case: Case) -> Case:
+    if rng.random() < 0.5:
+        shape = _draw_shape(rng, rng.randint(3, 5), lambda shape: shape[1])
+        layout, activation = rng.choice(["first", "last"]), rng.choice([None, "silu"])
+        return replace(case, shape=shape, over_channels=True, layout=layout, activation=activation)
+    added, modulated, gated = rng.choice([(1, 0, 0), (0, 1, 0), (1, 1, 1)])
+    shape = _draw_shape(rng, 3, lambda shape: shape[2])
+    return replace(
+        case, shape=shape, added=bool(added), modulated=bool(modulated), gated=bool(gated)
+    )
+
+
+def _values(norm: str, shape: Shape) -> int:
+    if norm == "data":
+        return math.prod(shape)
+    return math.prod(shape) // shape[1] if norm == "batch" else math.prod(shape[2:] or shape[1:])
+
+
+def _draw(rng: random.Random) -> Case:
+    norm = rng.choice(["batch", "batch", "group", "instance", "layer", "rms", "data"])
+    mode, dtype = rng.choice(["step", "inference"]), rng.choice(list(ITEM_BYTES))
+    if norm in ROW_NORMS and rng.random() < 0.4:
+        return _draw_extended(rng, Case("sweep", norm, (), mode=mode, dtype=dtype))
+    rank = 2 if norm in (*ROW_NORMS, "data") else rng.randint(2 if norm == "batch" else 3, 5)
+    shape = _draw_shape(rng, rank, lambda shape: _values(norm, shape))
     divisors = [groups for groups in range(1, 65) if shape[1] % groups == 0]
     fused = norm != "data"
     return Case(
@@ -223,7 +247,7 @@ def _draw(rng: random.Random) -> Case:
         activation=rng.choice([None, "relu", "leaky_relu", "silu", "tanh"]) if fused else None,
         residual=fused and rng.random() < 0.25,
         groups=rng.choice(divisors) if norm == "group" else 0,
-        mode=rng.choice(["step", "inference"]),
-        dtype=rng.choice(list(ITEM_BYTES)),
+        mode=mode,
+        dtype=dtype,
         layout=rng.choice(["first", "last"]) if rank > 2 else "first",
     )

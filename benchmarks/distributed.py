@@ -4,8 +4,6 @@ torchrun --nproc-per-node 2 -m benchmarks.distributed
 """
 
 import functools
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +12,7 @@ from torch import Tensor, distributed
 from torch.nn import functional as F
 
 from normkit.torch import SyncBatchNorm
+from normkit.torch._convert.reporting.turns import medians, stopwatch
 
 SHAPES = [(16, 64, 112, 112), (16, 256, 56, 56), (16, 512, 28, 28), (16, 256, 14, 14), (64, 128)]
 TURNS, TURN_ELEMENTS, EPS, MOMENTUM = 15, 200_000, 1e-5, 0.1
@@ -72,15 +71,13 @@ def time_case(shape: tuple[int, ...], memory_format: torch.memory_format) -> lis
         # A value at ReLU's kink may take either slope, so this compares the tensors as wholes.
         if not (ours - theirs).square().sum() <= 1e-5 * theirs.square().sum():
             raise SystemExit(f"The results disagree for {shape}")
-    calls, turns = 1 + TURN_ELEMENTS // x.numel(), ([], [])
-    for _ in range(TURNS):
-        for forward, seconds in zip(forwards, turns, strict=True):
-            distributed.barrier()
-            start = time.perf_counter()
-            for _ in range(calls):
-                step(forward)
-            seconds.append((time.perf_counter() - start) / calls)
-    return [statistics.median(seconds) for seconds in turns]
+    calls = 1 + TURN_ELEMENTS // x.numel()
+    measures = {
+        name: stopwatch(functools.partial(step, forward), calls)
+        for name, forward in zip(("normkit", "operators"), forwards, strict=True)
+    }
+    # A step's collectives keep the ranks together.
+    return list(medians(measures, TURNS).values())
 
 
 def main() -> None:

@@ -12,10 +12,10 @@ import ctypes
 import multiprocessing
 import re
 import statistics
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from operator import truediv
 from pathlib import Path
 
 import torch
@@ -23,6 +23,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as nt
+from normkit.torch._convert.reporting.turns import stopwatch, take_turns
 
 from .networks import NETWORKS, Network
 
@@ -107,15 +108,10 @@ def peak(name: str, way: str) -> float:
 
 def speeds(name: str, ways: list[str], rounds: int) -> dict[str, float]:
     """Each way's speed as a multiple of the first's: the median of rounds that take turns."""
-    steps, ratios = _steps(name, ways), []
-    for _ in range(rounds + 1):
-        seconds = {}
-        for way, step in steps.items():
-            start = time.perf_counter()
-            step()
-            seconds[way] = time.perf_counter() - start
-        ratios.append({way: seconds[ways[0]] / seconds[way] for way in ways})
-    return {way: statistics.median(ratio[way] for ratio in ratios[1:]) for way in ways}
+    measures = {way: stopwatch(step) for way, step in _steps(name, ways).items()}
+    times = take_turns(measures, lambda found: len(found) > rounds)
+    first = times[ways[0]][1:]
+    return {way: statistics.median(map(truediv, first, times[way][1:])) for way in ways}
 
 
 def _apart(function: Callable[..., float], *arguments: str) -> float:

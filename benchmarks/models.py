@@ -6,8 +6,6 @@ import itertools
 import json
 import os
 import re
-import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,12 +15,15 @@ from tqdm import tqdm
 
 import normkit.torch as nt
 from normkit.torch._convert.reporting.trial import peak_bytes
+from normkit.torch._convert.reporting.turns import Measure, medians, stopwatch
 
 from . import environment
 from .networks import NETWORKS as CLASSIC
 from .networks import WITH_WRITTEN_NORMS, Network
 
 NETWORKS = CLASSIC | WITH_WRITTEN_NORMS
+
+HEAVY = re.compile(r"aten::\w*(conv|linear|mm$|pool|cat$|attention|upsample|pad|dropout)")
 
 FORMS: dict[str, Callable[[nn.Module], Callable]] = {
     "eager": lambda model: model,
@@ -44,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch", type=int, nargs="+", default=[0], help="default: 16, and less for large samples")
     add("--seconds", type=float, default=0, help="goes on with more rounds for this long")
     add("--rounds", type=int, default=5, help="0 only checks, and fills torch.compile's cache")
+    add("--outside", action="store_true", help="time only what lies outside the heavy operators")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
     add("--allocator", choices=["warm", "default"], default="warm")
     add("--output", type=Path, metavar="JSON", help="results to create, or to add to")
@@ -66,10 +68,21 @@ def _stepper(network: Network, model: nn.Module, form: str, x: Tensor) -> Callab
     return step
 
 
-def _seconds(step: Callable[[], Tensor]) -> float:
-    start = time.perf_counter()
-    step().flatten()[0].item()  # Reading a value waits for the device.
-    return time.perf_counter() - start
+def _outside(measure: Measure) -> Measure:
+    """Takes off the time in heavy operators. That leaves norms, activations, adds and Python."""
+
+    def outside() -> float:
+        with torch.autograd.profiler.profile() as profile:
+            seconds = measure()
+        events = profile.kineto_results.events()
+        spans = sorted((one.start_ns(), one.end_ns()) for one in events if HEAVY.match(one.name()))
+        reached = 0
+        for start, end in spans:
+            seconds -= max(end - max(start, reached), 0) / 1e9
+            reached = max(reached, end)
+        return seconds
+
+    return outside
 
 
 def _measure(
@@ -96,14 +109,12 @@ def _measure(
     if not options.rounds:
         return {}
     peaks = {form: peak_bytes(step, options.device) for form, step in steps.items()}
-    rounds: list[dict[str, float]] = []
-    end = time.perf_counter() + options.seconds
-    while len(rounds) < options.rounds or time.perf_counter() < end:
-        rounds.append({form: _seconds(step) for form, step in steps.items()})
-    return {
-        form: {"seconds": statistics.median(turn[form] for turn in rounds), "bytes": peaks[form]}
-        for form in forms
-    }
+    wait = torch.get_device_module(options.device).synchronize
+    measures = {form: stopwatch(step, wait=wait) for form, step in steps.items()}
+    if options.outside:
+        measures = {form: _outside(measure) for form, measure in measures.items()}
+    seconds = medians(measures, options.rounds, options.seconds)
+    return {form: {"seconds": seconds[form], "bytes": peaks[form]} for form in forms}
 
 
 def _table(results: dict[str, dict[str, dict]]) -> str:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from normkit.torch._convert.reporting.turns import Measure, take_turns
+
 from .cases import LARGE_BYTES, Case
 from .check import Reference
 from .engines import ENGINES, native
@@ -36,24 +38,21 @@ def _wait_for_other_threads() -> None:
                 return
 
 
-def _take_turns(timers: dict[str, Callable[[int], float]]) -> dict[str, list[float]]:
-    """Each timer's seconds for one call, from each of its turns."""
-    samples: dict[str, list[float]] = {name: [] for name in timers}
+def _turn(timer: Callable[[int], float]) -> Measure:
     # The heap may still have to grow, now that every engine holds its tensors.
-    for timer in timers.values():
-        timer(1)
-    for _ in range(ROUNDS):
-        for name, timer in timers.items():
-            if sum(samples[name]) > ENGINE_SECONDS:
-                continue
-            _wait_for_other_threads()
-            seconds = timer(1)
-            if seconds < REWARM_SECONDS:
-                estimate = min(samples[name], default=seconds)
-                calls = 1 + int(TURN_SECONDS / max(estimate, 1e-7))
-                seconds = timer(calls) / calls
-            samples[name].append(seconds)
-    return samples
+    quickest = timer(1)
+
+    def measure() -> float:
+        nonlocal quickest
+        _wait_for_other_threads()
+        seconds = timer(1)
+        if seconds < REWARM_SECONDS:
+            calls = 1 + int(TURN_SECONDS / max(min(quickest, seconds), 1e-7))
+            seconds = timer(calls) / calls
+        quickest = min(quickest, seconds)
+        return seconds
+
+    return measure
 
 
 def measure(case: Case, engines: list[str]) -> dict[str, dict]:
@@ -81,7 +80,10 @@ def measure(case: Case, engines: list[str]) -> dict[str, dict]:
                 timers[name] = runner.time
         if case.bytes > LARGE_BYTES:
             timers["copy"] = native.time_copies
-        samples = _take_turns(timers)
+        samples = take_turns(
+            {name: _turn(timer) for name, timer in timers.items()},
+            lambda found: len(found) == ROUNDS or sum(found) > ENGINE_SECONDS,
+        )
     for name, seconds in samples.items():
         outcomes.setdefault(name, {}).update(
             seconds=float(f"{statistics.median(seconds):.4g}"), turns=len(seconds)

@@ -78,6 +78,10 @@ impl<E: Executor> Executor for ForkSafe<E> {
         self.usable().threads()
     }
 
+    fn spins(&self) -> bool {
+        self.pool.spins()
+    }
+
     fn run(&self, jobs: usize, job: &(dyn Fn(usize) + Sync)) {
         self.usable().run(jobs, job);
     }

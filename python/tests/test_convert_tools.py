@@ -21,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import normkit.torch as nt
 from comparing import Parts, assert_same, converted_pair, image, operators, statuses
+from normkit.torch._convert.reporting.trial import peak_bytes
 from programs import load
 from test_convert import Block, is_fused, stack
 
@@ -338,6 +339,33 @@ def test_an_input_is_overwritten_only_if_nothing_else_has_seen_it():
     with torch.no_grad():
         converted(x)
         assert_close(seen[0], original[0](x))
+
+
+class Joined(Parts):
+    def forward(self, x, out=None, keeps=False):
+        joined = torch.cat([x[:, :1], x[:, 1:]], 1, **({} if out is None else {"out": out}))
+        if keeps:
+            return self.act(self.bn(joined)), joined
+        return self.act(self.bn(joined)), out
+
+
+class JoinedOnce(Parts):
+    def forward(self, parts):
+        return self.act(self.bn(torch.cat(parts, 1)))
+
+
+@torch.no_grad()
+def test_a_concatenation_is_overwritten_only_if_nothing_else_has_seen_it():
+    converted, original = converted_pair(Joined().eval())
+    x = image()
+    for options in ({}, {"keeps": True}, {"out": torch.empty_like(x)}):
+        found = copy.deepcopy(converted(x, **options))
+        assert_close(found, original(x, **options))
+
+    converted, original = converted_pair(JoinedOnce().eval())
+    before, expected = x.clone(), original([x])
+    assert_close((converted([x]), x), (expected, before))
+    assert peak_bytes(lambda: converted([x]), x.device) == x.nbytes
 
 
 def test_time_is_linear_in_a_methods_length(tmp_path):

@@ -315,6 +315,17 @@ def test_gradients_and_the_export_use_the_folded_weights():
     assert "conv2d" in str(list(nodes)[-1].args[0][0].target)
 
 
+@torch.no_grad()
+def test_a_write_through_data_to_any_channel_of_a_norm_takes_effect():
+    model, x = nn.Sequential(nn.Conv2d(4, 40, 1), nn.BatchNorm2d(40)), image()
+    folded = folded_like(model)
+    for name in ("weight", "bias", "running_mean", "running_var"):
+        folded(x)
+        for one in (model, folded):
+            getattr(one[1], name).data[-1] += 1
+        assert_close(folded(x), model(x))
+
+
 def test_weights_that_would_overflow_are_not_folded():
     model, x = pair().half().eval(), image().half() / 1000
     model[0].weight.data *= 1000

@@ -55,23 +55,15 @@ def run_layer(
     `more` may hold `scale`, `shift`, `branch`, `gate` and `axis`.
     """
     if type(module) is nn.BatchNorm2d and not (module.training or more or is_grad_enabled()):
-        # Between convolutions the interpreter's caches are cold, and each Python call costs 2 us.
-        # So the commonest inference goes straight to the engine.
         try:
-            weight, bias, mean, variance = batch_norm_tensors(module)
-            fused, slopes = activation or (None, None)
+            tensors = batch_norm_tensors(module)
             if (
-                slopes is None
-                and x.dtype is weight.dtype is mean.dtype
-                and x.dim() == 4
-                and (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last))
+                x.dim() == 4
+                and (y := _infer(x, *tensors, module.eps, activation, residual, overwrite))
+                is not None
             ):
-                spec = spec_of("batch", module.eps, fused, None, False)
-                inputs = (spec, False, x, weight, bias, residual)
-                return torch_forward(
-                    *inputs, running_mean=mean, running_var=variance, overwrite=overwrite
-                )
-        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+                return y
+        except (AttributeError, KeyError):
             pass
     kind, ranks = _LAYERS.get(type(module), (None, ()))
     if type(x) not in _PLAIN or x.dim() not in ranks:
@@ -106,6 +98,38 @@ def run_layer(
     return _run(
         kind, x, weight, bias, module.eps, None, activation, residual, overwrite, more, tracking
     )
+
+
+def _infer(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    eps: Any,
+    activation: Resolved | None,
+    residual: Any,
+    overwrite: bool,
+) -> Any:
+    """BatchNorm by given statistics with gradients off, if the tensors need no thought.
+
+    Between convolutions the interpreter's caches are cold, and each Python call costs 2 us. So the
+    commonest inference goes straight to the engine.
+    """
+    fused, slopes = activation or (None, None)
+    try:
+        if (
+            slopes is None
+            and x.dtype is weight.dtype is mean.dtype
+            and (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last))
+        ):
+            inputs = (spec_of("batch", eps, fused, None, False), False, x, weight, bias, residual)
+            return torch_forward(
+                *inputs, running_mean=mean, running_var=variance, overwrite=overwrite
+            )
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        pass
+    return None
 
 
 def _is_distributed() -> bool:
@@ -222,7 +246,11 @@ def run_frozen(
     overwrite: bool = False,
 ) -> Any:
     """A hand-written BatchNorm with fixed statistics. The output has the type of x."""
-    if type(x) in _PLAIN and x.requires_grad and is_grad_enabled() and not overwrite:
+    if not is_grad_enabled():
+        y = _infer(x, weight, bias, mean, variance, eps, activation, residual, overwrite)
+        if y is not None:
+            return y
+    elif type(x) in _PLAIN and x.requires_grad and not overwrite:
         # The original code keeps no x for its backward pass, so the model is free to change it.
         x = x.clone()
     tracking = (False, 0.0, mean, variance, None)

@@ -47,6 +47,10 @@ impl Executor for Pool {
         threads as usize
     }
 
+    fn spins(&self) -> bool {
+        true
+    }
+
     fn run(&self, jobs: usize, job: &(dyn Fn(usize) + Sync)) {
         // SAFETY: the loop returns only when every callback has.
         let run = |context| unsafe { (self.parallel_for)(0, jobs as i64, 1, run_range, context) };

@@ -15,13 +15,11 @@ use crate::problem::{DType, Result, ensure, try_resize};
 pub(crate) struct Spare {
     moments: Vec<Moments>,
     batch: Vec<Moments>,
-    increment: Summary,
 }
 
 impl Spare {
     pub fn bytes(&self) -> usize {
         (self.moments.capacity() + self.batch.capacity()) * size_of::<Moments>()
-            + 3 * self.increment.batch_size.capacity() * size_of::<f64>()
     }
 }
 
@@ -183,7 +181,7 @@ impl<'a> Checked<'a> {
         engine: &mut Engine,
         spare: &mut Spare,
         measured: Option<&[Moments]>,
-        increment: Option<&mut Summary>,
+        mut increment: Option<&mut Summary>,
         saved: Option<&mut Saved>,
     ) -> Result<()> {
         let count = if self.source == Source::Nothing { 0 } else { self.problem.view.statistics() };
@@ -210,26 +208,21 @@ impl<'a> Checked<'a> {
             (.., Some(summary)) => vectorized!(engine.level(), summary.to_moments(moments)),
             _ => {}
         }
-        let delivered =
-            matches!(self.update(), Update::Summary(_)) || self.get(Operand::Increment).is_some();
-        let mut increment = increment.or(delivered.then_some(&mut spare.increment));
-        if let Some(increment) = &mut increment {
-            try_resize(&mut spare.batch, count)?;
-            increment.resize(count)?;
-        }
+        let counts = matches!(self.update(), Update::Summary(_))
+            || self.get(Operand::Increment).is_some()
+            || increment.is_some();
+        try_resize(&mut spare.batch, if counts { count } else { 0 })?;
+        increment.iter_mut().try_for_each(|increment| increment.resize(count))?;
         if self.source == Source::Own {
             self.apply(engine, Normalizer::Own, Some(moments), signs)?;
         } else {
-            let batch = increment.is_some().then_some(&mut spare.batch[..]);
+            let batch = counts.then_some(&mut spare.batch[..]);
             self.apply(engine, self.normalizer(moments), batch, signs)?;
         }
 
         self.track(engine, moments);
-        if let Some(increment) = increment {
-            let (batch, counting, eps) =
-                (&spare.batch, self.spec().kind.counting(), self.spec().eps);
-            vectorized!(engine.level(), increment.set_increment(batch, moments, counting, eps));
-            self.deliver(increment)?;
+        if counts {
+            vectorized!(engine.level(), self.deliver(&spare.batch, moments, increment));
         }
         if let Some(record) = record {
             *record = Some(Record::of(self));
@@ -263,21 +256,28 @@ impl<'a> Checked<'a> {
         }
     }
 
-    /// Writes DataNorm's increment to its operand, and absorbs it, as far as the pass does.
-    fn deliver(&self, increment: &Summary) -> Result<()> {
-        if let Some(mut rows) = self.output(Operand::Increment) {
-            let Summary { batch_size, batch_sum, batch_square_sum } = increment;
-            let part =
-                |index: usize| [batch_size, batch_sum, batch_square_sum][index / batch_size.len()];
-            rows.fill(|index| part(index)[index % batch_size.len()]);
+    /// Writes DataNorm's increment for this `batch` where it is wanted, and absorbs it if the pass does.
+    #[inline(always)]
+    fn deliver(&self, batch: &[Moments], old: &[Moments], increment: Option<&mut Summary>) {
+        let (counting, eps) = (self.spec().kind.counting(), self.spec().eps);
+        if let Some(increment) = increment {
+            increment.set(counting.increments(batch, old, eps));
         }
-        match (self.update(), Operand::SUMMARY.map(|part| self.output(part))) {
-            (Update::Summary(decay), [Some(mut size), Some(mut sum), Some(mut squares)]) => {
-                let [batch_size, batch_sum, batch_square_sum] =
-                    [&mut size, &mut sum, &mut squares].map(|part| part.as_sums());
-                Summary { batch_size, batch_sum, batch_square_sum }.absorb(increment, decay)
-            }
-            _ => Ok(()),
+        if let Some(mut rows) = self.output(Operand::Increment) {
+            rows.copy_from(&[]);
+            let mut parts = rows.as_sums().chunks_mut(batch.len().max(1));
+            let [batch_size, batch_sum, batch_square_sum] =
+                [(); 3].map(|()| parts.next().unwrap_or_default());
+            Summary { batch_size, batch_sum, batch_square_sum }
+                .set(counting.increments(batch, old, eps));
+        }
+        if let (Update::Summary(decay), [Some(mut size), Some(mut sum), Some(mut squares)]) =
+            (self.update(), Operand::SUMMARY.map(|part| self.output(part)))
+        {
+            let [batch_size, batch_sum, batch_square_sum] =
+                [&mut size, &mut sum, &mut squares].map(|part| part.as_sums());
+            let mut summary = Summary { batch_size, batch_sum, batch_square_sum };
+            summary.absorb_columns(counting.increments(batch, old, eps), decay);
         }
     }
 

@@ -13,6 +13,7 @@ use crate::problem::{Problem, Strides, View};
 const KIB: usize = 1024;
 /// The size of unit to aim for: with its gradient it fits any core's second-level cache.
 const UNIT_BYTES: usize = 128 * KIB;
+const LEAST_UNIT_BYTES: usize = 16 * KIB;
 /// The largest unit that is likely to stay in the last-level cache.
 const CACHED_BYTES: usize = 2048 * KIB;
 /// Narrower strips of a matrix read memory slowly.
@@ -32,6 +33,9 @@ const LANES: usize = 16;
 const PIECE_ELEMENTS: usize = 32 * KIB;
 /// In the columns walk, the rows that outweigh the scalar work that a piece does on every column.
 const PIECE_ROWS: usize = 512;
+/// The same two for a pass that keeps no sums.
+const APPLIED_ELEMENTS: usize = 4 * KIB;
+const APPLIED_ROWS: usize = 4;
 /// Enough tasks to keep a large machine busy.
 const TASKS: usize = 64;
 
@@ -124,7 +128,7 @@ impl<'a> Schedule<'a> {
         };
         // Sizing units by one sample gives such a pass long runs of memory.
         let held = if only_applies && walk == Walk::Planes { 1 } else { outer };
-        let unit_channels = unit_channels(problem, walk, held, size);
+        let unit_channels = unit_channels(problem, walk, held, needs);
         let across = axes.channels.div_ceil(unit_channels);
         let unit_samples = if across == 1 { unit_samples(problem, walk, needs) } else { 1 };
         let layers_samples =
@@ -155,6 +159,10 @@ impl<'a> Schedule<'a> {
             let for_tasks = TASKS.div_ceil(chunks).min(view.elements() / chunks / PIECE_ELEMENTS);
             let for_tables = if axes.inner > 2 * TILE_WIDTH { axes.inner / TILE_WIDTH } else { 1 };
             pieces = for_tasks.max(for_tables).min(affordable).min(axes.inner / KIB);
+        } else if only_applies && parameter_sums == 0 {
+            let most =
+                if walk.statistics_by_column() { outer / fold / APPLIED_ROWS } else { wanted };
+            pieces = wanted.min(elements / APPLIED_ELEMENTS).min(most);
         } else if walk.statistics_by_column() {
             // A few threads are worth shorter pieces.
             let rows = outer / fold;
@@ -263,13 +271,14 @@ impl<'a> Schedule<'a> {
     }
 }
 
-fn unit_channels(problem: &Problem, walk: Walk, outer: usize, size: usize) -> usize {
-    let (view, axes) = (problem.view, problem.view.axes);
+fn unit_channels(problem: &Problem, walk: Walk, outer: usize, needs: Needs) -> usize {
+    let (view, axes, size) = (problem.view, problem.view.axes, needs.size);
     if axes.strided_groups {
         return axes.channels;
     }
     let channel_bytes = outer * axes.inner * size;
-    let cached = UNIT_BYTES / channel_bytes;
+    // Two threads can share a small input.
+    let cached = (view.elements() * size / 2).clamp(LEAST_UNIT_BYTES, UNIT_BYTES) / channel_bytes;
     let mut step = problem.slot_dim.unwrap_or(view.group_size());
     let most = match walk {
         Walk::Planes => cached.min(TABLE_LEN),
@@ -283,8 +292,10 @@ fn unit_channels(problem: &Problem, walk: Walk, outer: usize, size: usize) -> us
             // Strips start on whole vectors.
             step *= LANES >> (step * axes.inner).trailing_zeros().min(LANES.ilog2());
             let narrowest = (STRIP_BYTES / size).div_ceil(axes.inner);
-            // Strips pay only while they stay in the second-level cache.
-            if narrowest * channel_bytes <= 2 * UNIT_BYTES {
+            // Strips pay only while they stay in the second-level cache for a second sweep. The
+            // layers around this one share their work out by rows, and so leave those in cache.
+            let by_rows = needs.only_applies && outer >= 4 * APPLIED_ROWS;
+            if narrowest * channel_bytes <= 2 * UNIT_BYTES && !by_rows {
                 cached.max(narrowest).min(TABLE_LEN / 2 / axes.inner)
             } else {
                 2 * TABLE_LEN / axes.inner

@@ -66,27 +66,30 @@ impl Summary {
         try_resize(&mut self.batch_sum, columns)?;
         try_resize(&mut self.batch_square_sum, columns)
     }
+}
 
-    /// Becomes the increment of a batch with these moments to the summary `old`.
+impl Counting {
+    /// Each column's increment, from a batch with these moments to a summary with the `old` ones.
     #[inline(always)]
-    pub(crate) fn set_increment(
-        &mut self,
+    pub(crate) fn increments(
+        self,
         batch: &[Moments],
         old: &[Moments],
-        counting: Counting,
         eps: f64,
-    ) {
-        for (column, (batch, old)) in self.columns_mut().zip(batch.iter().zip(old)) {
-            let count = batch.count;
-            let spread = batch.variance() + batch.mean_minus(old).powi(2);
-            let increment = match counting {
-                _ if count == 0.0 => [0.0; 3],
-                Counting::Rows => [count, count * batch.mean, count * (spread + eps)],
-                Counting::Steps => [1.0, batch.mean, spread + eps],
-                Counting::Slots => [1.0, batch.mean, spread + count * eps],
-            };
-            set(column, increment);
-        }
+    ) -> impl Iterator<Item = [f64; 3]> {
+        batch.iter().zip(old).map(
+            #[inline(always)]
+            move |(batch, old)| {
+                let count = batch.count;
+                let spread = batch.variance() + batch.mean_minus(old).powi(2);
+                match self {
+                    _ if count == 0.0 => [0.0; 3],
+                    Self::Rows => [count, count * batch.mean, count * (spread + eps)],
+                    Self::Steps => [1.0, batch.mean, spread + eps],
+                    Self::Slots => [1.0, batch.mean, spread + count * eps],
+                }
+            },
+        )
     }
 }
 
@@ -180,45 +183,56 @@ impl<S: AsRef<[f64]> + AsMut<[f64]>> Summary<S> {
     #[inline]
     pub fn absorb(&mut self, increment: &Summary<impl AsRef<[f64]>>, decay: f64) -> Result<()> {
         check_decay(decay)?;
-        self.combine(increment, |old, new| {
+        self.check_alike(increment)?;
+        self.absorb_columns(increment.columns(), decay);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn absorb_columns(
+        &mut self,
+        increments: impl Iterator<Item = [f64; 3]>,
+        decay: f64,
+    ) {
+        self.combine(increments, |old, new| {
             let next = [0, 1, 2].map(|part| decay * old[part] + new[part]);
             // Without history, an empty batch would leave a summary that no later call accepts.
             let usable = next
                 .iter()
                 .fold((next[0] > 0.0) & (next[2] > 0.0), |all, value| all & value.is_finite());
             if usable { next } else { old }
-        })
+        });
     }
 
     /// Adds another worker's increment to this one.
     pub fn add(&mut self, other: &Summary<impl AsRef<[f64]>>) -> Result<()> {
-        self.combine(other, |ours, theirs| [0, 1, 2].map(|part| ours[part] + theirs[part]))
+        self.check_alike(other)?;
+        self.combine(other.columns(), |ours, theirs| {
+            [0, 1, 2].map(|part| ours[part] + theirs[part])
+        });
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn set(&mut self, columns: impl Iterator<Item = [f64; 3]>) {
+        self.combine(columns, |_, new| new);
+    }
+
+    fn check_alike(&self, other: &Summary<impl AsRef<[f64]>>) -> Result<()> {
+        let columns = self.batch_size.as_ref().len();
+        self.check_lengths(columns).and(other.check_lengths(columns))
     }
 
     #[inline(always)]
     fn combine(
         &mut self,
-        other: &Summary<impl AsRef<[f64]>>,
+        others: impl Iterator<Item = [f64; 3]>,
         rule: impl Fn([f64; 3], [f64; 3]) -> [f64; 3],
-    ) -> Result<()> {
-        let columns = self.batch_size.as_ref().len();
-        self.check_lengths(columns)?;
-        other.check_lengths(columns)?;
-        for (column, theirs) in self.columns_mut().zip(other.columns()) {
-            let ours = [*column[0], *column[1], *column[2]];
-            set(column, rule(ours, theirs));
-        }
-        Ok(())
-    }
-
-    fn columns_mut(&mut self) -> impl Iterator<Item = [&mut f64; 3]> {
+    ) {
         let sizes = self.batch_size.as_mut().iter_mut();
         let columns = sizes.zip(self.batch_sum.as_mut()).zip(self.batch_square_sum.as_mut());
-        columns.map(|((size, sum), square_sum)| [size, sum, square_sum])
+        for (((size, sum), square_sum), theirs) in columns.zip(others) {
+            [*size, *sum, *square_sum] = rule([*size, *sum, *square_sum], theirs);
+        }
     }
-}
-
-#[inline]
-fn set([size, sum, square_sum]: [&mut f64; 3], values: [f64; 3]) {
-    [*size, *sum, *square_sum] = values;
 }

@@ -235,20 +235,8 @@ impl<'a> Input<'a> {
         self.check_floats("values", self.len)?;
         let mut all = Vec::new();
         try_resize(&mut all, self.len)?;
-        self.convert_into(&mut all);
+        self.zip_into(&mut all, |slot, value| *slot = value);
         Ok(all)
-    }
-
-    /// Converts a checked vector into as many values of `F`.
-    pub(crate) fn convert_into<F: Element>(&self, to: &mut [F]) {
-        if F::DTYPE != DType::F32 {
-            return self.zip_into(to, |slot, value| *slot = F::from_f64(value));
-        }
-        // SAFETY: `F` is `f32`, since no other type has that `DTYPE`.
-        let singles = unsafe { slice::from_raw_parts_mut(to.as_mut_ptr().cast(), to.len()) };
-        with_element!(self.dtype(), T => {
-            T::to_singles(self.as_slice::<T>().expect("a checked vector"), singles);
-        })
     }
 
     /// One value of a checked vector.

@@ -167,9 +167,6 @@ pub trait Sealed: Sized {
     fn widen(from: &[Self], to: &mut [f64]);
 
     fn narrow(from: &[f64], to: &mut [Self]);
-
-    /// Takes any number of values.
-    fn to_singles(from: &[Self], to: &mut [f32]);
 }
 
 macro_rules! element {
@@ -207,10 +204,6 @@ macro_rules! full_width {
             fn narrow(from: &[f64], to: &mut [Self]) {
                 to.iter_mut().zip(from).for_each(|(to, &from)| *to = Self::from_f64(from));
             }
-
-            fn to_singles(from: &[Self], to: &mut [f32]) {
-                to.iter_mut().zip(from).for_each(|(to, from)| *to = from.to_f64() as f32);
-            }
         }
     )*};
 }
@@ -222,7 +215,7 @@ macro_rules! half_width {
         impl Sealed for $type {
             fn widen(from: &[Self], to: &mut [f64]) {
                 let singles = &mut [0.0; BLOCK][..from.len()];
-                Self::to_singles(from, singles);
+                $to_singles(from, singles);
                 f32::widen(singles, to);
             }
 
@@ -230,10 +223,6 @@ macro_rules! half_width {
                 let singles = &mut [0.0; BLOCK][..to.len()];
                 f32::narrow(from, singles);
                 $from_singles(to, singles);
-            }
-
-            fn to_singles(from: &[Self], to: &mut [f32]) {
-                $to_singles(from, to);
             }
         }
     )*};

@@ -238,7 +238,9 @@ def _weights(layer: Any, norm: Any) -> tuple[Tensor, Tensor] | None:
 
 def _start_of(tensor: Tensor) -> Any:
     stored = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size()
-    return (ctypes.c_char * min(64, tensor.nbytes, int(stored))).from_address(tensor.data_ptr())
+    # Reading all of a weight would cost more than folding saves.
+    watched = tensor.nbytes if tensor.dim() == 1 else min(64, tensor.nbytes)
+    return (ctypes.c_char * min(watched, int(stored))).from_address(tensor.data_ptr())
 
 
 def _fold(layer: Any, norm: Any, least: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from normkit._call import ACTIVATIONS
 from normkit.torch._activation import Resolved
 
-Role = Literal["norm", "activation", "identity", "dropout", "linear", "pool", "add"]
+Role = Literal["norm", "activation", "identity", "dropout", "linear", "pool", "add", "cat"]
 
 # Where an attribute is, and PyTorch's own value for it.
 _Place = tuple[Any, str, Any]
@@ -106,6 +106,7 @@ def _own_functions() -> dict[int, Known]:
                 given = parameters if owner is F or name == "leaky_relu_" else ()
                 known = Known("activation", tuple(_functions(name)[1:]), name, given)
                 found[id(_place(owner, name)[2])] = known
+    found[id(_place(torch, "cat")[2])] = Known("cat", (), "cat")
     found.pop(id(None), None)
     return found
 

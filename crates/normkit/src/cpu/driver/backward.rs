@@ -133,7 +133,7 @@ impl<F: Real> Scratch<F> {
                 && is_smooth(problem.activation),
         };
         let schedule = self.plan(machine, problem, needs)?;
-        let parameters = self.parameters.prepare(problem, &schedule)?;
+        let parameters = self.parameters.prepare(machine.level, problem, &schedule)?;
         let (count, chunks) = (view.parameters(), schedule.chunks / schedule.batches);
         let chunk_len = kept.all() * schedule.parameters();
         let gathers = needs.modulated && kept.all() > 0;

@@ -100,7 +100,7 @@ impl<F: Real> Scratch<F> {
             keeps_gradient: false,
         };
         let schedule = self.plan(machine, problem, needs)?;
-        let parameters = self.parameters.prepare(problem, &schedule)?;
+        let parameters = self.parameters.prepare(machine.level, problem, &schedule)?;
         let fold = if needs.dense { schedule.fold } else { 1 };
         if let Some(signs) = tensors.signs {
             lay_out_signs(signs, &schedule, fold)?;

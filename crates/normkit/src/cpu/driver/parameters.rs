@@ -5,7 +5,7 @@ use super::pattern::repeat_all;
 use super::scratch::{bytes, grow};
 use crate::cpu::kernel::Walk;
 use crate::cpu::schedule::Schedule;
-use crate::cpu::simd::Real;
+use crate::cpu::simd::{Real, SimdLevel, convert};
 use crate::problem::{Input, Problem, Result, Span};
 
 /// Up to here, converting half parameters costs more than it saves.
@@ -37,6 +37,7 @@ impl<F: Real> ParameterStore<F> {
     /// Borrows the parameters that are ready to use, and converts the others. They repeat up as the schedule needs.
     pub fn prepare<'a>(
         &'a mut self,
+        level: SimdLevel,
         problem: &Problem<'a>,
         schedule: &Schedule,
     ) -> Result<Parameters<'a, F>> {
@@ -48,7 +49,8 @@ impl<F: Real> ParameterStore<F> {
         }
         let [weight, bias, slope] = &mut self.converted;
         let (ones, zeros) = (&self.ones[..count], &self.zeros[..count]);
-        let slope = convert(problem.slopes.filter(|_| problem.has_slopes()), zeros, slope)?;
+        let slope =
+            borrow_or_copy(level, problem.slopes.filter(|_| problem.has_slopes()), zeros, slope)?;
         if let Some(weight) = problem.weight.filter(|_| reads_stored(problem, schedule)) {
             // Zeros have the same bits in every type.
             let stored = Some([weight, problem.bias.unwrap_or(zeros.into())]);
@@ -56,16 +58,16 @@ impl<F: Real> ParameterStore<F> {
         }
         let Some(noise) = problem.noise else {
             let weight = if problem.weight_offset == 0.0 {
-                convert(problem.weight, ones, weight)?
+                borrow_or_copy(level, problem.weight, ones, weight)?
             } else {
-                let sums = copy(problem.weight, ones, weight)?;
+                let sums = copy(level, problem.weight, ones, weight)?;
                 sums.iter_mut()
                     .for_each(|at| *at = F::from_f64(at.to_f64() + problem.weight_offset));
                 sums
             };
             return Ok(Parameters {
                 weight,
-                bias: convert(problem.bias, zeros, bias)?,
+                bias: borrow_or_copy(level, problem.bias, zeros, bias)?,
                 slope,
                 stored: None,
             });
@@ -99,7 +101,8 @@ fn reads_stored(problem: &Problem, schedule: &Schedule) -> bool {
         && !has_rows(problem)
 }
 
-fn convert<'a, F: Real>(
+fn borrow_or_copy<'a, F: Real>(
+    level: SimdLevel,
     given: Option<Input<'a>>,
     default: &'a [F],
     store: &'a mut Vec<F>,
@@ -108,10 +111,11 @@ fn convert<'a, F: Real>(
     if let Some(ready) = given.as_slice().filter(|values| values.len() == default.len()) {
         return Ok(ready);
     }
-    Ok(copy(Some(given), default, store)?)
+    Ok(copy(level, Some(given), default, store)?)
 }
 
 fn copy<'a, F: Real>(
+    level: SimdLevel,
     given: Option<Input>,
     default: &[F],
     store: &'a mut Vec<F>,
@@ -120,7 +124,7 @@ fn copy<'a, F: Real>(
     let store = &mut store[..default.len()];
     match given {
         Some(given) => {
-            given.convert_into(&mut store[..given.len()]);
+            convert(level, given, &mut store[..given.len()]);
             repeat_all(store, given.len());
         }
         None => store.copy_from_slice(default),
@@ -146,22 +150,28 @@ impl<F: Real> SampleParameters<F> {
     }
 
     #[inline]
-    pub fn load(&mut self, problem: &Problem, plain: Parameters<F>, sample: usize) {
+    pub fn load(
+        &mut self,
+        level: SimdLevel,
+        problem: &Problem,
+        plain: Parameters<F>,
+        sample: usize,
+    ) {
         if has_rows(problem) {
             let sample = if differs_by_sample(problem) { sample } else { 0 };
             if self.sample.replace(sample) != Some(sample) {
-                self.fold(problem, plain, sample);
+                self.fold(level, problem, plain, sample);
             }
         }
     }
 
-    fn fold(&mut self, problem: &Problem, plain: Parameters<F>, sample: usize) {
+    fn fold(&mut self, level: SimdLevel, problem: &Problem, plain: Parameters<F>, sample: usize) {
         let count = problem.view.parameters();
         let [weights, biases, shifts, gates] = self.tables.each_mut().map(|at| &mut at[..count]);
         let tables = [&mut *weights, &mut *shifts, gates];
         for (table, modulation) in tables.into_iter().zip(modulations(problem)) {
             match in_rows(modulation) {
-                Some(rows) => rows.row(&problem.view, sample).convert_into(table),
+                Some(rows) => convert(level, rows.row(&problem.view, sample), table),
                 None => table.fill(F::default()),
             }
         }

@@ -5,14 +5,17 @@ use std::array;
 use super::parameters::{ParameterStore, SampleParameters};
 use super::pass::Partial;
 use super::{Machine, bits};
-use crate::cpu::kernel::{Memory, SUMS, Walk};
+use crate::cpu::kernel::{Memory, SUMS, Walk, is_smooth};
 use crate::cpu::parallel::Workers;
 use crate::cpu::schedule::{Needs, Schedule};
 use crate::cpu::simd::{CACHE_LINE, Real};
 use crate::problem::{Problem, Result, try_resize};
 
-/// The fewest elements whose cheapest sweep repays waking another thread.
-const ELEMENTS_A_WORKER: usize = 48 * 1024;
+/// The fewest `f32` values whose cheapest sweep repays a thread that sleeps, and one that spins.
+const WORK_TO_WAKE: usize = 48 * 1024;
+const WORK_TO_SHARE: usize = 12 * 1024;
+/// What a row or a statistic costs, in such values.
+const WORK_A_ROW: usize = 48;
 
 /// The most of `g` that stays in the second-level cache beside its unit.
 const KEPT_BYTES: usize = 256 * 1024;
@@ -86,11 +89,7 @@ impl<F: Real> Runner<F> {
         needs: Needs,
     ) -> Result<()> {
         let (view, axes) = (schedule.view, schedule.view.axes);
-        let applying = if problem.activation.backward_needs_residual() { 5 } else { 1 };
-        let weight = applying + usize::from(!needs.only_applies);
-        let useful =
-            (view.elements() * weight / ELEMENTS_A_WORKER).min(schedule.tasks() * schedule.pieces);
-        let workers = if useful > 1 { useful.min(machine.executor.threads()).max(1) } else { 1 };
+        let workers = useful_workers::<F>(machine, problem, schedule, needs);
         self.shares_pieces = schedule.shares_pieces(workers);
         if self.shares_pieces {
             grow(&mut self.partials, schedule.pieces * axes.samples * axes.channels)?;
@@ -122,6 +121,23 @@ impl<F: Real> Runner<F> {
         }
         Ok(())
     }
+}
+
+fn useful_workers<F>(
+    machine: Machine,
+    problem: &Problem,
+    schedule: &Schedule,
+    needs: Needs,
+) -> usize {
+    let (view, by_column) = (schedule.view, schedule.walk.statistics_by_column());
+    let applying = if is_smooth(problem.activation) { 5 } else { 1 };
+    let weight = (applying + usize::from(!needs.only_applies)) * size_of::<F>() / size_of::<f32>();
+    let rows = view.statistics() + if by_column { 0 } else { view.elements() / view.axes.inner };
+    let work =
+        view.elements().saturating_mul(weight).saturating_add(rows.saturating_mul(WORK_A_ROW));
+    let each = if machine.executor.spins() { WORK_TO_SHARE } else { WORK_TO_WAKE };
+    let useful = (work / each).min(schedule.tasks() * schedule.pieces);
+    if useful > 1 { useful.min(machine.executor.threads()).max(1) } else { 1 }
 }
 
 /// One worker's memory.

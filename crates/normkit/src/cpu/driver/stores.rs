@@ -17,7 +17,7 @@ const STREAMED_ROW_BYTES: usize = 512;
 
 /// How many bytes ahead a pass over this many prefetches. A small one finds its inputs in cache.
 pub fn prefetch_distance(bytes_touched: usize) -> usize {
-    if bytes_touched >= 1 << 20 { 2048 } else { 0 }
+    if bytes_touched >= 1 << 20 { 4096 } else { 0 }
 }
 
 /// Sets whether a job of `size`-byte elements streams and interleaves. `cached` says that its

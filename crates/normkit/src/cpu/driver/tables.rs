@@ -39,7 +39,7 @@ pub fn floor(problem: &Problem) -> f64 {
 impl<F: Real> Tiler<'_, F> {
     /// Loads a unit's parameters and, if its statistics are known before the pass, its coefficients.
     pub fn load_known(&self, tables: &mut Tables<F>, unit: &Unit, statistics: Normalizer) {
-        tables.sample.load(self.problem, self.parameters, unit.sample);
+        tables.sample.load(self.level, self.problem, self.parameters, unit.sample);
         match statistics {
             Normalizer::Own => {}
             Normalizer::Moments(moments) => {

@@ -82,6 +82,16 @@ impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
         // Video autoencoders follow RMS norm with SiLU, and their second backward sweep is given `g`.
         specialize!(K::ACTIVATES && Walk::ALL[WALK as usize].crosses() && (K::REDUCES || !K::BACKWARD), pack: 4 => SILU);
         specialize!(K::ACTIVATES && WALK == Walk::Rows as u8, pack: 4 => BLOCK);
+        run_if!(
+            !cfg!(unoptimized)
+                && K::ACTIVATES
+                && K::SPECIALIZED
+                && S::TUNED
+                && !Walk::ALL[WALK as usize].statistics_by_column(),
+            short && job.width <= SHORT_ROW && variant::general(&job) == LINEAR,
+            LINEAR,
+            1
+        );
         // Narrower packs leave registers for the longer formulas.
         run_if!(K::ACTIVATES && K::SPECIALIZED, variant::general(&job) == SMOOTH, SMOOTH, 2);
         run_if!(!K::SPECIALIZED, variant::general(&job) == SMOOTH, SMOOTH, 1);

@@ -32,6 +32,11 @@ pub trait Executor: Send + Sync {
     /// Calls `job` with each index in `0..jobs`, and returns when all have finished. The jobs never
     /// wait for each other, so they may run in any order and on any threads, the caller's too.
     fn run(&self, jobs: usize, job: &(dyn Fn(usize) + Sync));
+
+    /// Whether idle threads spin between calls, as OpenMP's do. Smaller calls are then shared out.
+    fn spins(&self) -> bool {
+        false
+    }
 }
 
 /// Runs everything on the calling thread.

@@ -116,6 +116,24 @@ pub unsafe fn store_first<S: Isa, T: Storage>(
     }
 }
 
+/// Converts as many values as both slices have to the type of their arithmetic.
+#[inline(always)]
+pub fn widen_all<S: Isa, T: Storage>(isa: S, from: &[T], to: &mut [T::Real]) {
+    let lanes = Vector::<S, T::Real>::LEN;
+    for (from, to) in from.chunks(lanes).zip(to.chunks_mut(lanes)) {
+        let count = from.len().min(to.len());
+        // SAFETY: both chunks have that many.
+        unsafe {
+            store_first::<S, T::Real>(
+                to.as_mut_ptr(),
+                load_first(isa, from.as_ptr(), count),
+                count,
+                false,
+            )
+        };
+    }
+}
+
 /// Streams lines to as many aligned ones. [`finish_streaming`] must follow.
 #[inline(always)]
 pub fn stream_lines<S: Isa>(_: S, from: &[[u8; CACHE_LINE]], to: &mut [[u8; CACHE_LINE]]) {
@@ -147,6 +165,8 @@ pub unsafe fn stream_whole<S: Isa, R: Copy>(to: *mut u8, raw: R) {
             // That intrinsic always has the old encoding.
             let value = _mm_loadu_si128(from.cast());
             asm!("vmovntdq [{}], {}", in(reg) to, in(xmm_reg) value, options(nostack, preserves_flags));
+        } else if const { size_of::<R>() == 64 && size_of::<S::f32s>() == 64 } {
+            _mm512_stream_si512(to.cast(), _mm512_loadu_si512(from.cast()));
         } else {
             _mm256_stream_si256(to.cast(), _mm256_loadu_si256(from.cast()));
             if const { size_of::<R>() == 64 } {

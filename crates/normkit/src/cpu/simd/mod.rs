@@ -8,6 +8,7 @@
 #[cfg(target_arch = "aarch64")]
 #[expect(unsafe_code, reason = "intrinsics")]
 mod arm;
+mod convert;
 mod isa;
 mod level;
 #[expect(unsafe_code, reason = "loads and stores")]
@@ -21,6 +22,7 @@ mod x86;
 
 pub use level::SimdLevel;
 
+pub(super) use convert::convert;
 pub(crate) use isa::vectorized;
 pub(super) use isa::{Isa, OnIsa, dispatch};
 pub(super) use memory::{

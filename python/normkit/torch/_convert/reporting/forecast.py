@@ -227,6 +227,9 @@ class Forecast:
             return self._activate(value, found.name)
         if found.role == "add":
             return self.add_in_place(value, args[0]) if len(args) == 1 else self.force(value)
+        if found.role == "cat":
+            self.force(value)
+            return UNKNOWN
         return (
             value
             if "**" not in named and known.is_idle_dropout(*args, **named)

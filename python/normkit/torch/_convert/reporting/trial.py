@@ -5,7 +5,6 @@ import copy
 import itertools
 import statistics
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from normkit.torch._convert.model import revert
 from normkit.torch._convert.reporting import outcomes
+from normkit.torch._convert.reporting.turns import stopwatch, take_turns
 from normkit.torch._convert.running import norms
 from normkit.torch._convert.running.waiting import Norm
 
@@ -100,7 +100,7 @@ def try_example(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, A
             found = steps[1]()
         gaps = [_gap(*pair) for pair in zip(found, expected, strict=True)]
         del found, expected
-        costs = map(Cost, _medians(steps, device), [peak_bytes(step, device) for step in steps])
+        costs = _cost(steps, device)
     seen = {name: ran.of(module) for name, module in converted.named_modules()}
     return Trial(seen, calls, torch.tensor([0.0, *gaps]).max().item(), *costs)
 
@@ -147,17 +147,18 @@ def _stepper(model: nn.Module, inputs: Any, keywords: Any) -> Callable[[], list[
     return step
 
 
-def _medians(steps: list[Callable[[], Any]], device: torch.device) -> list[float]:
-    def seconds(step: Callable[[], Any]) -> float:
-        start = time.perf_counter()
-        step()
-        torch.get_device_module(device).synchronize()
-        return time.perf_counter() - start
+def _cost(steps: list[Callable[[], Any]], device: torch.device) -> list[Cost]:
+    wait = torch.get_device_module(device).synchronize
+    measures = {str(index): stopwatch(step, wait=wait) for index, step in enumerate(steps)}
+    times = take_turns(measures, _is_enough).values()
+    return [
+        Cost(statistics.median(seconds), peak_bytes(step, device))
+        for seconds, step in zip(times, steps, strict=True)
+    ]
 
-    rounds: list[list[float]] = []
-    while len(rounds) < 3 or (len(rounds) < _ROUNDS and sum(map(sum, rounds)) < _PATIENCE_SECONDS):
-        rounds.append(list(map(seconds, steps)))
-    return list(map(statistics.median, zip(*rounds, strict=True)))
+
+def _is_enough(seconds: list[float]) -> bool:
+    return len(seconds) >= (3 if 2 * sum(seconds) > _PATIENCE_SECONDS else _ROUNDS)
 
 
 def peak_bytes(step: Callable[[], Any], device: torch.device) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from normkit.torch._convert import known
@@ -291,8 +292,10 @@ class Router:
         return False
 
     def may_be_layer(self, node: ast.Call) -> bool:
-        if not node.args or isinstance(node.args[0], _NEVER_INPUTS):
+        if not node.args:
             return False
+        if isinstance(node.args[0], _NEVER_INPUTS):
+            return self.names.resolve(node.func) is torch.cat
         match node.func:
             case ast.Attribute(owner, name) if self.names.resolve(owner) is UNKNOWN:
                 is_data = name in _NEVER_LAYERS or name in METADATA

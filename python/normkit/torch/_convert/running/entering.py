@@ -119,10 +119,23 @@ def function_route(function: Any, value: Any, /, *args: Any, **kwargs: Any) -> A
     return call_plainly(function, value, *args, **kwargs)
 
 
+# By the form that a converted class gives a method, which it makes anew for other code.
+_METHODS: dict[Any, tuple[type, _Opened]] = {}
+
+
 def method_route(bound: MethodType, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(bound.__self__, nn.Module):
+    module, form = bound.__self__, bound.__func__
+    kind, opened = _METHODS.get(form, (None, None)) if type(form) is FunctionType else (None, None)
+    if opened and kind is type(module) and top_hooks() is None and is_unobserved():
+        return _enter(opened, module, (value, *args), kwargs, True)
+    if not isinstance(module, nn.Module):
         return call_plainly(bound, value, *args, **kwargs)
-    return _call_method(classes.original_of(bound.__func__), bound.__self__, (value, *args), kwargs)
+    function = classes.original_of(form)
+    if function is not form and norms.base_of(function, type(module)) is None:
+        opened = _open(function, module)
+        if opened.rewritten is not None:
+            _METHODS[form] = type(module), opened
+    return _call_method(function, module, (value, *args), kwargs)
 
 
 def _call_method(function: Any, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -23,6 +23,7 @@ Route = Callable[..., Any]
 """It takes the callee and then the call's arguments, of which the first may be waiting."""
 
 _TAKE_ACTIVATIONS = (Norm, Viewed)
+_ONLY_TENSORS = {Tensor}
 
 
 def route_of(kind: type, found: known.Known) -> Route:
@@ -109,6 +110,8 @@ def _linear(kind: type, found: known.Known) -> Route:
 
 
 def call_function(found: known.Known, function: Any, value: Any, args: Any, kwargs: Any) -> Any:
+    if found.role == "cat":
+        return _concatenate(function, value, args, kwargs)
     fused = None
     if found.role == "norm":
         if same_route(is_unpatched(found) and is_unobserved()):
@@ -123,6 +126,16 @@ def call_function(found: known.Known, function: Any, value: Any, args: Any, kwar
         elif len(args) == 1 and not kwargs and isinstance(value, Norm):
             fused = add_to_norm(value, args[0], (function, args, kwargs), True)
     return call_plainly(function, value, *args, **kwargs) if fused is None else fused
+
+
+def _concatenate(function: Any, tensors: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A concatenation is as fresh as a convolution's output."""
+    is_own = type(tensors) in (list, tuple) and set(map(type, tensors)) == _ONLY_TENSORS
+    if not (is_own and "out" not in kwargs and is_unobserved()):
+        return call_plainly(function, tensors, *args, **kwargs)
+    output = Output()
+    output.value = function(tensors, *args, **kwargs)
+    return output
 
 
 def is_in_place(callee: Any, kwargs: dict[str, Any]) -> bool:

@@ -40,7 +40,7 @@ def force(value: Any) -> Any:
 
 
 class Output(Waiting):
-    """What a linear layer has just made, which a norm may therefore overwrite."""
+    """What a linear layer or a concatenation has just made, which a norm may overwrite."""
 
     is_fresh = True
 
