@@ -116,7 +116,7 @@ impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
         }
     }
 
-    /// Binds the memory of x as an output, if it suits.
+    /// Binds the memory of x as an output, if it suits. Nothing else has x, so nothing is told of the change.
     pub fn overwrite(&mut self, operand: Operand) -> Result<Option<Object<'py>>> {
         let x = self.x;
         if !(x.writable
@@ -125,7 +125,6 @@ impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
         {
             return Ok(None);
         }
-        self.written.push(x.object.clone());
         Ok(Some(x.object.clone()))
     }
 

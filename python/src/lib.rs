@@ -8,6 +8,7 @@ mod error;
 mod numpy;
 mod outline;
 mod passes;
+mod routing;
 mod spec;
 mod threads;
 mod torch;
@@ -23,6 +24,8 @@ mod _native {
     };
     #[pymodule_export]
     use crate::passes::Record;
+    #[pymodule_export]
+    use crate::routing::{Deferred, Places, Watch, doubt, force, share};
     #[pymodule_export]
     use crate::spec::Spec;
     #[pymodule_export]

@@ -67,9 +67,9 @@ def test_functions():
         (F.layer_norm, ([5],), {}),
         (F.rms_norm, ((4, 5),), {}),
     ]:
-        found = run_function(function, x, args, kwargs, SILU, x)
+        found = run_function((function, args, kwargs), x, SILU, x)
         assert_close(found, F.silu(function(x, *args, **kwargs) + x))
-        assert run_function(function, x, args, {"other": 1}) is None
+        assert run_function((function, args, {"other": 1}), x) is None
 
 
 def test_hand_written_norms():

@@ -69,6 +69,8 @@ def run_directly(settings: tuple[Any, ...], inputs: tuple[Any, ...], state: dict
         return None
     if type(result) is not tuple:
         return result
+    if result[1] is None:
+        return result[0], result[2]
     is_plain = len(inputs) == 5 and inputs[3] is None and x.requires_grad
     if is_plain and not recording.state.is_on:
         return _normalize_plainly(result, x, inputs[1], inputs[2])

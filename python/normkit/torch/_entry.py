@@ -186,10 +186,8 @@ FUNCTIONS: dict[Any, Any] = {
 
 
 def run_function(
-    function: Any,
+    call: tuple[Any, tuple[Any, ...], dict[str, Any]],
     x: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
     activation: Resolved | None = None,
     residual: Any = None,
     *,
@@ -197,6 +195,7 @@ def run_function(
     **more: Any,
 ) -> Any:
     """`function(x, *args, **kwargs)`, for the norms of `torch.nn.functional`."""
+    function, args, kwargs = call
     try:
         kind, weight, bias, eps, size, *given = FUNCTIONS[function](*args, **kwargs)
     except (KeyError, TypeError):

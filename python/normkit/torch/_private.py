@@ -8,6 +8,7 @@ import functools
 import inspect
 import operator
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -82,26 +83,10 @@ without_dispatch_modes = _find(
     "utils._python_dispatch._disable_current_modes", contextlib.nullcontext
 )
 
-_modules = torch.nn.modules.module
-
-
-def is_plain(module: nn.Module) -> bool:
-    """Whether calling `module` runs only its class's `forward`, with no hook or compiled form."""
-    try:
-        return not (
-            module._forward_hooks
-            or module._forward_pre_hooks
-            or module._backward_hooks
-            or module._backward_pre_hooks
-            or _modules._global_forward_hooks
-            or _modules._global_forward_pre_hooks
-            or _modules._global_backward_hooks
-            or _modules._global_backward_pre_hooks
-            or module._compiled_call_impl is not None
-            or "forward" in module.__dict__
-        )
-    except AttributeError:
-        return False
+# What a module's call looks at. If a table is not there, every module counts as hooked.
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = vars(torch.nn.modules.module), [sys.intern(f"_global{name}") for name in HOOKS]
+CALL_OVERRIDES = ("forward", "_compiled_call_impl")
 
 
 def has_pre_hook(module: nn.Module, hook: Any) -> bool:
@@ -157,11 +142,13 @@ def tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[s
 
 def run_linear(layer: nn.Module, x: Tensor, weights: tuple[Any, Any] | None = None) -> Any:
     """The `forward` of PyTorch's linear layer or convolution, perhaps on other weights."""
-    if type(layer) in _CONVOLUTIONS:
+    kind = type(layer)
+    if kind in _DIRECT:
         # This spares two calls of `Module.__getattr__`.
         table = layer._parameters
         if weights or ("weight" in table and "bias" in table):
-            return layer._conv_forward(x, *(weights or (table["weight"], table["bias"])))  # type: ignore[operator]
+            run = nn.functional.linear if kind is nn.Linear else layer._conv_forward
+            return run(x, *(weights or (table["weight"], table["bias"])))  # type: ignore[operator]
     if weights is None:
         return layer.forward(x)
     twin = object.__new__(type(layer))
@@ -169,10 +156,10 @@ def run_linear(layer: nn.Module, x: Tensor, weights: tuple[Any, Any] | None = No
     return twin.forward(x)
 
 
-_CONVOLUTIONS = [
+_DIRECT = [
     kind
-    for kind in (nn.Conv2d, nn.Conv3d, nn.Conv1d)
-    if hasattr(kind, "_conv_forward") and hasattr(nn.Identity(), "_parameters")
+    for kind in (nn.Conv2d, nn.Linear, nn.Conv3d, nn.Conv1d)
+    if hasattr(nn.Conv2d, "_conv_forward") and hasattr(nn.Identity(), "_parameters")
 ]
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from normkit._call import ACTIVATIONS
+from normkit._native import Places
 from normkit.torch._activation import Resolved
 
 Role = Literal["norm", "activation", "identity", "dropout", "linear", "pool", "add", "cat"]
@@ -19,17 +20,11 @@ _Place = tuple[Any, str, Any]
 
 class Known(NamedTuple):
     role: Role
-    places: tuple[_Place, ...]
+    places: Places
     """Everything that a call goes through."""
     name: str = ""
     parameters: tuple[str, ...] = ()
     """Those of an activation function, after its input."""
-
-    def is_unpatched(self) -> bool:
-        for owner, name, own in self.places:  # noqa: SIM110, since a generator is twice as slow
-            if getattr(owner, name) is not own:
-                return False
-        return True
 
 
 def _place(owner: Any, name: str) -> _Place:
@@ -48,7 +43,8 @@ def _functions(name: str) -> list[_Place]:
 
 def _layer(kind: type, role: Role, function: str = "") -> Known:
     methods = [name for name in ("__call__", "forward", "_conv_forward") if hasattr(kind, name)]
-    return Known(role, (*(_place(kind, name) for name in methods), *_functions(function)), function)
+    places = [*(_place(kind, name) for name in methods), *_functions(function)]
+    return Known(role, Places(places), function)
 
 
 _RANKS = ("1d", "2d", "3d")
@@ -100,13 +96,13 @@ def _own_functions() -> dict[int, Known]:
     for owner in (F, torch):
         for name in (*NORM_FUNCTIONS, "dropout") if owner is F else ("add",):
             role: Role = "add" if name == "add" else "dropout" if name == "dropout" else "norm"
-            found[id(_place(owner, name)[2])] = Known(role, tuple(_functions(name)[1:]), name)
+            found[id(_place(owner, name)[2])] = Known(role, Places(_functions(name)[1:]), name)
         for name, parameters in _ACTIVATION_PARAMETERS.items():
             if hasattr(owner, name):
                 given = parameters if owner is F or name == "leaky_relu_" else ()
-                known = Known("activation", tuple(_functions(name)[1:]), name, given)
+                known = Known("activation", Places(_functions(name)[1:]), name, given)
                 found[id(_place(owner, name)[2])] = known
-    found[id(_place(torch, "cat")[2])] = Known("cat", (), "cat")
+    found[id(_place(torch, "cat")[2])] = Known("cat", Places([]), "cat")
     found.pop(id(None), None)
     return found
 
@@ -115,11 +111,11 @@ FUNCTIONS = _own_functions()
 """By `id`, since what a model calls need not be hashable."""
 FUNCTION_NAMES = frozenset(known.name for known in FUNCTIONS.values())
 
-ADD = Known("add", tuple(_place(Tensor, name) for name in ("__add__", "__iadd__", "__mul__")))
+ADD = Known("add", Places([_place(Tensor, name) for name in ("__add__", "__iadd__", "__mul__")]))
 CASTS = ("float", "to", "type", "type_as")
 VIEWS = ("flatten", "permute", "transpose")
 METHODS: dict[str, Known] = {
-    name: Known(role, (_place(Tensor, name),), name)  # type: ignore[arg-type]
+    name: Known(role, Places([_place(Tensor, name)]), name)  # type: ignore[arg-type]
     for role, names in {
         "activation": ("relu", "relu_", "sigmoid", "tanh"),
         "add": ("add", "add_"),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit.torch._entry import run_frozen, run_rows
-from normkit.torch._written.interpreter import Output, own_attribute
+from normkit.torch._written.interpreter import Output, own_attributes
 from normkit.torch._written.operations import Algebra
 from normkit.torch._written.polynomial import INPUT, Atom, Mismatch, Polynomial
 
@@ -68,7 +68,7 @@ class Formula(NamedTuple):
                 return both and (both[0], both[1].clone())
             x = x if more.get("overwrite") else x.clone()
         size = tuple(x.shape[self.axes[0] : self.axes[-1] + 1])
-        weight, bias = (_vector(module, name, size, x) for name in (self.weight, self.bias))
+        weight, bias = _vectors(module, (self.weight, self.bias), size, x)
         offset = self.weight_offset
         if self.gain != 1:
             wide = torch.promote_types(x.dtype, torch.float32)
@@ -112,17 +112,17 @@ class Formula(NamedTuple):
         ):
             return None
         names, size = (self.mean, self.variance, self.weight, self.bias), (x.size(1),)
-        mean, variance, weight, bias = (_vector(module, name, size, x) for name in names)
+        mean, variance, weight, bias = _vectors(module, names, size, x)
         return run_frozen(x, mean, variance, weight, bias, self.eps, activation, residual, **more)
 
 
-def _vector(module: nn.Module, name: str | None, size: tuple[int, ...], x: Tensor) -> Any:
-    if name is None:
-        return None
-    tensor = own_attribute(module, name)
-    if tensor.dtype != x.dtype:
-        tensor = tensor.to(torch.promote_types(x.dtype, torch.float32))
-    return tensor if tensor.shape == size else tensor.reshape(size)
+def _vectors(module: nn.Module, names: Any, size: tuple[int, ...], x: Tensor) -> list[Any]:
+    vectors, dtype = [], x.dtype
+    for name, tensor in zip(names, own_attributes(module, names), strict=True):
+        if name is not None and tensor.dtype is not dtype:
+            tensor = tensor.to(torch.promote_types(dtype, torch.float32))
+        vectors.append(name and (tensor if tensor.shape == size else tensor.reshape(size)))
+    return vectors
 
 
 def read(output: Output, algebra: Algebra) -> Formula:

@@ -8,6 +8,7 @@ import builtins
 import inspect
 import math
 import operator
+from collections.abc import Iterable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -54,12 +55,17 @@ class _Return(Exception):
     pass
 
 
-def own_attribute(module: nn.Module, name: str) -> Any:
-    """What the instance holds under this name, as a tuple if that is a list."""
-    for table in (module.__dict__, *tables_of(module)):
-        if name in table:
-            return tuple(table[name]) if type(table[name]) is list else table[name]
-    return UNKNOWN
+def own_attributes(module: nn.Module, names: Iterable[str | None]) -> list[Any]:
+    """What the instance holds under each name, as a tuple if that is a list."""
+    found, tables = [], (module.__dict__, *tables_of(module))
+    for name in names:
+        value = UNKNOWN
+        for table in tables:
+            if name in table:
+                value = table[name]
+                break
+        found.append(tuple(value) if type(value) is list else value)
+    return found
 
 
 class Interpreter:
@@ -274,7 +280,7 @@ class Interpreter:
 
     def _own(self, name: str) -> Any:
         self.attributes.add(name)
-        found, kind = own_attribute(self.module, name), type(self.module)
+        [found], kind = own_attributes(self.module, [name]), type(self.module)
         inherited = inspect.getattr_static(kind, name, None)
         if is_computed(inherited) or isinstance(inherited, classmethod):
             raise Mismatch(f"`{name}` is computed")

@@ -1,6 +1,7 @@
 """What a module computes for an input, proved once and checked cheaply at each call."""
 
-from types import FunctionType
+import dis
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from normkit.torch._scope import DATA, UNKNOWN, class_cache, is_data
 from normkit.torch._source import codes
 from normkit.torch._written.formula import Formula, read
-from normkit.torch._written.interpreter import Interpreter, own_attribute
+from normkit.torch._written.interpreter import Interpreter, own_attributes
 from normkit.torch._written.polynomial import Mismatch
 
 _AVERAGES = frozenset({"mean", "sum", "var", "var_mean", "running_var", "variance"})
@@ -20,7 +21,7 @@ _MOST_RESULTS = 256
 
 @class_cache
 def names(kind: type) -> frozenset[Any]:
-    """The names and fractions in `forward`, and in the methods and functions that it names."""
+    """The names and exponents in `forward`, and in the methods and functions that it names."""
     found: set[Any] = set()
     queue = [kind.forward]  # type: ignore[attr-defined]
     for function in queue:
@@ -29,12 +30,18 @@ def names(kind: type) -> frozenset[Any]:
             codes(function.__code__) if type(function) is FunctionType and not is_torchs else ()
         ):
             found.update(name.removesuffix("_") for name in code.co_names)
-            found.update(constant for constant in code.co_consts if type(constant) is float)
+            if _has_power(code):
+                found.update(constant for constant in code.co_consts if type(constant) is float)
             for name in code.co_names:
                 callee = getattr(kind, name, function.__globals__.get(name))
                 if type(callee) is FunctionType and callee not in queue and len(queue) < 8:
                     queue.append(callee)
     return frozenset(found)
+
+
+def _has_power(code: CodeType) -> bool:
+    operators = (step.argrepr + step.opname for step in dis.get_instructions(code))
+    return any("**" in text or "pow" in text.lower() for text in operators)
 
 
 @class_cache
@@ -72,9 +79,9 @@ class _Proofs:
     def key(self, module: nn.Module, x: Tensor) -> tuple[Any, ...]:
         shape = x.shape
         key: list[Any] = [x.dtype, x.device, len(shape), torch.is_autocast_enabled()]
-        key += [shape[axis] for axis in self.axes if axis < len(shape)]
-        for name in self.attributes:
-            value = own_attribute(module, name)
+        for axis in self.axes:
+            key.append(shape[axis] if axis < len(shape) else None)
+        for value in own_attributes(module, self.attributes):
             kind = type(value)
             if isinstance(value, Tensor):
                 key.append((kind, value.dtype, value.shape))

@@ -17,7 +17,7 @@ from normkit.torch._convert.rewriting.rewritten import rewriting
 from normkit.torch._convert.running import norms
 from normkit.torch._convert.running.independence import is_independent
 from normkit.torch._convert.running.layer_routes import is_in_place
-from normkit.torch._private import is_plain
+from normkit.torch._convert.running.trust import is_plain
 from normkit.torch._scope import UNKNOWN, Names, is_data, own_methods
 
 # Past these, a method's arguments count as unknown, and a call is not followed.
@@ -194,11 +194,8 @@ class Forecast:
     def change(self, callee: Any, value: Any, *args: Any, **named: Any) -> Any:
         if is_in_place(callee, named):
             return self.call(callee, value, *args, **named)
-        self.close(callee, self.force(value), *args, **named)
+        self.force(self.call(callee, self.force(value), *args, **named))
         return UNKNOWN
-
-    def close(self, callee: Any, /, *args: Any, **named: Any) -> Any:
-        return self.force(self.call(callee, *args, **named))
 
     def call(self, callee: Any, value: Any = UNKNOWN, /, *args: Any, **named: Any) -> Any:
         if isinstance(callee, nn.Module):
@@ -257,7 +254,7 @@ class Forecast:
     def _module(self, module: Any, value: Any, args: list[Any], named: dict[str, Any]) -> Any:
         kind, found = type(module), known.LAYERS.get(type(module))
         is_bare = kind.__call__ is nn.Module.__call__ and is_plain(module)
-        if not is_bare or (found and not found.is_unpatched()):
+        if not is_bare or (found and not found.places.hold()):
             if norms.is_norm(module):
                 why = (
                     "it has hooks"

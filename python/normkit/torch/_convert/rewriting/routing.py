@@ -332,8 +332,6 @@ class Chooser(ast.NodeTransformer):
             return self.visit(routed)
         if node.plain is not None and not may_wait(source.inputs):
             return self.visit(node.plain)
-        if routed.func.attr == "call":
-            routed.func.attr = "close"
-        elif source.yields:
+        if source.yields:
             return runtime("force", routed, self.visit(routed))
         return self.visit(routed)

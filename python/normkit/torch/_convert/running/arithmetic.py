@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit.torch._checkpoint import same_route
 from normkit.torch._convert import known
 from normkit.torch._convert.folded import Linear
-from normkit.torch._convert.running.trust import is_unobserved, is_unpatched
+from normkit.torch._convert.running.trust import agreed, is_unobserved
 from normkit.torch._convert.running.waiting import Norm, Product, Step, Sum, Viewed, Waiting, force
 
 PLAIN = (Tensor, nn.Parameter)
@@ -37,7 +36,7 @@ def _broadcasts(tensor: Any, x: Tensor) -> bool:
 def add_to_norm(norm: Any, other: Any, step: Step, keeps_layout: bool) -> Norm | None:
     """`norm + other`, if that can go on waiting. The left operand's layout is the sum's."""
     x = norm.like() if isinstance(norm, Norm) and norm.residual is None else None
-    if x is None or not is_unpatched(known.ADD):
+    if x is None or not known.ADD.places.are_trusted():
         return None
     if "scale" in norm.more and "shift" not in norm.more and keeps_layout and _broadcasts(other, x):
         return norm.absorb(step, shift=other)  # type: ignore[no-any-return]
@@ -84,7 +83,7 @@ def add(left: Any, right: Any) -> Any:
         # The left side decides the layout of a sum.
         and (x is left or branch.is_contiguous())
     )
-    if is_fusable and same_route(is_unobserved() and is_unpatched(known.ADD)):
+    if is_fusable and agreed(is_unobserved() and known.ADD.places.are_trusted()):
         return Sum(left, right, (x, branch, gate))
     return force(left) + force(right)
 
@@ -98,7 +97,7 @@ def add_in_place(left: Any, right: Any) -> Any:
 
 def multiply(left: Any, right: Any) -> Any:
     """`left * right`, which may be a gate and its branch."""
-    if type(left) in PLAIN and type(right) in PLAIN and same_route(is_unobserved()):
+    if type(left) in PLAIN and type(right) in PLAIN and agreed(is_unobserved()):
         return Product(left, right)
     return left * right
 
@@ -111,7 +110,7 @@ def _modulated(y: Any, scale: Any, one: Any, is_one_first: bool, *index: Any) ->
 def modulate(value: Any, scale: Any, one: Any, is_one_first: bool, *index: Any) -> Any:
     """`value * (1 + scale)[index]`."""
     x = value.like() if isinstance(value, Norm) and not value.steps else None
-    if x is not None and type(scale) in PLAIN and is_unpatched(known.ADD):
+    if x is not None and type(scale) in PLAIN and known.ADD.places.are_trusted():
         part = scale[index[0]] if index else scale
         if _broadcasts(part, x):
             step: Step = _modulated, (scale, one, is_one_first, *index), {}
@@ -123,7 +122,7 @@ def modulate(value: Any, scale: Any, one: Any, is_one_first: bool, *index: Any) 
 def method(value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """`value.name(*args, **kwargs)`."""
     found = known.METHODS[name]
-    if isinstance(value, Waiting) and value.value is None and is_unpatched(found):
+    if isinstance(value, Waiting) and value.value is None and found.places.are_trusted():
         fused = _fused_method(value, found, args, kwargs)
         if fused is not None:
             return fused

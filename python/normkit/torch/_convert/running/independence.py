@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 from normkit.torch._convert import folded, known
-from normkit.torch._private import is_plain, tables_of
+from normkit.torch._convert.running.trust import is_plain
+from normkit.torch._private import tables_of
 from normkit.torch._scope import is_data
 from normkit.torch._source import codes
 from normkit.torch._sync import SyncBatchNorm
@@ -26,7 +27,7 @@ def is_independent(module: Any, statistics: Any, owns_input: bool) -> bool:
         return False
     found = known.LAYERS.get(kind)
     if found is not None:
-        return found.is_unpatched() and (owns_input or not vars(module).get("inplace"))
+        return found.places.hold() and (owns_input or not vars(module).get("inplace"))
     is_known = kind.forward is nn.Sequential.forward or kind in folded.CLASSES
     if kind.__call__ is not nn.Module.__call__ or not (
         is_known or (owns_input and _is_local(module))

@@ -4,20 +4,24 @@ A small model spends a tenth of its time here, so the usual paths make few Pytho
 """
 
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from normkit.torch._activation import Resolved, reader_of
-from normkit.torch._checkpoint import same_route
 from normkit.torch._convert import folded, known
 from normkit.torch._convert.running import norms
 from normkit.torch._convert.running.arithmetic import add_to_norm
-from normkit.torch._convert.running.trust import TRUSTED, call_plainly, is_unobserved, is_unpatched
+from normkit.torch._convert.running.trust import (
+    agreed,
+    call_plainly,
+    is_bare,
+    is_plain,
+    is_unobserved,
+)
 from normkit.torch._convert.running.waiting import Norm, Output, Viewed, Waiting, force
-from normkit.torch._private import is_plain, run_linear, top_hooks
+from normkit.torch._private import run_linear
 
 Route = Callable[..., Any]
 """It takes the callee and then the call's arguments, of which the first may be waiting."""
@@ -36,16 +40,10 @@ def _unfused(kind: type, found: known.Known) -> Route:
 
 
 def _norm(kind: type, found: known.Known) -> Route:
-    key, waiting = id(found), norms.LAYERS[found.name]
+    places, waiting = found.places, norms.LAYERS[found.name]
 
     def route(layer: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-        fuses = (
-            not (args or kwargs)
-            and (key in TRUSTED or is_unpatched(found))
-            and (-get_ident() in TRUSTED or is_unobserved())
-            and is_plain(layer)
-        )
-        if fuses if top_hooks() is None else same_route(fuses):
+        if not (args or kwargs) and agreed(is_bare(layer, places)):
             return waiting(layer, value)
         return norms.call_once(layer, layer, value, *args, **kwargs)
 
@@ -53,36 +51,33 @@ def _norm(kind: type, found: known.Known) -> Route:
 
 
 def _activation(kind: type, found: known.Known) -> Route:
-    key, read = id(found), reader_of(kind)
+    places, read = found.places, reader_of(kind)
 
     def route(layer: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_own = (
-            not (args or kwargs) and (key in TRUSTED or is_unpatched(found)) and is_plain(layer)
-        )
-        if isinstance(value, _TAKE_ACTIVATIONS) and (
-            is_own if top_hooks() is None else same_route(is_own)
-        ):
+        is_own = not (args or kwargs) and is_bare(layer, places)
+        if isinstance(value, _TAKE_ACTIVATIONS) and agreed(is_own):
             activation: Resolved | None = read(layer)
             if activation is not None:
                 return value.run(activation, (layer, args, kwargs))
-        if is_own and -get_ident() in TRUSTED:
-            return layer.forward(value.run() if isinstance(value, Waiting) else value)
-        return call_plainly(layer, value, *args, **kwargs)
+        x = force(value)
+        if is_own and type(x) is Tensor:
+            return layer.forward(x)
+        return call_plainly(layer, x, *args, **kwargs)
 
     return route
 
 
 def _idle(kind: type, found: known.Known) -> Route:
-    key, is_identity = id(found), found.role == "identity"
+    places, is_identity = found.places, found.role == "identity"
 
     def route(layer: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_idle = is_identity or known.is_idle_dropout(layer.p, layer.training)
         if is_idle and not (args or kwargs):
-            is_own = (key in TRUSTED or is_unpatched(found)) and is_plain(layer)
             if isinstance(value, Waiting):
-                if is_own if top_hooks() is None else same_route(is_own):
+                # A layer that is to fold waits under observers too.
+                if agreed(places.are_trusted() and is_plain(layer)):
                     return value
-            elif is_own and type(value) is Tensor and (-get_ident() in TRUSTED or is_unobserved()):
+            elif type(value) is Tensor and is_bare(layer, places):
                 return value
         return call_plainly(layer, value, *args, **kwargs)
 
@@ -90,20 +85,21 @@ def _idle(kind: type, found: known.Known) -> Route:
 
 
 def _linear(kind: type, found: known.Known) -> Route:
-    key = id(found)
+    places = found.places
 
     def route(layer: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-        x = value.run() if isinstance(value, Waiting) else value
-        if not (args or kwargs) and is_plain(layer):
-            is_own = key in TRUSTED or is_unpatched(found)
-            if folded.MARK in layer.__dict__:
-                # Exporting wraps every module's call, which need not keep a layer from folding.
-                if isinstance(x, Tensor) and (is_own or torch.compiler.is_exporting()):
-                    return folded.Linear(layer, x)
-            elif is_own and type(x) is Tensor and (-get_ident() in TRUSTED or is_unobserved()):
-                output = Output()
-                y = output.value = run_linear(layer, x)
-                return output if type(y) is Tensor else y
+        x = force(value)
+        if args or kwargs:
+            pass
+        elif folded.MARK in layer.__dict__:
+            # Exporting wraps every module's call, which need not keep a layer from folding.
+            is_own = places.are_trusted() or torch.compiler.is_exporting()
+            if is_own and isinstance(x, Tensor) and is_plain(layer):
+                return folded.Linear(layer, x)
+        elif type(x) is Tensor and is_bare(layer, places):
+            output = Output()
+            y = output.value = run_linear(layer, x)
+            return output if type(y) is Tensor else y
         return call_plainly(layer, x, *args, **kwargs)
 
     return route
@@ -114,10 +110,10 @@ def call_function(found: known.Known, function: Any, value: Any, args: Any, kwar
         return _concatenate(function, value, args, kwargs)
     fused = None
     if found.role == "norm":
-        if same_route(is_unpatched(found) and is_unobserved()):
+        if agreed(found.places.are_trusted() and is_unobserved()):
             return norms.of_function(function, found.name, value, args, kwargs)
         return norms.call_function_once((function, args, kwargs), force(value))
-    if isinstance(value, Waiting) and is_unpatched(found):
+    if isinstance(value, Waiting) and found.places.are_trusted():
         if found.role == "activation":
             activation = known.read_activation(found, args, kwargs)
             fused = activation and value.run(activation, (function, args, kwargs))
@@ -142,9 +138,11 @@ def is_in_place(callee: Any, kwargs: dict[str, Any]) -> bool:
     """Whether `callee` is an activation that returns its own input, changed."""
     layer = known.LAYERS.get(type(callee))
     if layer is not None:
-        is_own = layer.role == "activation" and same_route(is_unpatched(layer) and is_plain(callee))
+        is_own = layer.role == "activation" and agreed(
+            layer.places.are_trusted() and is_plain(callee)
+        )
         return is_own and getattr(callee, "inplace", False) is True
     found = known.FUNCTIONS.get(id(callee))
-    if found is None or found.role != "activation" or not found.is_unpatched():
+    if found is None or found.role != "activation" or not found.places.hold():
         return False
     return found.name.endswith("_") or kwargs.get("inplace") is True

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from normkit.torch import _sync, _written
 from normkit.torch._checkpoint import is_repeat, may_repeat
 from normkit.torch._convert import folded, known
-from normkit.torch._convert.running.trust import call_plainly, is_unpatched
+from normkit.torch._convert.running.trust import call_plainly
 from normkit.torch._convert.running.waiting import Norm, Output, Sum, force
 from normkit.torch._convert.synchronize import SyncBatchNormAct, is_timms
 from normkit.torch._entry import prepare, run_function, run_layer
@@ -62,9 +62,7 @@ LAYERS: dict[str, type[Norm]] = {
 class _Function(_Layer):
     """Its `layer` is one of PyTorch's functions, and the arguments after the input."""
 
-    @staticmethod
-    def engine(call: Any, x: Any, activation: Any, residual: Any, **more: Any) -> Any:  # type: ignore[override]
-        return run_function(call[0], x, call[1], call[2], activation, residual, **more)
+    engine = staticmethod(run_function)  # type: ignore[assignment]
 
     def original(self, x: Any) -> Any:
         return call_function_once(self.layer, x)
@@ -140,7 +138,7 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def following(module: Any) -> tuple[str, ...] | None:
-    """The children that `of_module` would name for a usual input, or `None` if it finds no norm."""
+    """The children that `finder` would name for a usual input, or `None` if it finds no norm."""
     kind = type(module)
     if kind is SyncBatchNormAct or (is_timms(module) and _plain_base(kind)):
         return "drop", "act"
@@ -162,21 +160,41 @@ def takes(module: nn.Module, operand: str) -> bool:
     )
 
 
-def of_module(module: Any, value: Any) -> tuple[Norm, tuple[str, ...]] | None:
-    """A norm of another class, and the children that its output then goes through."""
+Found = tuple[Norm, tuple[str, ...]] | None
+"""A norm of another class than PyTorch's, and the children that its output then goes through."""
+
+
+def finder(module: nn.Module) -> Callable[[Any, Any], Found] | None:
+    """What finds the norm in a call to a module of this class, while it has this `forward`."""
     kind = type(module)
-    if is_timms(module) and _plain_base(kind) and is_unpatched(_BATCH_NORM):
-        # Following its code gives the same, but costs a small network a tenth of its speed.
-        return _Batch(twin_of(module, nn.BatchNorm2d), value), ("drop", "act")
-    if kind.forward is _sync.SyncBatchNorm.forward:
-        return (_Synchronised(module, value), ()) if module.activation is None else None
-    if kind is SyncBatchNormAct:
-        return _Synchronised(module, value), ("drop", "act")
-    inherited = of_inherited(kind.forward, module, value)
-    if inherited is not None:
-        return inherited, ()
-    if not _written.may_be_norm(kind):
+    if is_timms(module) and _plain_base(kind):
+        return _of_timms
+    if kind.forward is _sync.SyncBatchNorm.forward or kind is SyncBatchNormAct:
+        return _of_synchronised
+    if base_of(kind.forward, kind) is not None:
+        return _of_subclass
+    return _of_written if _written.may_be_norm(kind) else None
+
+
+def _of_timms(module: Any, value: Any) -> Found:
+    """Following its code gives the same, but costs a small network a tenth of its speed."""
+    if not _BATCH_NORM.places.are_trusted():
         return None
+    return _Batch(twin_of(module, nn.BatchNorm2d), value), ("drop", "act")
+
+
+def _of_synchronised(module: Any, value: Any) -> Found:
+    if type(module) is SyncBatchNormAct:
+        return _Synchronised(module, value), ("drop", "act")
+    return (_Synchronised(module, value), ()) if module.activation is None else None
+
+
+def _of_subclass(module: Any, value: Any) -> Found:
+    norm = of_inherited(type(module).forward, module, value)
+    return norm and (norm, ())
+
+
+def _of_written(module: Any, value: Any) -> Found:
     x = value.like() if type(value) is Sum else None
     if x is None:
         x = value.value if type(value) is Output else force(value)
@@ -206,7 +224,7 @@ def _plain_base(kind: type) -> type[nn.Module] | None:
 
 def of_inherited(function: Any, module: nn.Module, value: Any) -> Norm | None:
     base = base_of(function, type(module))
-    if base is None or not is_unpatched(known.LAYERS[base]):
+    if base is None or not known.LAYERS[base].places.are_trusted():
         return None
     return LAYERS[known.LAYERS[base].name](twin_of(module, base), value)
 

@@ -12,17 +12,27 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from normkit.torch._checkpoint import same_route
+from normkit._native import share
 from normkit.torch._convert import known
 from normkit.torch._convert.rewriting.rewritten import RUNTIME_CELL
 from normkit.torch._convert.running import entering
 from normkit.torch._convert.running.arithmetic import add, add_in_place, method, modulate, multiply
 from normkit.torch._convert.running.independence import is_independent
 from normkit.torch._convert.running.layer_routes import Route, is_in_place, route_of
-from normkit.torch._convert.running.trust import call_plainly, doubt
+from normkit.torch._convert.running.trust import agreed, call_plainly, doubt
 from normkit.torch._convert.running.waiting import Norm, Output, Sum, Viewed, Waiting, force
 
-__all__ = ["add", "add_in_place", "doubt", "method", "modulate", "multiply"]
+__all__ = [
+    "Waiting",
+    "add",
+    "add_in_place",
+    "doubt",
+    "force",
+    "method",
+    "modulate",
+    "multiply",
+    "share",
+]
 
 # The model's own names may hide Python's.
 INDEX, is_instance, type_of, id_of = np.s_, isinstance, type, id
@@ -38,12 +48,6 @@ def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         doubt()
         return callee(**kwargs)
     return (route(id(type(callee))) or _find_route(type(callee)))(callee, *args, **kwargs)
-
-
-def close(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The same, with a result that does not wait."""
-    result = (route(id(type(callee)), call) if args else call)(callee, *args, **kwargs)
-    return result.run() if isinstance(result, Waiting) else result
 
 
 def _find_route(kind: type) -> Route:
@@ -66,22 +70,17 @@ def change(callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(value, Norm) and is_in_place(callee, kwargs):
         return call(callee, value, *args, **kwargs)
     value = force(value)
-    close(callee, value, *args, **kwargs)
+    force(call(callee, value, *args, **kwargs))
     return value
 
 
 def change_by_method(value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """`value`, after the statement `value.name(...)`."""
-    if isinstance(value, Norm) and name.endswith("_") and known.METHODS[name].is_unpatched():
+    if isinstance(value, Norm) and name.endswith("_") and known.METHODS[name].places.hold():
         return method(value, name, *args, **kwargs)
     value = force(value)
     call_plainly(known.by_method(name), value, *args, **kwargs)
     return value
-
-
-def share(value: Any) -> Any:
-    """`value`, for one of several readers."""
-    return value.run() if isinstance(value, Waiting) and type(value) is not Sum else value
 
 
 def stateless(value: Any) -> Any:
@@ -98,7 +97,7 @@ def before(value: Any, callee: Any) -> Any:
         return value
     if isinstance(value, Norm) and type(value.x) is not Sum and value.value is None:
         owns_input = value.owns_input and not value.steps
-        if same_route(is_independent(callee, value.statistics(), owns_input)):
+        if agreed(is_independent(callee, value.statistics(), owns_input)):
             return value
     return force(value)
 

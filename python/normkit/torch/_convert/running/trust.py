@@ -1,42 +1,21 @@
-"""What has been checked since the last code that is not known ran.
-
-Only such code can patch a function or enter a mode. So a run of known layers, which is most of a
-model, pays for those checks once.
-"""
+"""Whether rewritten code may fuse a call. The answers hold until unknown code has run."""
 
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
-from normkit.torch._convert.known import Known
-from normkit.torch._convert.running.waiting import Waiting
-from normkit.torch._private import is_observed
+from normkit._native import Watch, doubt, force
+from normkit.torch._checkpoint import same_route
+from normkit.torch._private import CALL_OVERRIDES, GLOBAL_HOOKS, HOOKS, is_observed, top_hooks
 
-TRUSTED: set[int] = set()
-"""The `id` of each `Known` that is unpatched, and the identifier of each unobserved thread."""
+__all__ = ["agreed", "call_plainly", "doubt", "is_bare", "is_plain", "is_unobserved"]
 
-doubt = TRUSTED.clear
-
-
-def is_unpatched(found: Known) -> bool:
-    if id(found) not in TRUSTED:
-        if not found.is_unpatched():
-            return False
-        TRUSTED.add(id(found))
-    return True
-
-
-def is_unobserved() -> bool:
-    # Negative, so that it is no object's `id`.
-    if -get_ident() not in TRUSTED:
-        if is_observed():
-            return False
-        TRUSTED.add(-get_ident())
-    return True
+_WATCH = Watch(is_observed, top_hooks, same_route, HOOKS, *GLOBAL_HOOKS, CALL_OVERRIDES)
+is_unobserved, is_plain, is_bare = _WATCH.is_unobserved, _WATCH.is_plain, _WATCH.is_bare
+agreed = _WATCH.agreed
 
 
 def call_plainly(callee: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A call as the model wrote it."""
-    x = value.run() if isinstance(value, Waiting) else value
+    x = force(value)
     doubt()
     return callee(x, *args, **kwargs)

@@ -8,17 +8,22 @@ from typing import Any
 
 from torch import Tensor
 
+from normkit._native import Deferred, force
 from normkit.torch._activation import Resolved
+
+__all__ = ["Norm", "Output", "Product", "Step", "Sum", "Viewed", "Waiting", "force"]
 
 # A call on the value before it: the callee, and the other arguments.
 Step = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
-class Waiting:
+class Waiting(Deferred):
     value: Any = None
     """The result once it has run, or that of the call which it was fused into."""
     is_fresh = False
     """Whether nothing but this object has seen the tensor."""
+    is_shared = False
+    """Whether it may go on waiting for several readers."""
 
     def run(self, activation: Resolved | None = None, step: Any = None) -> Any:
         """The value or, given a `step` that computes `activation`, the result of that."""
@@ -33,10 +38,6 @@ class Waiting:
     def like(self) -> Tensor | None:
         """A tensor of the result's shape, type and device, if it still waits and that is known."""
         return None
-
-
-def force(value: Any) -> Any:
-    return value.run() if isinstance(value, Waiting) else value
 
 
 class Output(Waiting):
@@ -56,6 +57,8 @@ class Product(Waiting):
 
 class Sum(Waiting):
     """`x + gate * branch`, or the same with its sides swapped."""
+
+    is_shared = True
 
     def __init__(self, left: Any, right: Any, terms: tuple[Any, Any, Any]) -> None:
         self.sides: Any = left, right
@@ -115,7 +118,7 @@ class Norm(Waiting):
         if type(value) is Output:
             value, self.owns_input, value.is_fresh = value.value, value.is_fresh, False
         elif isinstance(value, Waiting) and (type(value) is not Sum or value.value is not None):
-            value = value.run()
+            value = force(value)
         self.x: Any = value
         if self.journal is not None:
             self.journal.begun(self)
@@ -158,7 +161,7 @@ class Norm(Waiting):
                 y, total = both
                 x.settle(total)
         if y is None:
-            x, adds = x.run() if type(x) is Sum else x, False
+            x, adds = force(x), False
             y = engine(layer, x, activation, residual, overwrite=self.owns_input, **more)
         if y is None:
             y = self._run_apart(x, steps if step is None else (*steps, step))
