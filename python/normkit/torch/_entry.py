@@ -352,7 +352,8 @@ def _run(
             return None
     if overwrite:
         state = {**state, "overwrite": True}
-    result = None if may_repeat() else run_directly(settings, inputs, state)
+    is_logged = (tracking is not None or is_grad_enabled()) and may_repeat()
+    result = None if is_logged else run_directly(settings, inputs, state)
     return _run_generally(settings, inputs, state) if result is None else result
 
 

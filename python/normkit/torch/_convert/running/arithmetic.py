@@ -1,5 +1,6 @@
 """The operators and tensor methods of rewritten code, on values that may be waiting."""
 
+import functools
 import operator
 from typing import Any
 
@@ -27,10 +28,13 @@ def _is_beside(tensor: Any, x: Tensor) -> bool:
 
 def _broadcasts(tensor: Any, x: Tensor) -> bool:
     """Whether `tensor` leaves the shape, the type and the layout of x as they are."""
-    if not _is_beside(tensor, x) or tensor.dim() > x.dim():
-        return False
-    sizes = zip(reversed(tensor.shape), reversed(x.shape), strict=False)
-    return all(size in (1, whole) for size, whole in sizes)
+    return _is_beside(tensor, x) and _fits(tensor.shape, x.shape)
+
+
+@functools.lru_cache
+def _fits(shape: torch.Size, whole: torch.Size) -> bool:
+    sizes = zip(reversed(shape), reversed(whole), strict=False)
+    return len(shape) <= len(whole) and all(size in (1, full) for size, full in sizes)
 
 
 def add_to_norm(norm: Any, other: Any, step: Step, keeps_layout: bool) -> Norm | None:
