@@ -17,6 +17,12 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _size(text: str) -> float:
+    if not 1e3 <= float(text) <= 1e8:
+        raise argparse.ArgumentTypeError(f"expected 1e3 to 1e8, found {text}")
+    return float(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
@@ -25,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     form("--quick", action="store_true", help="the smallest f32 case of each operation")
     form("--sweep", type=_positive, metavar="COUNT", help="random cases instead of the fixed ones")
     add("--seed", type=int, help="of the sweep (default: a fresh one)")
+    add("--largest", type=_size, default=1e8, metavar="ELEMENTS", help="of the sweep's cases")
     add("--engines", default=".*", metavar="PATTERN", help="such as 'normkit.*|eager'")
     add("--threads", type=_positive, default=len(os.sched_getaffinity(0)))
     add("--allocator", choices=["warm", "default"], default="warm")
@@ -43,7 +50,10 @@ def _choose(options: argparse.Namespace) -> tuple[list[Case], Path]:
     if options.sweep:
         seed = secrets.randbelow(10**6) if options.seed is None else options.seed
         print(f"Sweep with --seed {seed}")
-        cases, path = sweep(seed, options.sweep), environment.CACHE / f"results/sweep-{seed}"
+        cases, path = (
+            sweep(seed, options.sweep, options.largest),
+            environment.CACHE / f"results/sweep-{seed}",
+        )
     elif options.quick:
         cases, path = CASES, environment.CACHE / "results/quick"
     else:

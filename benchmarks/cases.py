@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import islice, product
 
 EPS = 1e-5
 MOMENTUM = 0.1
@@ -81,6 +81,11 @@ class Case:
     def is_extended(self) -> bool:
         """Whether it has an option that PyTorch's norms lack, and that models write by hand."""
         return self.over_channels or self.modulated or self.added
+
+    @property
+    def eps(self) -> float:
+        """Wan's norm is written with `normalize`, which has next to none."""
+        return 1e-12 if self.over_channels and self.norm == "rms" else EPS
 
     @property
     def training(self) -> bool:
@@ -196,10 +201,11 @@ def quick(cases: list[Case]) -> list[Case]:
     return [case for case in cases if case in chosen.values()]
 
 
-def sweep(seed: int, count: int) -> list[Case]:
-    """Random cases, spread evenly over the orders of magnitude from 100 to 10^8 elements."""
+def sweep(seed: int, count: int, largest: float) -> list[Case]:
+    """Random cases, spread evenly over the orders of magnitude from 100 to `largest` elements."""
     rng = random.Random(seed)
-    return [_draw(rng) for _ in range(count)]
+    drawn = iter(lambda: _draw(rng), None)
+    return list(islice((case for case in drawn if case.elements <= largest), count))
 
 
 def _draw_shape(rng: random.Random, rank: int, values: Callable[[Shape], int]) -> Shape:

@@ -54,7 +54,9 @@ class Reference:
 
     def _part(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach()
-        if self._kept is None or (self._by_rows and tensor.shape != self._case.shape):
+        shape, axis = self._case.shape, self._axis
+        has_rows = tensor.ndim == len(shape) and tensor.shape[axis] == shape[axis]
+        if self._kept is None or (self._by_rows and not has_rows):
             return tensor
         return tensor.index_select(min(self._axis, tensor.ndim - 1), self._kept)
 

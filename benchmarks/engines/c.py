@@ -87,7 +87,7 @@ def from_c(data: Inputs) -> Runner:
     first, second = operands(forward), operands(backward if case.training else {})
     call = Call(
         activation=case.activation and case.activation.encode(),
-        eps=DATA_EPS if case.norm == "data" else EPS,
+        eps=DATA_EPS if case.norm == "data" else case.eps,
         kind=_KINDS.index(_kind(case)),
         update=update,
         remove_mean=case.norm != "rms",

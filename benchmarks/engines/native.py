@@ -134,7 +134,7 @@ def _runner(time_calls: Callable, data: Inputs, threads: int, refusal: type[Exce
         slot_dim=case.slot_dim,
         samples=len(data.lengths),
         threads=threads,
-        eps=EPS,
+        eps=case.eps,
         leak=LEAK,
         **{name: tensor.data_ptr() for name, tensor in buffers.items() if tensor is not None},
     )

@@ -22,7 +22,7 @@ def _extended(library: ModuleType, data: Inputs) -> partial:
     """The fused form of what `formulas` writes by hand."""
     case = data.case
     options = {name: getattr(data, name) for name in ["weight", "bias", "scale", "shift", "gate"]}
-    options |= {"activation": case.activation, "eps": EPS}
+    options |= {"activation": case.activation, "eps": case.eps}
     if case.over_channels:
         options["axis"] = 1
     given = {name: value for name, value in options.items() if value is not None}

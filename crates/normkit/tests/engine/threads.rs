@@ -20,6 +20,10 @@ impl Executor for Spawning {
         self.threads
     }
 
+    fn spins(&self) -> bool {
+        self.threads % 2 == 1
+    }
+
     fn run(&self, jobs: usize, job: &(dyn Fn(usize) + Sync)) {
         self.most_jobs.fetch_max(jobs, Ordering::Relaxed);
         std::thread::scope(|scope| {

@@ -122,10 +122,11 @@ impl<F: Real> Runner<F> {
                 if worker.loaded.replace(unit.statistics.start) != Some(unit.statistics.start) {
                     pass.begin(&mut worker.tables, &unit);
                 }
-                let slots = pass.slots(&unit);
-                // SAFETY: each unit and piece has its own slots, and is in one task.
-                let partials = unsafe {
-                    partials.part(index * stride + slots.start..index * stride + slots.end)
+                let (slots, first) = (pass.slots(&unit), index * stride);
+                let partials = match sweeps {
+                    Sweeps::Apply => &mut [],
+                    // SAFETY: each unit and piece has its own slots, and is in one task.
+                    _ => unsafe { partials.part(first + slots.start..first + slots.end) },
                 };
                 first_sweep(
                     &mut worker.tables,

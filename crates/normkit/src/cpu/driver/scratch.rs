@@ -91,7 +91,7 @@ impl<F: Real> Runner<F> {
         let (view, axes) = (schedule.view, schedule.view.axes);
         let workers = useful_workers::<F>(machine, problem, schedule, needs);
         self.shares_pieces = schedule.shares_pieces(workers);
-        if self.shares_pieces {
+        if self.shares_pieces && !needs.only_applies {
             grow(&mut self.partials, schedule.pieces * axes.samples * axes.channels)?;
         }
         let (channels, unit_elements) = (schedule.unit_channels, schedule.unit_elements());
