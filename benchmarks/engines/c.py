@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from ..cases import BATCH_NORMS, DATA_EPS, EPS, Case
+from ..cases import BATCH_NORMS, DATA_EPS, Case
 from ..environment import ONEDNN, ROOT
 from ..inputs import Inputs
 from .base import Runner, UnsupportedError

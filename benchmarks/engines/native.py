@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ..cases import BATCH_NORMS, COPY_BYTES, EPS, LEAK
+from ..cases import BATCH_NORMS, COPY_BYTES, LEAK
 from ..environment import CACHE, ONEDNN, ROOT
 from ..inputs import DTYPES, Inputs, stored_shape
 from .base import Results, Runner, UnsupportedError

@@ -116,7 +116,7 @@ impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
         }
     }
 
-    /// Binds the memory of x as an output, if it suits. Nothing else has x, so nothing is told of the change.
+    /// Binds the memory of x as an output, if it suits. Nothing else has x, so its version stays.
     pub fn overwrite(&mut self, operand: Operand) -> Result<Option<Object<'py>>> {
         let x = self.x;
         if !(x.writable

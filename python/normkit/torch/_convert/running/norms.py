@@ -191,7 +191,7 @@ def _of_synchronised(module: Any, value: Any) -> Found:
 
 def _of_subclass(module: Any, value: Any) -> Found:
     norm = of_inherited(type(module).forward, module, value)
-    return norm and (norm, ())
+    return None if norm is None else (norm, ())
 
 
 def _of_written(module: Any, value: Any) -> Found:
