@@ -1,6 +1,7 @@
 """Whether a shortcut may run before a norm that the model called first."""
 
-from types import BuiltinFunctionType, FunctionType, ModuleType
+import functools
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -20,8 +21,8 @@ def is_independent(module: Any, statistics: Any, owns_input: bool) -> bool:
     """
     if not isinstance(module, nn.Module) or not is_plain(module):
         return False
-    kind = type(module)
-    is_shared = statistics is not None and tables_of(module)[1].get("running_mean") is statistics
+    kind, (_, buffers, children) = type(module), tables_of(module)
+    is_shared = statistics is not None and buffers.get("running_mean") is statistics
     # Two collectives must keep their order, whatever hooks one rank has.
     if is_shared or isinstance(module, nn.SyncBatchNorm | SyncBatchNorm):
         return False
@@ -33,7 +34,10 @@ def is_independent(module: Any, statistics: Any, owns_input: bool) -> bool:
         is_known or (owns_input and _is_local(module))
     ):
         return False
-    return all(is_independent(child, statistics, owns_input) for child in module.children())
+    for child in children.values():
+        if child is not None and not is_independent(child, statistics, owns_input):
+            return False
+    return True
 
 
 def _is_local(module: nn.Module) -> bool:
@@ -43,13 +47,18 @@ def _is_local(module: nn.Module) -> bool:
     if type(forward) is not FunctionType or set(forward.__code__.co_freevars) - {"__class__"}:
         return False
     settings, outside = vars(module), forward.__globals__
-    return all(
-        is_data(settings[name])
-        if name in settings
-        else not hasattr(kind, name) and (name not in outside or _is_code(outside[name]))
-        for code in codes(forward.__code__)
-        for name in code.co_names
-    )
+    for name in _names_in(forward.__code__):
+        if name in settings:
+            if not is_data(settings[name]):
+                return False
+        elif hasattr(kind, name) or (name in outside and not _is_code(outside[name])):
+            return False
+    return True
+
+
+@functools.lru_cache
+def _names_in(code: CodeType) -> frozenset[str]:
+    return frozenset(name for inner in codes(code) for name in inner.co_names)
 
 
 def _is_code(value: Any) -> bool:
