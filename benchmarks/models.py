@@ -19,9 +19,9 @@ from normkit.torch._convert.reporting.turns import Measure, medians, stopwatch
 
 from . import environment
 from .networks import NETWORKS as CLASSIC
-from .networks import WITH_WRITTEN_NORMS, Network
+from .networks import SMALL, WITH_WRITTEN_NORMS, Network
 
-NETWORKS = CLASSIC | WITH_WRITTEN_NORMS
+NETWORKS = CLASSIC | WITH_WRITTEN_NORMS | SMALL
 
 HEAVY = re.compile(r"aten::\w*(conv|linear|mm$|pool|cat$|attention|upsample|pad|dropout)")
 

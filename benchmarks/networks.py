@@ -112,3 +112,9 @@ WITH_WRITTEN_NORMS = {
     "convnext_tiny": Network(partial(_torchvision, "convnext_tiny"), _IMAGE, 8),
     "wan decoder": Network(lambda: wan_vae(48).decoder, (4, 1, 32, 32), 1),
 }
+
+# Their norms are so small that Python's share decides.
+SMALL = {
+    f"small {name}": Network(partial(_timm, name), _IMAGE, 1)
+    for name in ("mobilenetv3_small_100", "regnety_002", "vit_tiny_patch16_224")
+}
