@@ -78,7 +78,7 @@ impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
         specialize!(!Walk::ALL[WALK as usize].statistics_by_column(), pack: 1 => IDENTITY);
         specialize!(!K::REDUCES && WALK == Walk::Positions as u8, pack: 1 => IDENTITY);
         specialize!(true, pack: 4 => IDENTITY);
-        specialize!(K::ACTIVATES && WALK == Walk::Planes as u8, pack: 1 => RELU, OTHER_RELU, SILU);
+        specialize!(K::ACTIVATES && WALK == Walk::Planes as u8, pack: 1 => RELU, RESIDUAL_RELU, OTHER_RELU, SILU);
         specialize!(K::ACTIVATES && !Walk::ALL[WALK as usize].crosses(), pack: 4 => RELU, RESIDUAL_RELU, OTHER_RELU, SILU);
         // Video autoencoders follow RMS norm with SiLU, and their second backward sweep is given `g`.
         specialize!(K::ACTIVATES && Walk::ALL[WALK as usize].crosses() && (K::REDUCES || !K::BACKWARD), pack: 4 => SILU);
