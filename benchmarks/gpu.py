@@ -8,15 +8,16 @@ import argparse
 import json
 import re
 import sys
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 import torch
+
+from normkit.torch._convert.reporting.turns import Measure, medians, stopwatch
 
 from .cases import CASES, Case
 from .check import Reference
@@ -53,7 +54,7 @@ def _prepare(case: Case, engines: list[str]) -> tuple[Inputs, dict[str, Runner]]
         return data, {name: ENGINES[name](data.private()) for name in engines}
 
 
-def _graphed(call: Callable[[], object], repeats: int) -> Callable[[], float]:
+def _graphed(call: Callable[[], object], repeats: int) -> Measure:
     """Returns what measures the device time of one call."""
     graph = torch.cuda.CUDAGraph()
     # `torch.cuda.graph` would collect garbage first, which takes longer than the timing.
@@ -74,27 +75,16 @@ def _graphed(call: Callable[[], object], repeats: int) -> Callable[[], float]:
     return measure
 
 
-def _wall(runner: Runner, repeats: int) -> Callable[[], float]:
-    def measure() -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        runner.time(repeats)
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / repeats
-
-    return measure
-
-
-def _medians(measures: dict[str, Callable[[], float]]) -> dict[str, float]:
-    """The engines take turns."""
-    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(ROUNDS)]
-    return {name: median(times[name] for times in rounds) for name in measures}
+def _wall(runner: Runner, repeats: int) -> Measure:
+    measure = stopwatch(lambda: runner.time(repeats), wait=torch.cuda.synchronize)
+    return lambda: measure() / repeats
 
 
 def _copy_rate() -> float:
     source = torch.randn(1 << 28, device="cuda")
     target = torch.empty_like(source)
-    return 2 * source.nbytes / _medians({"copy": _graphed(lambda: target.copy_(source), 4)})["copy"]
+    copy = _graphed(lambda: target.copy_(source), 4)
+    return 2 * source.nbytes / medians({"copy": copy}, ROUNDS)["copy"]
 
 
 def _warm(case: Case, engines: list[str]) -> None:
@@ -124,7 +114,7 @@ def _time(case: Case, engines: list[str], rate: float) -> Row:
         "large": case.bytes > LARGE_BYTES,
         "fused step": case.training and case.activation is not None,
         "floor": case.fewest_tensors(cache_bytes) * case.bytes / rate,
-        **_medians(measures),
+        **medians(measures, ROUNDS),
     }
 
 
