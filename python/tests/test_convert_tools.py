@@ -341,6 +341,32 @@ def test_an_input_is_overwritten_only_if_nothing_else_has_seen_it():
         assert_close(seen[0], original[0](x))
 
 
+def repeater(x):
+    def repeat(model, y, times):
+        return y + x if times == 0 else repeat(model, model.act(model.bn(y)), times - 1)
+
+    return repeat
+
+
+class Recursive(Parts):
+    def forward(self, x):
+        repeat = repeater(x)
+        return repeat(self, x, 2)
+
+
+def test_a_closure_that_names_itself_is_freed_with_what_it_holds():
+    converted, original = converted_pair(Recursive())
+    assert_same(converted, original, image())
+    x = image()
+    held = weakref.ref(x)
+    with operators() as counts:
+        converted(x)
+    assert not counts["batch_norm"]
+    del x
+    gc.collect()
+    assert held() is None
+
+
 class Joined(Parts):
     def forward(self, x, out=None, keeps=False):
         joined = torch.cat([x[:, :1], x[:, 1:]], 1, **({} if out is None else {"out": out}))

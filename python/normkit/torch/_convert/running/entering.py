@@ -37,18 +37,21 @@ _CLOSED = _Opened(None, None, None, False)
 _OPENED: dict[tuple[int, int], _Opened] = {}
 
 
-def _open(function: Any, owner: type | None) -> _Opened:
+def _open(function: Any, owner: type | None, is_lasting: bool = False) -> _Opened:
+    """`is_lasting` says that a class holds the function, which is then not made for each call."""
     if type(function) is not FunctionType:
         return _CLOSED
     key, code, defaults = (id(function), id(owner)), function.__code__, function.__defaults__
     opened = _OPENED.get(key)
-    if opened is None:
-        weakref.finalize(function, _OPENED.pop, key, None)
-    elif opened.code is code and opened.defaults is defaults:
+    if opened is not None and opened.code is code and opened.defaults is defaults:
         return opened
     found = rewriting(function, owner, True)
     rewritten = found and with_code(function, found.code)
-    opened = _OPENED[key] = _Opened(code, defaults, rewritten, bool(found and found.takes_waiting))
+    opened = _Opened(code, defaults, rewritten, bool(found and found.takes_waiting))
+    # The rewritten form shares the closure, which may lead back to the function and keep it alive.
+    if is_lasting or code.co_freevars in ((), ("__class__",)):
+        _OPENED[key] = opened
+        weakref.finalize(function, _OPENED.pop, key, None)
     return opened
 
 
@@ -88,7 +91,7 @@ def module_route(kind: type, call: Callable[..., Any]) -> Route:
                     child = children[name] if name in children else getattr(module, name)
                     value = call(child, value)
                 return value
-        opened = _open(forward, type(module))
+        opened = _open(forward, type(module), is_lasting=True)
         if opened.takes_waiting and _memory.FLAG not in module.__dict__:
             return opened.rewritten(module, value, *args, **kwargs)
         result = _enter(opened, module, (value, *args), kwargs, is_wanted)
