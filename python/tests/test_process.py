@@ -114,6 +114,7 @@ def test_100_000_steps_leak_nothing():
                 except ValueError:
                     pass
             gc.collect()
+            sys._clear_type_cache()  # It holds a few hundred names, which come and go.
             pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
             return pages, sys.getallocatedblocks(), sum(map(sys.getrefcount, (x, array, mask)))
 
