@@ -5,13 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from normkit._call import (
-    PRELU,
-    Fused,
-    bad_type,
-    bad_value,
-    named_activation,
-)
+from normkit._call import PRELU, Fused, bad_type, bad_value, named_activation
 
 Array = NDArray[Any]
 Activation = str | tuple[Any, ...] | None

@@ -6,13 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from normkit._call import (
-    DEFAULT_DECAY,
-    SUMMARY,
-    bad_type,
-    leaky_activation,
-    slot_size,
-)
+from normkit._call import DEFAULT_DECAY, SUMMARY, bad_type, leaky_activation, slot_size
 from normkit._native import Spec
 from normkit.numpy._arguments import Activation, Array, as_array, resolve
 from normkit.numpy._passes import Saved, run

@@ -7,10 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from normkit import _native
-from normkit._call import (
-    bad_type,
-    bad_value,
-)
+from normkit._call import bad_type, bad_value
 from normkit._native import INPUTS, Spec
 from normkit.numpy._arguments import Array, as_array
 

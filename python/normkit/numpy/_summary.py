@@ -6,12 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from normkit import _native
-from normkit._call import (
-    DEFAULT_DECAY,
-    SUMMARY,
-    bad_type,
-    bad_value,
-)
+from normkit._call import DEFAULT_DECAY, SUMMARY, bad_type, bad_value
 from normkit.numpy._arguments import Array
 
 
