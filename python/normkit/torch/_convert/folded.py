@@ -47,9 +47,9 @@ class _Weights(NamedTuple):
     stamp: list[Any]
     sources: list[Tensor]
     """Holding these keeps their addresses from being used again."""
-    starts: list[Any]
+    watched: list[Any]
     seen: list[bytes]
-    """The first bytes of each source on the CPU, as they are and as they were."""
+    """The bytes that are watched of each source on the CPU, as they are and as they were."""
     folded: tuple[Tensor, Tensor] | None
 
 
@@ -223,24 +223,24 @@ def _weights(layer: Any, norm: Any) -> tuple[Tensor, Tensor] | None:
         weakref.finalize(norm, _CACHE.pop, id(norm))
     entry = cache.get(id(layer))
     # A write through `.data` changes no version, but nearly always those bytes.
-    if entry is None or entry.stamp != stamp or list(map(bytes, entry.starts)) != entry.seen:
+    if entry is None or entry.stamp != stamp or list(map(bytes, entry.watched)) != entry.seen:
         with torch.inference_mode(False), torch.no_grad():
             folded = _fold(layer, norm, torch.float32 if sources[0].is_mps else torch.float64)
             is_finite = sources[0].is_meta or all(tensor.isfinite().all() for tensor in folded)
             kept = [tensor.detach() for tensor in sources]
-        starts = [_start_of(tensor) for tensor in kept if tensor.is_cpu]
-        seen = list(map(bytes, starts))
+        watched = [_watched(tensor) for tensor in kept if tensor.is_cpu]
+        seen = list(map(bytes, watched))
         entry = cache[id(layer)] = _Weights(
-            stamp, kept, starts, seen, folded if is_finite else None
+            stamp, kept, watched, seen, folded if is_finite else None
         )
     return entry.folded
 
 
-def _start_of(tensor: Tensor) -> Any:
+def _watched(tensor: Tensor) -> Any:
     stored = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size()
     # Reading all of a weight would cost more than folding saves.
-    watched = tensor.nbytes if tensor.dim() == 1 else min(64, tensor.nbytes)
-    return (ctypes.c_char * min(watched, int(stored))).from_address(tensor.data_ptr())
+    size = tensor.nbytes if tensor.dim() == 1 else min(64, tensor.nbytes)
+    return (ctypes.c_char * min(size, int(stored))).from_address(tensor.data_ptr())
 
 
 def _fold(layer: Any, norm: Any, least: torch.dtype) -> tuple[Tensor, Tensor]:

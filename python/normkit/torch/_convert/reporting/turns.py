@@ -9,7 +9,9 @@ Measure = Callable[[], float]
 """It returns the seconds of one call."""
 
 
-def stopwatch(call: Callable[[], Any], calls: int = 1, wait: Callable[[], Any] = int) -> Measure:
+def stopwatch(
+    call: Callable[[], Any], calls: int = 1, wait: Callable[[], Any] = lambda: None
+) -> Measure:
     """Measures that many calls together. `wait` returns once their device is idle."""
 
     def measure() -> float:
