@@ -116,16 +116,16 @@ impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
         }
     }
 
-    /// Binds the memory of x as an output, if it suits. Nothing else has x, so its version stays.
-    pub fn overwrite(&mut self, operand: Operand) -> Result<Option<Object<'py>>> {
-        let x = self.x;
-        if !(x.writable
-            && self.operands.plan().is_dense(&x.strides)
-            && self.try_bind(operand, x)?)
-        {
-            return Ok(None);
-        }
-        Ok(Some(x.object.clone()))
+    /// Binds an input's memory as an output, if it suits. Nothing else has it, so its version stays.
+    pub fn overwrite(
+        &mut self,
+        operand: Operand,
+        input: &Array<'py>,
+    ) -> Result<Option<Object<'py>>> {
+        let suits = input.writable
+            && input.strides == self.x.strides
+            && self.operands.plan().is_dense(&input.strides);
+        Ok((suits && self.try_bind(operand, input)?).then(|| input.object.clone()))
     }
 
     fn claim(&mut self, operand: Operand, array: &Array<'py>) -> Result<()> {

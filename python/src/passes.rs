@@ -29,8 +29,8 @@ pub struct Given<'py> {
     pub exchange: Option<Exchange>,
     /// Whether to make a record, if the caller says.
     pub save: Option<bool>,
-    /// Whether nothing reads x again.
-    pub overwrite: bool,
+    /// An input that nothing reads again: x, or the branch.
+    pub spent: Option<Operand>,
     /// Whether the output is in `f32`, beside a half x on a device.
     pub wide: bool,
 }
@@ -53,7 +53,7 @@ impl<'py> Given<'py> {
                 "exchange" => given.exchange = Some(Exchange::read(&value)?),
                 "save" => given.save = Some(value.is_truthy()?),
                 "wide" => given.wide = value.is_truthy()?,
-                "overwrite" => given.overwrite = value.is_truthy()?,
+                "overwrite" => given.spent = value.is_truthy()?.then_some(Operand::X),
                 name => {
                     match Operand::named(name).filter(|&operand| given.get(operand).is_none()) {
                         Some(operand) => given.arrays.push((operand, value)),
@@ -163,6 +163,7 @@ pub fn forward<'py, H: Host<'py>>(
     let update = spec.get().update(|operand| given.get(operand).is_some())?;
     (binder.operands.update, binder.mixed.y) = (update, given.wide.then_some(DType::F32));
     binder.bind(Operand::X, &x)?;
+    let mut branch = None;
     for written in [false, true] {
         for &(operand, ref object) in &given.arrays {
             let is_idle = operand == Operand::Counter && update == Update::Nothing;
@@ -172,17 +173,22 @@ pub fn forward<'py, H: Host<'py>>(
                     binder.admit(operand, &array);
                 }
                 binder.bind(operand, &array)?;
+                if given.spent == Some(operand) {
+                    branch = Some(array);
+                }
             }
         }
     }
 
     let mut saved = given.save.unwrap_or(false).then(Saved::new);
-    let mut x_is_free = given.overwrite && saved.is_none() && !given.wide;
+    let spent = if given.spent == Some(Operand::X) { Some(&x) } else { branch.as_ref() };
+    let mut spent =
+        spent.filter(|spent| saved.is_none() && !given.wide && spent.stored == x.stored);
     let mut output = |operand| -> Result<Object<'py>> {
         if let Some(object) = given.get(operand) {
             return Ok(object.clone());
         }
-        let reused = if std::mem::take(&mut x_is_free) { binder.overwrite(operand)? } else { None };
+        let reused = spent.take().map_or(Ok(None), |spent| binder.overwrite(operand, spent))?;
         reused.map_or_else(|| binder.fresh(operand, &x), Ok)
     };
     let total = given.get(Operand::Branch).map(|_| output(Operand::Total)).transpose()?;

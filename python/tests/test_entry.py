@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 from comparing import randomized
 from normkit.torch._activation import Resolved, resolve
-from normkit.torch._entry import run_frozen, run_function, run_layer, run_rows
+from normkit.torch._entry import LAYERS as READERS
+from normkit.torch._entry import run_described, run_frozen, run_function
 
 SILU = Resolved(*resolve("silu"))
 LAYERS = [
@@ -49,7 +50,7 @@ def test_a_layer_gives_pytorchs_result_or_none(layer, mode):
         ours = randomized(copy.deepcopy(layer)).train(mode == "training")
         theirs, x = copy.deepcopy(ours), arrange(torch.randn(4, 4, 4, 4).double())
         with torch.set_grad_enabled(mode != "inference"):
-            found = run_layer(ours, x, SILU)
+            found = READERS[type(ours)](ours, x, SILU)
         assert found is not None or name not in ("contiguous", "heads")
         if found is not None:
             expected = F.silu(theirs(x))
@@ -74,12 +75,12 @@ def test_functions():
 
 def test_hand_written_norms():
     x, scale, (weight, bias) = torch.randn(3, 4, 5), torch.randn(3, 1, 5), torch.randn(2, 5)
-    options = {"weight_offset": 1.0, "scale": scale, "branch": x.sin().bfloat16()}
+    options = {"scale": scale, "branch": x.sin().bfloat16()}
     total = x + options["branch"]
     expected = (F.rms_norm(total, [5], weight + 1, 0.1) + bias) * (1 + scale)
-    found = run_rows(x, 5, weight, bias, 0.1, remove_mean=False, **options)
+    found = run_described(("rms", weight, bias, 0.1, 5, None, 1.0, False), x, **options)
     assert_close(found, (expected, total))
-    assert run_rows(x.bfloat16(), 5, None, None, 0.1, remove_mean=True, scale=scale) is None
+    assert run_described(("layer", None, None, 0.1, 5), x.bfloat16(), scale=scale) is None
 
 
 def test_what_pytorch_does_not_save_may_change():
@@ -96,7 +97,7 @@ def test_what_pytorch_does_not_save_may_change():
 def test_overwriting():
     layer, x = nn.GroupNorm(2, 4), torch.randn(3, 4, 5)
     expected = layer(x)
-    assert run_layer(layer, x, overwrite=True).data_ptr() != x.data_ptr()
+    assert READERS[nn.GroupNorm](layer, x, overwrite=True).data_ptr() != x.data_ptr()
     with torch.no_grad():
-        assert run_layer(layer, x, overwrite=True).data_ptr() == x.data_ptr()
+        assert READERS[nn.GroupNorm](layer, x, overwrite=True).data_ptr() == x.data_ptr()
     assert_close(x, expected)

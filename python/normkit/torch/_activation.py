@@ -77,17 +77,15 @@ def resolve(activation: Activation) -> tuple[Fused | None, Tensor | None]:
     raise bad_value("activation", expected, repr(activation))
 
 
-def reader_of(kind: type[nn.Module]) -> Callable[[Any], Resolved | None]:
-    """Reads modules of one of PyTorch's classes, and gives `None` for settings that do not fuse."""
-    read = _MODULES[kind.forward]
+def reader_of(kind: type[nn.Module]) -> Callable[[Any], Fused | None]:
+    """Reads modules of one of PyTorch's classes, and raises on settings that do not fuse."""
+    return _MODULES[kind.forward]
 
-    def reader(module: Any) -> Resolved | None:
-        try:
-            # This skips the constructor, which is in Python.
-            return tuple.__new__(
-                Resolved, (read(module), module.weight if kind is nn.PReLU else None)
-            )
-        except ValueError:
-            return None
 
-    return reader
+def fuses(module: nn.Module) -> bool:
+    """Whether one of PyTorch's activations has settings that fuse."""
+    try:
+        reader_of(type(module))(module)
+    except ValueError:
+        return False
+    return True

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 
-from normkit._native import Record, torch_backward, torch_repeat
+from normkit._native import Record, is_intercepted, torch_backward, torch_repeat
 from normkit.torch._decomposition import decompose
 from normkit.torch._description import DIFFERENTIABLE, Call, Settings
 from normkit.torch._exchange import resident
-from normkit.torch._private import is_intercepted, keeps_graph, without_dispatch_modes
+from normkit.torch._memory import recording
+from normkit.torch._private import bare_apply, keeps_graph, without_dispatch_modes
 
 _Gradients = tuple[Tensor | None, ...]
 _BRANCH, _GATE = map(Call._fields.index, ("branch", "gate"))
@@ -131,6 +132,28 @@ class NormalizeIntoColumns(Function):
             dmatrix = dmatrix.clone()
             dmatrix[:, ctx.columns] = 0
         return None, *gradients, dmatrix, None
+
+
+_normalize, _add_and_normalize = bare_apply(Normalize), bare_apply(AddAndNormalize)
+_normalize_plainly = bare_apply(NormalizePlainly)
+
+
+def attach(finished: tuple[Any, ...], inputs: tuple[Any, ...]) -> Any:
+    """Gives a finished pass its node in the graph, if it has a record."""
+    is_recording = recording.state.is_on
+    if len(finished) == 2:
+        if len(inputs) == 5 and not is_recording:
+            x, weight, bias, residual, slopes = inputs
+            if residual is None and slopes is None and x.requires_grad:
+                return _normalize_plainly(finished, x, weight, bias)
+        result = y = _normalize(finished, *inputs)
+    elif finished[1] is None:
+        return finished[0], finished[2]
+    else:
+        result = y, _ = _add_and_normalize(finished, *inputs)
+    if is_recording:
+        recording.note_norm(y, inputs[3])
+    return result
 
 
 def _gradients(

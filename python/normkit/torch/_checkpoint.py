@@ -18,11 +18,11 @@ from torch.autograd.function import FunctionCtx
 from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import CheckpointFunction
 
+from normkit._native import is_intercepted, may_repeat
 from normkit.torch._private import (
     backward_id,
     checkpoint_of,
     has_forward_gradients,
-    is_intercepted,
     keeps_graph,
     pack_hooks,
     running_node,
@@ -65,15 +65,6 @@ class _Pass:
         entries, index = self.entries.get(key, ()), self.taken[key]
         self.taken[key] += 1
         return entries[index] if index < len(entries) else None
-
-
-def may_repeat() -> bool:
-    """False for nearly every call that neither is a recomputation nor will have one."""
-    return (
-        top_hooks() is not None
-        or backward_id() != -1
-        or not (has_forward_gradients() or torch.is_inference_mode_enabled())
-    )
 
 
 def same_route(fused: bool, chooser: str = "caller") -> bool:

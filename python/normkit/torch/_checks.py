@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from normkit._call import SUMMARY, bad_type, bad_value
-from normkit._native import INPUTS
-from normkit.torch._description import Call, spec_of
+from normkit._native import INPUTS, spec_of
+from normkit.torch._description import Call
 from normkit.torch._private import assert_all, size_hint
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from normkit._call import DEFAULT_DECAY, SUMMARY, slot_size
+from normkit._native import spec_of
 from normkit.torch import functional
 from normkit.torch._activation import Activation
 from normkit.torch._affine import Affine
-from normkit.torch._description import spec_of
 from normkit.torch._fused import FusedNorm
 from normkit.torch._memory.recording import note_layer
 from normkit.torch._private import activation_of, affine_of, buffers_of

@@ -1,6 +1,5 @@
 """A call as plain data, for the routes that PyTorch must be able to trace."""
 
-import functools
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -32,9 +31,8 @@ class Settings(NamedTuple):
 _SIZES = {"group": "num_groups", "data": "slot_dim"}
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
-def spec_of(*settings: Any) -> Spec:
-    """The engine's form of `Settings`, which is made and checked once."""
+def new_spec(*settings: Any) -> Spec:
+    """The engine's form of `Settings`. The native `spec_of` caches it."""
     keywords = dict(zip(Settings._fields, settings, strict=False))
     for name, value in keywords.items():
         if isinstance(value, Tensor):

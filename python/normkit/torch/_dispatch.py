@@ -11,13 +11,8 @@ from torch.fx import Proxy
 from torch.nn import functional as F
 
 from normkit._call import SUMMARY, bad_value
-from normkit._native import torch_forward
-from normkit.torch._autograd import (
-    AddAndNormalize,
-    Normalize,
-    NormalizeIntoColumns,
-    NormalizePlainly,
-)
+from normkit._native import is_intercepted, run_directly, spec_of, torch_forward
+from normkit.torch._autograd import NormalizeIntoColumns, attach
 from normkit.torch._checkpoint import (
     is_repeat,
     recall_noise,
@@ -26,68 +21,20 @@ from normkit.torch._checkpoint import (
 )
 from normkit.torch._checks import check, check_tensors
 from normkit.torch._decomposition import absorb, autocast_widens, decompose, finish, prelu
-from normkit.torch._description import INPUTS, Call, describe, spec_of
-from normkit.torch._memory import recording
+from normkit.torch._description import INPUTS, Call, describe
 from normkit.torch._operators import compiled_noise, has_operator, run_compiled
-from normkit.torch._private import (
-    bare_apply,
-    base_of,
-    is_intercepted,
-    is_ordinary,
-    without_dispatch_modes,
-)
+from normkit.torch._private import base_of, without_dispatch_modes
 
 NO_STATE: dict[str, Any] = {}
 HALVES = (torch.float16, torch.bfloat16)
-
-_normalize, _add_and_normalize = bare_apply(Normalize), bare_apply(AddAndNormalize)
-_normalize_plainly = bare_apply(NormalizePlainly)
 
 
 def run(
     settings: tuple[Any, ...], inputs: tuple[Any, ...], state: dict[str, Any] = NO_STATE
 ) -> Any:
     """Returns y, or `(y, total)` after an add. `inputs` has at least the first five."""
-    if not is_dynamo_compiling() and is_ordinary():
-        result = run_directly(settings, inputs, state)
-        if result is not None:
-            return result
-    return run_call(describe(settings, inputs, state))
-
-
-def run_directly(settings: tuple[Any, ...], inputs: tuple[Any, ...], state: dict[str, Any]) -> Any:
-    """The engine's result for a call that needs no preparation, and `None` for any other."""
-    x = inputs[0]
-    try:
-        if inputs[4] is not None:
-            return None
-        if x.is_cuda and _widens(settings[0], x):
-            state = {**state, "wide": True}
-        result = torch_forward(spec_of(*settings), is_grad_enabled(), *inputs, **state)
-    except (AttributeError, TypeError, ValueError):
-        # The general route mends what PyTorch allows, and raises the rest.
-        return None
-    if type(result) is not tuple:
-        return result
-    if result[1] is None:
-        return result[0], result[2]
-    is_plain = len(inputs) == 5 and inputs[3] is None and x.requires_grad
-    if is_plain and not recording.state.is_on:
-        return _normalize_plainly(result, x, inputs[1], inputs[2])
-    return _attach(result, inputs)
-
-
-def _attach(finished: tuple[Any, ...], inputs: tuple[Any, ...]) -> Any:
-    """Gives a finished pass its node in the graph."""
-    if len(finished) == 2:
-        result = y = _normalize(finished, *inputs)
-    elif finished[1] is None:
-        return finished[0], finished[2]
-    else:
-        result = y, _ = _add_and_normalize(finished, *inputs)
-    if recording.state.is_on:
-        recording.note_norm(y, inputs[3])
-    return result
+    result = None if is_dynamo_compiling() else run_directly(settings, inputs, state)
+    return run_call(describe(settings, inputs, state)) if result is None else result
 
 
 def run_call(call: Call, engine_only: bool = False) -> Any:
@@ -132,12 +79,12 @@ def _run_any(call: Call, engine_only: bool = False) -> Any:
 def _run_engine(call: Call) -> Any:
     inputs, operands = call[:INPUTS], call.named_operands()
     spec = spec_of(*call.settings)
-    if call.x.is_cuda and _widens(call.settings.kind, call.x):
+    if call.x.is_cuda and widens(call.settings.kind, call.x):
         operands = {**operands, "wide": True}
     result = torch_forward(spec, is_grad_enabled(), *inputs, **operands, exchange=call.exchange)
     if type(result) is not tuple:
         return result
-    return _attach(result, inputs) if call.out is None else _attach_out(call, result)
+    return attach(result, inputs) if call.out is None else _attach_out(call, result)
 
 
 def _with_spare_statistics(call: Call) -> Call:
@@ -239,7 +186,7 @@ def run_data(
     is_shared = (
         training and sync_stats and distributed.is_available() and distributed.is_initialized()
     )
-    if not (first or is_shared or is_dynamo_compiling()) and is_ordinary():
+    if not (first or is_shared or is_dynamo_compiling()):
         result = run_directly(settings, inputs, dict(zip(SUMMARY, summary, strict=True)))
         if result is not None:
             return result
@@ -281,7 +228,7 @@ def _run_prelu(call: Call, engine_only: bool) -> Any:
     return (y, *total) if total else y
 
 
-def _widens(kind: str, x: Tensor) -> bool:
+def widens(kind: str, x: Tensor) -> bool:
     return x.dtype in HALVES and autocast_widens(kind, x.device.type)
 
 
@@ -291,7 +238,7 @@ def _may_mix(call: Call) -> bool:
     return (
         x.is_cuda
         and not is_dynamo_compiling()
-        and (x.dtype == torch.float32 or _widens(call.settings.kind, x))
+        and (x.dtype == torch.float32 or widens(call.settings.kind, x))
     )
 
 
@@ -301,11 +248,11 @@ def _with_common_type(call: Call) -> Call:
     added = {name: part for name, part in added.items() if part is not None}
     if not all(part.is_floating_point() for part in added.values()):
         return call
-    widens = _widens(call.settings.kind, call.x)
-    dtype = torch.float32 if widens else call.x.dtype
+    is_wide = widens(call.settings.kind, call.x)
+    dtype = torch.float32 if is_wide else call.x.dtype
     for part in added.values():
         dtype = torch.promote_types(dtype, part.dtype)
-    if widens and dtype == torch.float32 and getattr(call.branch, "dtype", None) == call.x.dtype:
+    if is_wide and dtype == torch.float32 and getattr(call.branch, "dtype", None) == call.x.dtype:
         # Autocast widens only the norm, so the total stays half.
         return call
     return call._replace(**{n: part.to(dtype) for n, part in added.items() if part.dtype != dtype})

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from normkit import _native
-from normkit._native import HAS_CUDA, torch_backward, torch_forward
+from normkit._native import HAS_CUDA, may_repeat, spec_of, torch_backward, torch_forward
 from normkit.torch._autograd import differentiate
-from normkit.torch._checkpoint import is_repeat, may_repeat, recall_noise, recall_summary
+from normkit.torch._checkpoint import is_repeat, recall_noise, recall_summary
 from normkit.torch._checks import check
 from normkit.torch._decomposition import add_branch
-from normkit.torch._description import INPUTS, Call, Settings, spec_of
+from normkit.torch._description import INPUTS, Call, Settings
 from normkit.torch._private import has_duals, is_transformed
 
 DEVICES = ("cpu", "cuda") if HAS_CUDA and torch.version.cuda else ("cpu",)

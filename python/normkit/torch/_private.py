@@ -19,6 +19,8 @@ from torch.autograd import Function
 from torch.autograd.graph import saved_tensors_hooks
 from torch.compiler import is_dynamo_compiling
 
+from normkit._native import is_watched
+
 MISSING: list[str] = []
 """The names that this PyTorch lacks."""
 
@@ -38,40 +40,27 @@ def _always() -> bool:
 # Who is watching. Where that cannot be asked, someone is, and PyTorch's own operators run.
 
 is_transformed = _find("_C._are_functorch_transforms_active", _always)
-_dispatch_modes = _find("_C._len_torch_dispatch_stack", _always)
-_is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
-_has_function_mode = _find("_C._is_torch_function_mode_enabled", _always)
-_pre_dispatch_modes = _find("_ops._len_torch_dispatch_stack_pre_dispatch", _always)
+dispatch_modes = _find("_C._len_torch_dispatch_stack", _always)
+is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
+has_function_mode = _find("_C._is_torch_function_mode_enabled", _always)
+pre_dispatch_modes = _find("_ops._len_torch_dispatch_stack_pre_dispatch", _always)
 _function_modes = _find("overrides._get_current_function_mode_stack", lambda: [None])
 _DeviceMode = _find("utils._device.DeviceContext", ())
 _forward_ad = torch.autograd.forward_ad
-_dual_level: Callable[[], int] = functools.partial(getattr, _forward_ad, "_current_level", 0)
-_MODULE_CALL = nn.Module.__call__
+dual_level: Callable[[], int] = functools.partial(getattr, _forward_ad, "_current_level", 0)
+is_grad_enabled, is_inference_mode_enabled = torch.is_grad_enabled, torch.is_inference_mode_enabled
+is_autocast_enabled = torch.is_autocast_enabled
+Module, MODULE_CALL = nn.Module, nn.Module.__call__
+MODULE_GETATTR, MODULE_GETATTRIBUTE = nn.Module.__getattr__, object.__getattribute__
+
+
+def has_watching_mode() -> bool:
+    return any(type(mode) is not _DeviceMode for mode in _function_modes())
 
 
 def is_observed() -> bool:
     """Whether a tracer, a transform or a mode would see the calls that the model's code makes."""
-    return bool(
-        is_dynamo_compiling()
-        or _dispatch_modes()
-        or is_transformed()
-        or _is_jit_tracing()
-        or _dual_level() >= 0
-        # `torch.fx` replaces this while it traces.
-        or nn.Module.__call__ is not _MODULE_CALL
-        or (_has_function_mode() and any(type(m) is not _DeviceMode for m in _function_modes()))
-    )
-
-
-def is_intercepted() -> bool:
-    """Whether something must see each operator, so that the engine declines."""
-    return bool(
-        _dispatch_modes()
-        or is_transformed()
-        or _is_jit_tracing()
-        or _dual_level() >= 0
-        or (_has_function_mode() and _pre_dispatch_modes())
-    )
+    return is_dynamo_compiling() or is_watched()
 
 
 def has_duals() -> bool:
@@ -85,8 +74,10 @@ without_dispatch_modes = _find(
 
 # What a module's call looks at. If a table is not there, every module counts as hooked.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-GLOBAL_HOOKS = vars(torch.nn.modules.module), [sys.intern(f"_global{name}") for name in HOOKS]
+GLOBAL_HOOKS = tuple(sys.intern(f"_global{name}") for name in HOOKS)
+MODULE_GLOBALS = vars(torch.nn.modules.module)
 CALL_OVERRIDES = ("forward", "_compiled_call_impl")
+TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def has_pre_hook(module: nn.Module, hook: Any) -> bool:
@@ -100,12 +91,6 @@ def affine_of(module: nn.Module) -> tuple[Any, Any]:
         return table["weight"], table["bias"]
     except (AttributeError, KeyError):
         return module.weight, module.bias
-
-
-def batch_norm_tensors(module: nn.Module) -> tuple[Any, Any, Any, Any]:
-    """The weight, bias, running mean and variance. It raises if they are not in their tables."""
-    affine, running = module._parameters, module._buffers
-    return affine["weight"], affine["bias"], running["running_mean"], running["running_var"]
 
 
 def weight_of(module: nn.Module) -> Any:
@@ -140,27 +125,13 @@ def tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[s
         return dict(own[0]), dict(own[1]), dict(module.named_children())
 
 
-def run_linear(layer: nn.Module, x: Tensor, weights: tuple[Any, Any] | None = None) -> Any:
-    """The `forward` of PyTorch's linear layer or convolution, perhaps on other weights."""
-    kind = type(layer)
-    if kind in _DIRECT:
-        # This spares two calls of `Module.__getattr__`.
-        table = layer._parameters
-        if weights or ("weight" in table and "bias" in table):
-            run = nn.functional.linear if kind is nn.Linear else layer._conv_forward
-            return run(x, *(weights or (table["weight"], table["bias"])))  # type: ignore[operator]
-    if weights is None:
-        return layer.forward(x)
-    twin = object.__new__(type(layer))
-    twin.__dict__.update(layer.__dict__, weight=weights[0], bias=weights[1])
-    return twin.forward(x)
-
-
-_DIRECT = [
-    kind
-    for kind in (nn.Conv2d, nn.Linear, nn.Conv3d, nn.Conv1d)
-    if hasattr(nn.Conv2d, "_conv_forward") and hasattr(nn.Identity(), "_parameters")
-]
+def linear_code(kind: type) -> Any:
+    """A function of the input, weight and bias that is the layer's `forward`; or the name of such a
+    method; or `None`."""
+    if kind is nn.Linear:
+        return nn.functional.linear
+    is_direct = kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d) and hasattr(kind, "_conv_forward")
+    return "_conv_forward" if is_direct else None
 
 
 def has_own_pre_hooks(module: nn.Module) -> bool:
@@ -257,20 +228,6 @@ def after_backward(callback: Callable[[], None]) -> bool:
         return False
     _queue_callback(callback)
     return True
-
-
-def is_ordinary() -> bool:
-    """Neither `is_intercepted()` nor `may_repeat()`, in one call."""
-    return not (
-        _dispatch_modes()
-        or is_transformed()
-        or _is_jit_tracing()
-        or _dual_level() >= 0
-        or (_has_function_mode() and _pre_dispatch_modes())
-        or top_hooks()
-        or backward_id() != -1
-        or not (has_forward_gradients() or torch.is_inference_mode_enabled())
-    )
 
 
 def pack_hooks() -> list[Any]:

@@ -2,16 +2,15 @@
 
 import ast
 import builtins
-import functools
 import inspect
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from normkit._native import IdCache
 from normkit.torch._private import tables_of
 
 T = TypeVar("T")
@@ -41,6 +40,13 @@ def attribute(owner: Any, name: str) -> Any:
             if name in table:
                 return table[name]
     return UNKNOWN if is_computed(found) and not isinstance(owner, ModuleType) else found
+
+
+@IdCache
+def namespaces_of(kind: type) -> tuple[Any, tuple[Any, ...]] | None:
+    """The bases of a class of modules, and a live view of each one's attributes."""
+    is_module = issubclass(kind, nn.Module)
+    return (kind.__mro__, tuple(map(vars, kind.__mro__[:-1]))) if is_module else None
 
 
 def twin_of(module: nn.Module, kind: type[T]) -> T:
@@ -85,17 +91,3 @@ class Names:
             case ast.Attribute(value, name) if (owner := self.resolve(value)) is not UNKNOWN:
                 return attribute(owner, name)
         return UNKNOWN
-
-
-def class_cache(function: Callable[[type], T]) -> Callable[[type], T]:
-    """Caches by the very class, which a converted one only equals, and lets that class die."""
-    results: dict[int, T] = {}
-
-    @functools.wraps(function)
-    def cached(kind: type) -> T:
-        if id(kind) not in results:
-            results[id(kind)] = function(kind)
-            weakref.finalize(kind, results.pop, id(kind), None)
-        return results[id(kind)]
-
-    return cached

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from normkit._call import bad_type, leaky_activation
+from normkit._native import spec_of
 from normkit.torch import functional
 from normkit.torch._affine import Affine
 from normkit.torch._checks import check_magnitude
-from normkit.torch._description import spec_of
 from normkit.torch._memory.recording import note_layer
 from normkit.torch._private import affine_of, running_of
 

@@ -6,11 +6,11 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
-use crate::array::Object;
+use crate::torch::api::python;
+use crate::torch::observers::{has_saved_hooks, is_watched};
 
 /// A check counts only in the period in which it began.
 static PERIOD: AtomicU64 = AtomicU64::new(1);
@@ -41,24 +41,30 @@ fn trusted(
     Ok(holds)
 }
 
-/// Attributes, each with its owner, its name and the value that it must have.
+/// Attributes, or a dictionary's items, each with its owner, its name and the value that it must have.
 #[pyclass(frozen, module = "normkit._native")]
 pub struct Places {
     places: Vec<(Py<PyAny>, Py<PyString>, Py<PyAny>)>,
+    /// What stands for the value of one that is not there.
+    missing: Py<PyAny>,
     held: AtomicU64,
 }
 
 #[pymethods]
 impl Places {
     #[new]
-    fn new(places: Vec<(Py<PyAny>, Py<PyString>, Py<PyAny>)>) -> Self {
-        Self { places, held: AtomicU64::new(0) }
+    fn new(places: Vec<(Py<PyAny>, Py<PyString>, Py<PyAny>)>, missing: Py<PyAny>) -> Self {
+        Self { places, missing, held: AtomicU64::new(0) }
     }
 
     /// Whether they have those values now.
     fn hold(&self, py: Python) -> PyResult<bool> {
         for (owner, name, own) in &self.places {
-            if !owner.bind(py).getattr(name)?.is(own) {
+            let found = match owner.bind(py).cast_exact::<PyDict>() {
+                Ok(table) => table.get_item(name)?,
+                Err(_) => owner.bind(py).getattr_opt(name)?,
+            };
+            if !found.map_or(self.missing.is(own), |found| found.is(own)) {
                 return Ok(false);
             }
         }
@@ -66,7 +72,7 @@ impl Places {
     }
 
     /// The same, for rewritten code.
-    fn are_trusted(&self, py: Python) -> PyResult<bool> {
+    pub fn are_trusted(&self, py: Python) -> PyResult<bool> {
         trusted(
             self.held.load(Relaxed),
             |period| self.held.store(period, Relaxed),
@@ -75,71 +81,17 @@ impl Places {
     }
 }
 
-/// Knows whether anything could tell a call from its fused form. `_private.py` has the arguments.
-#[pyclass(frozen, module = "normkit._native")]
-pub struct Watch {
-    is_observed: Py<PyAny>,
-    top_hooks: Py<PyAny>,
-    same_route: Py<PyAny>,
-    /// The names of a module's own tables of hooks, and of those in `globals` for all modules.
-    hooks: Vec<Py<PyString>>,
-    globals: Py<PyDict>,
-    global_hooks: Vec<Py<PyString>>,
-    /// The attributes that would be called in place of the class's `forward`.
-    overrides: Vec<Py<PyString>>,
+/// Whether no tracer, transform or mode would see the calls that the model's code makes.
+#[pyfunction]
+pub fn is_unobserved(py: Python) -> PyResult<bool> {
+    trusted(UNOBSERVED.get(), |period| UNOBSERVED.set(period), || Ok(!is_watched(py)?))
 }
 
-#[pymethods]
-impl Watch {
-    #[new]
-    fn new(
-        is_observed: Py<PyAny>,
-        top_hooks: Py<PyAny>,
-        same_route: Py<PyAny>,
-        hooks: Vec<Py<PyString>>,
-        globals: Py<PyDict>,
-        global_hooks: Vec<Py<PyString>>,
-        overrides: Vec<Py<PyString>>,
-    ) -> Self {
-        Self { is_observed, top_hooks, same_route, hooks, globals, global_hooks, overrides }
+/// `_checkpoint.same_route(fused)`, which has nothing to say outside a checkpoint.
+#[pyfunction]
+pub fn agreed(py: Python, fused: bool) -> PyResult<bool> {
+    if trusted(UNHOOKED.get(), |period| UNHOOKED.set(period), || Ok(!has_saved_hooks(py)?))? {
+        return Ok(fused);
     }
-
-    fn is_unobserved(&self, py: Python) -> PyResult<bool> {
-        let check = || Ok(!self.is_observed.bind(py).call0()?.is_truthy()?);
-        trusted(UNOBSERVED.get(), |period| UNOBSERVED.set(period), check)
-    }
-
-    /// Whether calling `module` runs only its class's `forward`, with no hook or compiled form.
-    fn is_plain(&self, module: &Object) -> PyResult<bool> {
-        let own = module.getattr(intern!(module.py(), "__dict__"))?;
-        let (own, globals) = (own.cast::<PyDict>()?, self.globals.bind(module.py()));
-        for (owner, names) in [(own, &self.hooks), (globals, &self.global_hooks)] {
-            for name in names {
-                if owner.get_item(name)?.map_or(Ok(true), |table| table.is_truthy())? {
-                    return Ok(false);
-                }
-            }
-        }
-        for name in &self.overrides {
-            if own.get_item(name)?.is_some_and(|found| !found.is_none()) {
-                return Ok(false);
-            }
-        }
-        Ok(true)
-    }
-
-    /// Whether a layer of PyTorch's, whose code goes through `places`, need not be called as written.
-    fn is_bare(&self, layer: &Object, places: &Places) -> PyResult<bool> {
-        let py = layer.py();
-        Ok(places.are_trusted(py)? && self.is_unobserved(py)? && self.is_plain(layer)?)
-    }
-
-    /// `same_route(fused)`, which has nothing to say outside a checkpoint.
-    fn agreed(&self, py: Python, fused: bool) -> PyResult<bool> {
-        let check = || Ok(self.top_hooks.bind(py).call0()?.is_none());
-        if trusted(UNHOOKED.get(), |period| UNHOOKED.set(period), check)? {
-            return Ok(fused);
-        }
-        self.same_route.bind(py).call1((fused,))?.is_truthy()
-    }
+    python!(py, "_checkpoint", "same_route").call1((fused,))?.is_truthy()
 }

@@ -11,6 +11,15 @@ use pyo3::types::PyCapsule;
 use super::pool::Pool;
 use crate::array::Object;
 
+/// An attribute of a module of `normkit.torch`, which is looked up once.
+macro_rules! python {
+    ($py:expr, $module:literal, $name:literal) => {{
+        static FOUND: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
+        FOUND.import($py, concat!("normkit.torch.", $module), $name)?
+    }};
+}
+pub(crate) use python;
+
 pub static TORCH: OnceLock<Torch> = OnceLock::new();
 
 /// The parts of PyTorch that calls use, looked up once.
@@ -70,6 +79,11 @@ impl Torch {
             empty_strided: private(py, "empty_strided_cpu")?,
             increment_version: private(py, "increment_version")?,
         })
+    }
+
+    /// Whether its class is exactly `Tensor`.
+    pub fn is_tensor(&self, object: &Object) -> bool {
+        self.plain_types[0].as_ptr() == object.get_type_ptr().cast()
     }
 
     /// Whether this is a tensor whose operators no subclass overrides.

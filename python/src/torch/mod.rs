@@ -1,9 +1,16 @@
 //! The passes on PyTorch tensors. Each returns `None` where it must leave the call to Python.
 
-mod api;
+pub mod api;
 #[cfg(feature = "cuda")]
 mod cuda;
+pub mod direct;
+pub mod entry;
+pub mod module;
+pub mod observers;
 mod pool;
+pub mod reader;
+pub mod settings;
+pub mod sketch;
 mod tensor;
 
 use normkit::Operand;
@@ -14,7 +21,7 @@ use pyo3::{IntoPyObjectExt, intern};
 use self::api::Torch;
 use crate::array::Object;
 use crate::error::{Result, bad_value, decline_if, or_none};
-use crate::passes::{Given, INPUTS, Record, backward, forward, repeat};
+use crate::passes::{Given, INPUTS, Outputs, Record, backward, forward, repeat};
 use crate::spec::Spec;
 
 /// Evaluates `$pass` with `$host` for the CPU and, if that declines, for the GPU that x is on.
@@ -69,6 +76,33 @@ impl Torch {
         }
         Ok(needs)
     }
+
+    fn forward<'py>(
+        &'static self,
+        spec: &Bound<'py, Spec>,
+        given: &mut Given<'py>,
+        grad_enabled: bool,
+    ) -> Result<Outputs<'py>> {
+        if grad_enabled && given.save.is_none() {
+            given.save = Some(self.needs_gradient(given)?);
+        }
+        if let Some(spent) = given.spent.and_then(|operand| given.get(operand))
+            && self.requires_grad(spent)?
+        {
+            given.spent = None;
+        }
+        on_device!(self, given, |host| forward(host, spec, given))
+    }
+}
+
+/// The outputs as Python gets them, without the last ones that are absent.
+fn packed(outputs: Outputs) -> PyResult<Object> {
+    let py = outputs.0.py();
+    match outputs {
+        (y, None, None) => Ok(y),
+        (y, record, None) => (y, record).into_bound_py_any(py),
+        all => all.into_bound_py_any(py),
+    }
 }
 
 /// Returns the output; with a record if autograd needs one; and after an add, with the total too.
@@ -85,15 +119,7 @@ pub fn torch_forward<'py>(
     let torch = Torch::get(py)?;
     let run = || {
         let mut given = Given::new(arguments.iter_borrowed().skip(2), operands)?;
-        if grad_enabled && given.save.is_none() {
-            given.save = Some(torch.needs_gradient(&given)?);
-        }
-        given.overwrite = given.overwrite && !torch.requires_grad(given.x()?)?;
-        Ok(match on_device!(torch, given, |host| forward(host, spec, &given))? {
-            (y, None, None) => y,
-            (y, record, None) => (y, record).into_bound_py_any(py)?,
-            all => all.into_bound_py_any(py)?,
-        })
+        Ok(packed(torch.forward(spec, &mut given, grad_enabled)?)?)
     };
     or_none(run())
 }

@@ -65,7 +65,7 @@ impl Torch {
         self.describe_memory(object.clone(), !negated, locate)
     }
 
-    fn describe_memory<'py>(
+    pub(super) fn describe_memory<'py>(
         &self,
         object: Object<'py>,
         plain: bool,

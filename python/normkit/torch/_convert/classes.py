@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from normkit import _native
 from normkit.torch import _memory
 from normkit.torch._convert import known
 from normkit.torch._convert.rewriting.rewritten import rewriting, with_code
-from normkit.torch._convert.running import trust
 from normkit.torch._scope import own_methods
 
 M = TypeVar("M", bound=nn.Module)
@@ -56,7 +56,7 @@ def _closed_form(function: Any, owner: type) -> Any:
     if found is None:
         return function
     rewritten = with_code(function, found.code)
-    is_compiling, memory, doubt = is_dynamo_compiling, _memory, trust.doubt
+    is_compiling, memory, doubt = is_dynamo_compiling, _memory, _native.doubt
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Whatever has kept a bound method may compile it later.

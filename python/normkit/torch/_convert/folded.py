@@ -11,14 +11,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from normkit._native import (
+    Output,
+    Places,
+    Viewed,
+    Waiting,
+    call_plainly,
+    force,
+    is_plain,
+    is_unobserved,
+)
 from normkit.torch import functional
-from normkit.torch._convert.running.trust import call_plainly, is_unobserved
-from normkit.torch._convert.running.waiting import Norm, Output, Viewed, Waiting, force
+from normkit.torch._convert.running.waiting import Norm
 from normkit.torch._entry import run_frozen
 from normkit.torch._private import (
     affine_of,
     is_observed,
-    run_linear,
+    linear_code,
     running_of,
     version_getter,
     version_of,
@@ -40,7 +49,15 @@ class Linear(Waiting):
 
     def compute(self) -> Any:
         x, self.x = self.x, None
-        return run_linear(self.layer, x) if is_unobserved() else call_plainly(self.layer, x)
+        return self.layer.forward(x) if is_unobserved() else call_plainly(self.layer, x)
+
+
+def call_marked(layer: Any, places: Places, x: Any) -> Any:
+    """What rewritten code does with a call to a layer that may fold."""
+    # Exporting wraps every module's call, which need not keep a layer from folding.
+    is_own = places.are_trusted() or torch.compiler.is_exporting()
+    waits = is_own and isinstance(x, Tensor) and is_plain(layer)
+    return Linear(layer, x) if waits else call_plainly(layer, x)
 
 
 class _Weights(NamedTuple):
@@ -127,8 +144,8 @@ def forget(norm: nn.Module) -> None:
     _CACHE.get(id(norm), {}).clear()
 
 
-def through(norm: Any, value: Any) -> Any:
-    """`norm.normalize(value)`, by the layer before if that is still waiting."""
+def through(norm: Any, value: Any) -> tuple[Any, tuple[str, ...]]:
+    """`norm.normalize(value)`, by the layer before if that still waits, and what follows it."""
     views = []
     layer = value
     while type(layer) is Viewed and layer.value is None:
@@ -139,10 +156,10 @@ def through(norm: Any, value: Any) -> Any:
         if y is not None:
             if Norm.journal is not None:
                 Norm.journal.folded(norm)
-            return y
+            return y, norm.following
     if norm.training or not is_unobserved():
-        return norm.normalize(force(value))
-    return _Unfolded(norm, value)
+        return norm.normalize(force(value)), norm.following
+    return _Unfolded(norm, value), norm.following
 
 
 def _run(norm: Any, x: Any, activation: Any, residual: Any, **more: Any) -> Any:
@@ -170,13 +187,20 @@ def _run_folded(waiting: Linear, views: list[Viewed], norm: Any) -> Any:
     weights = _weights(layer, norm)
     if weights is None:
         return None
-    y = waiting.value = run_linear(layer, x, weights)
+    y = waiting.value = _run_on(weights, layer, x)
     waiting.x = None
     for view in views:
         y = view.value = view.view(y)
-    output = Output()
-    output.value, output.is_fresh = y, not views
-    return output
+    return Output(y, not views)
+
+
+def _run_on(weights: tuple[Tensor, Tensor], layer: Any, x: Tensor) -> Any:
+    code = linear_code(type(layer))
+    if code is not None:
+        return (getattr(layer, code) if isinstance(code, str) else code)(x, *weights)
+    twin = object.__new__(type(layer))
+    twin.__dict__.update(layer.__dict__, weight=weights[0], bias=weights[1])
+    return twin.forward(x)
 
 
 def channels_of(layer: Any) -> int:

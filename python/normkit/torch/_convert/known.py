@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from normkit._call import ACTIVATIONS
 from normkit._native import Places
 from normkit.torch._activation import Resolved
+from normkit.torch._scope import UNKNOWN
 
 Role = Literal["norm", "activation", "identity", "dropout", "linear", "pool", "add", "cat"]
 
@@ -36,6 +37,10 @@ def _place(owner: Any, name: str) -> _Place:
     return owner, name, found if is_own else None
 
 
+def _places(places: list[_Place]) -> Places:
+    return Places(places, UNKNOWN)
+
+
 def _functions(name: str) -> list[_Place]:
     spellings = [(F, name), (torch, name), (torch, f"{name}_")]
     return [_place(owner, spelt) for owner, spelt in spellings if hasattr(owner, spelt)]
@@ -44,7 +49,7 @@ def _functions(name: str) -> list[_Place]:
 def _layer(kind: type, role: Role, function: str = "") -> Known:
     methods = [name for name in ("__call__", "forward", "_conv_forward") if hasattr(kind, name)]
     places = [*(_place(kind, name) for name in methods), *_functions(function)]
-    return Known(role, Places(places), function)
+    return Known(role, _places(places), function)
 
 
 _RANKS = ("1d", "2d", "3d")
@@ -96,13 +101,13 @@ def _own_functions() -> dict[int, Known]:
     for owner in (F, torch):
         for name in (*NORM_FUNCTIONS, "dropout") if owner is F else ("add",):
             role: Role = "add" if name == "add" else "dropout" if name == "dropout" else "norm"
-            found[id(_place(owner, name)[2])] = Known(role, Places(_functions(name)[1:]), name)
+            found[id(_place(owner, name)[2])] = Known(role, _places(_functions(name)[1:]), name)
         for name, parameters in _ACTIVATION_PARAMETERS.items():
             if hasattr(owner, name):
                 given = parameters if owner is F or name == "leaky_relu_" else ()
-                known = Known("activation", Places(_functions(name)[1:]), name, given)
+                known = Known("activation", _places(_functions(name)[1:]), name, given)
                 found[id(_place(owner, name)[2])] = known
-    found[id(_place(torch, "cat")[2])] = Known("cat", Places([]), "cat")
+    found[id(_place(torch, "cat")[2])] = Known("cat", _places([]), "cat")
     found.pop(id(None), None)
     return found
 
@@ -111,11 +116,11 @@ FUNCTIONS = _own_functions()
 """By `id`, since what a model calls need not be hashable."""
 FUNCTION_NAMES = frozenset(known.name for known in FUNCTIONS.values())
 
-ADD = Known("add", Places([_place(Tensor, name) for name in ("__add__", "__iadd__", "__mul__")]))
+OPERATORS = _places([_place(Tensor, name) for name in ("__add__", "__iadd__", "__mul__")])
 CASTS = ("float", "to", "type", "type_as")
 VIEWS = ("flatten", "permute", "transpose")
 METHODS: dict[str, Known] = {
-    name: Known(role, Places([_place(Tensor, name)]), name)  # type: ignore[arg-type]
+    name: Known(role, _places([_place(Tensor, name)]), name)  # type: ignore[arg-type]
     for role, names in {
         "activation": ("relu", "relu_", "sigmoid", "tanh"),
         "add": ("add", "add_"),
@@ -138,10 +143,6 @@ def read_activation(known: Known, args: tuple[Any, ...], kwargs: dict[str, Any])
     assert fused is not None
     setting = given.get("negative_slope", given.get("alpha", fused[1]))
     return Resolved((fused[0], setting, fused[2])) if isinstance(setting, int | float) else None
-
-
-def is_idle_dropout(p: Any = 0.5, training: Any = True, inplace: Any = False) -> bool:
-    return isinstance(p, int | float) and (p == 0 or (training is False and 0 <= p <= 1))
 
 
 def by_method(name: str) -> Callable[..., Any]:

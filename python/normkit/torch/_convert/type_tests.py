@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from normkit._native import IdCache
 from normkit.torch._convert import known
-from normkit.torch._scope import Names, class_cache, own_methods
+from normkit.torch._scope import Names, own_methods
 from normkit.torch._source import codes, decorated, parse
 
 _ASKING = frozenset({"type", "__class__", "isinstance", "issubclass"})
@@ -21,7 +22,7 @@ class Tests(NamedTuple):
     """Whether it calls `super(type(self), self)`, which no subclass survives."""
 
 
-@class_cache
+@IdCache
 def tests_in(kind: type) -> Tests:
     by_identity: list[Any] = []
     by_kind: list[Any] = []

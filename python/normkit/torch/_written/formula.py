@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normkit.torch._entry import run_frozen, run_rows
-from normkit.torch._written.interpreter import Output, own_attributes
+from normkit._native import Reader, own_attributes
+from normkit.torch._entry import run_described, run_frozen
+from normkit.torch._written.interpreter import Output
 from normkit.torch._written.operations import Algebra
 from normkit.torch._written.polynomial import INPUT, Atom, Mismatch, Polynomial
 
@@ -31,6 +32,8 @@ class Formula(NamedTuple):
     weight_offset: float = 0.0
     mean: str | None = None
     variance: str | None = None
+    reader: Reader | None = None
+    """Runs it on a contiguous input, if its tensors need no cast and no arithmetic."""
 
     def describe(self) -> str:
         return "frozen BatchNorm" if self.mean else "layer norm" if self.remove_mean else "RMS norm"
@@ -42,8 +45,30 @@ class Formula(NamedTuple):
         twin.__dict__.update(module.__dict__, **skipped)
         return twin.forward(x)
 
+    def with_reader(self, module: nn.Module, x: Tensor) -> "Formula":
+        """For modules whose tensors have the types and shapes of these, and inputs like x."""
+        size, names = self._size(x), (self.weight, self.bias)
+        vectors = [one for one in own_attributes(module, names, None) if one is not None]
+        fits = all(vector.dtype is x.dtype and vector.shape == size for vector in vectors)
+        if self.mean or self.dtype != x.dtype or self.gain != 1 or not (fits and vectors):
+            return self
+        return self._replace(reader=Reader.of_names(self._described(x, *names, self.weight_offset)))
+
+    def engine_for(self, x: Tensor) -> Any:
+        """`run`, or what does the same sooner."""
+        is_ready = x.is_contiguous() and (self.keeps_input or not torch.is_grad_enabled())
+        return self.reader if self.reader and is_ready else self.run
+
+    def _size(self, x: Tensor) -> tuple[int, ...]:
+        return tuple(x.shape[self.axes[0] : self.axes[-1] + 1])
+
+    def _described(self, x: Tensor, weight: Any, bias: Any, offset: float) -> tuple[Any, ...]:
+        axis = None if self.axes[-1] == x.dim() - 1 else self.axes[0]
+        kind = "layer" if self.remove_mean else "rms"
+        return kind, weight, bias, self.eps, self._size(x), axis, offset, self.eps_is_floor
+
     def run(self, module: nn.Module, x: Any, activation: Any, residual: Any, **more: Any) -> Any:
-        """As `_entry.run_layer`."""
+        """As a `Reader` is called."""
         if self.dtype != x.dtype:
             if residual is not None or more.keys() - {"overwrite"}:
                 return None
@@ -67,7 +92,7 @@ class Formula(NamedTuple):
                 both = self._replace(keeps_input=True).run(module, x, activation, residual, **more)
                 return both and (both[0], both[1].clone())
             x = x if more.get("overwrite") else x.clone()
-        size = tuple(x.shape[self.axes[0] : self.axes[-1] + 1])
+        size = self._size(x)
         weight, bias = _vectors(module, (self.weight, self.bias), size, x)
         offset = self.weight_offset
         if self.gain != 1:
@@ -75,20 +100,8 @@ class Formula(NamedTuple):
             weight = x.new_ones(size, dtype=wide) if weight is None else weight.to(wide)
             weight, offset = (weight + offset) * self.gain, 0.0
             bias = None if bias is None else bias.to(wide)
-        if self.axes[-1] != x.dim() - 1:
-            more["axis"] = self.axes[0]
-        options: Any = {"weight_offset": offset, "eps_is_floor": self.eps_is_floor, **more}
-        return run_rows(
-            x,
-            size,
-            weight,
-            bias,
-            self.eps,
-            activation,
-            residual,
-            remove_mean=self.remove_mean,
-            **options,
-        )
+        norm = self._described(x, weight, bias, offset)
+        return run_described(norm, x, activation, residual, **more)
 
     def _run_in_memory_order(
         self, module: nn.Module, x: Tensor, activation: Any, residual: Any, more: dict[str, Any]
@@ -118,7 +131,7 @@ class Formula(NamedTuple):
 
 def _vectors(module: nn.Module, names: Any, size: tuple[int, ...], x: Tensor) -> list[Any]:
     vectors, dtype = [], x.dtype
-    for name, tensor in zip(names, own_attributes(module, names), strict=True):
+    for name, tensor in zip(names, own_attributes(module, names, None), strict=True):
         if name is not None and tensor.dtype is not dtype:
             tensor = tensor.to(torch.promote_types(dtype, torch.float32))
         vectors.append(name and (tensor if tensor.shape == size else tensor.reshape(size)))

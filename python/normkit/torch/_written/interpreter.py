@@ -8,14 +8,13 @@ import builtins
 import inspect
 import math
 import operator
-from collections.abc import Iterable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from normkit.torch._private import tables_of
+from normkit._native import own_attributes
 from normkit.torch._scope import DATA, UNKNOWN, is_computed, is_data
 from normkit.torch._source import parse
 from normkit.torch._written.operations import Algebra, Shape, Term
@@ -53,19 +52,6 @@ class _Operation(NamedTuple):
 
 class _Return(Exception):
     pass
-
-
-def own_attributes(module: nn.Module, names: Iterable[str | None]) -> list[Any]:
-    """What the instance holds under each name, as a tuple if that is a list."""
-    found, tables = [], (module.__dict__, *tables_of(module))
-    for name in names:
-        value = UNKNOWN
-        for table in tables:
-            if name in table:
-                value = table[name]
-                break
-        found.append(tuple(value) if type(value) is list else value)
-    return found
 
 
 class Interpreter:
@@ -280,7 +266,7 @@ class Interpreter:
 
     def _own(self, name: str) -> Any:
         self.attributes.add(name)
-        [found], kind = own_attributes(self.module, [name]), type(self.module)
+        [found], kind = own_attributes(self.module, (name,), UNKNOWN), type(self.module)
         inherited = inspect.getattr_static(kind, name, None)
         if is_computed(inherited) or isinstance(inherited, classmethod):
             raise Mismatch(f"`{name}` is computed")

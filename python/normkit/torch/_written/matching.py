@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit.torch._scope import DATA, UNKNOWN, class_cache, is_data
+from normkit._native import IdCache, Places, own_attributes
+from normkit.torch._scope import DATA, UNKNOWN, is_data
 from normkit.torch._source import codes
 from normkit.torch._written.formula import Formula, read
-from normkit.torch._written.interpreter import Interpreter, own_attributes
+from normkit.torch._written.interpreter import Interpreter
 from normkit.torch._written.polynomial import Mismatch
 
 _AVERAGES = frozenset({"mean", "sum", "var", "var_mean", "running_var", "variance"})
@@ -19,7 +20,7 @@ _BOTH = frozenset({"normalize", "vector_norm", "std"})
 _MOST_RESULTS = 256
 
 
-@class_cache
+@IdCache
 def names(kind: type) -> frozenset[Any]:
     """The names and exponents in `forward`, and in the methods and functions that it names."""
     found: set[Any] = set()
@@ -44,7 +45,7 @@ def _has_power(code: CodeType) -> bool:
     return any("**" in text or "pow" in text.lower() for text in operators)
 
 
-@class_cache
+@IdCache
 def may_be_norm(kind: type) -> bool:
     """A quick test that only spares other classes the proof."""
     found = names(kind)
@@ -61,27 +62,19 @@ class _Proofs:
     """The results for one class, by everything that any of them has read."""
 
     def __init__(self) -> None:
-        self.attributes: list[str] = []
+        self.attributes: tuple[str, ...] = ()
         self.axes: list[int] = []
-        self.constants: dict[tuple[int, str], tuple[Any, str, Any]] = {}
-        self.globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
+        self.read: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        """Each constant and global, with its owner and its name."""
+        self.places = Places([], UNKNOWN)
         self.results: dict[tuple[Any, ...], Formula | str] = {}
-
-    def hold(self) -> bool:
-        for owner, name, value in self.constants.values():
-            if getattr(owner, name, UNKNOWN) is not value:
-                return False
-        for table, name, value in self.globals.values():
-            if table.get(name, UNKNOWN) is not value:
-                return False
-        return True
 
     def key(self, module: nn.Module, x: Tensor) -> tuple[Any, ...]:
         shape = x.shape
         key: list[Any] = [x.dtype, x.device, len(shape), torch.is_autocast_enabled()]
         for axis in self.axes:
             key.append(shape[axis] if axis < len(shape) else None)
-        for value in own_attributes(module, self.attributes):
+        for value in own_attributes(module, self.attributes, UNKNOWN):
             kind = type(value)
             if isinstance(value, Tensor):
                 key.append((kind, value.dtype, value.shape))
@@ -98,21 +91,22 @@ class _Proofs:
                 len(result.axes) > 1 and result.axes[-1] != x.dim() - 1
             ):
                 result = "it normalises over axes that are neither the last ones nor a single one"
+            else:
+                result = result.with_reader(module, x)
         except Mismatch as mismatch:
             result = str(mismatch)
-        attributes = sorted(interpreter.attributes.union(self.attributes))
+        attributes = tuple(sorted(interpreter.attributes.union(self.attributes)))
         axes = sorted(interpreter.algebra.sized_axes.union(self.axes))
         if (attributes, axes) != (self.attributes, self.axes) or len(self.results) > _MOST_RESULTS:
             self.attributes, self.axes, self.results = attributes, axes, {}
-        self.constants = self.constants | {
-            (id(one[0]), one[1]): one for one in interpreter.constants
-        }
-        self.globals = self.globals | {(id(one[0]), one[1]): one for one in interpreter.globals}
+        places = (*interpreter.constants, *interpreter.globals)
+        self.read = self.read | {(id(one[0]), one[1]): one for one in places}
+        self.places = Places(list(self.read.values()), UNKNOWN)
         self.results[self.key(module, x)] = result
         return result
 
 
-@class_cache
+@IdCache
 def _proofs(_: type) -> list[_Proofs]:
     return [_Proofs()]
 
@@ -120,7 +114,7 @@ def _proofs(_: type) -> list[_Proofs]:
 def match(module: nn.Module, x: Tensor) -> Formula | str:
     """The norm that `module` computes for inputs like x, or why it is none."""
     slot = _proofs(type(module))
-    if not slot[0].hold():
+    if not slot[0].places.hold():
         slot[0] = _Proofs()
     if x.is_nested or not x.is_floating_point():
         return "its input is no plain tensor of floats"

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from normkit.torch._activation import reader_of
+from normkit._native import is_idle_dropout, is_plain
+from normkit.torch._activation import fuses
 from normkit.torch._convert import classes, folded, known
 from normkit.torch._convert.reporting import outcomes
 from normkit.torch._convert.reporting.abstract import Machine, Paths
@@ -15,9 +16,8 @@ from normkit.torch._convert.reporting.outcomes import Outcome, Outcomes, fused_w
 from normkit.torch._convert.rewriting import walk
 from normkit.torch._convert.rewriting.rewritten import rewriting
 from normkit.torch._convert.running import norms
+from normkit.torch._convert.running.functions import is_in_place
 from normkit.torch._convert.running.independence import is_independent
-from normkit.torch._convert.running.layer_routes import is_in_place
-from normkit.torch._convert.running.trust import is_plain
 from normkit.torch._scope import UNKNOWN, Names, is_data, own_methods
 
 # Past these, a method's arguments count as unknown, and a call is not followed.
@@ -227,11 +227,7 @@ class Forecast:
         if found.role == "cat":
             self.force(value)
             return UNKNOWN
-        return (
-            value
-            if "**" not in named and known.is_idle_dropout(*args, **named)
-            else self.force(value)
-        )
+        return value if "**" not in named and is_idle_dropout(*args, **named) else self.force(value)
 
     def _bound(self, function: Any, module: nn.Module, args: list[Any], named: Any) -> Any:
         if norms.base_of(function, type(module)) and len(args) == 1:
@@ -291,10 +287,10 @@ class Forecast:
     def _layer(self, layer: Any, found: known.Known, value: Any) -> Any:
         if found.role == "norm":
             return self._norm(layer, value)
-        if found.role == "activation" and reader_of(type(layer))(layer):
+        if found.role == "activation" and fuses(layer):
             return self._activate(value, name_of(layer))
         if found.role == "identity" or (
-            found.role == "dropout" and known.is_idle_dropout(layer.p, layer.training)
+            found.role == "dropout" and is_idle_dropout(layer.p, layer.training)
         ):
             return value
         self.force(value, f"{name_of(layer)} reads its output, and does not fuse")

@@ -44,22 +44,23 @@ class _Journal:
 
     def begun(self, norm: Any) -> None:
         """A norm that is a function belongs to the module whose method calls it."""
-        norm.owner = norm.layer
-        frame: FrameType | None = sys._getframe(2)
+        norm.owner = None
+        frame: FrameType | None = sys._getframe(1)
         while frame is not None and not isinstance(norm.owner, nn.Module):
             is_ours = str(frame.f_globals.get("__name__")).startswith("normkit.")
             norm.owner = None if is_ours else frame.f_locals.get((*frame.f_code.co_varnames, "")[0])
             frame = frame.f_back
 
-    def ran(self, norm: Any, adds: bool, more: dict[str, Any], residual: Any, last: Any) -> None:
+    def ran(self, norm: Any, adds: bool, scales: bool, has_residual: bool, last: Any) -> None:
         steps = (
             adds and outcomes.ADD_BEFORE,
-            "scale" in more and outcomes.MODULATION,
-            residual is not None and outcomes.ADD,
-            last is not None and outcomes.name_of(last),
+            scales and outcomes.MODULATION,
+            has_residual and outcomes.ADD,
+            last is not None and outcomes.name_of(last[0]),
         )
-        if isinstance(getattr(norm, "owner", None), nn.Module):
-            self.outcomes.of(norm.owner).append(outcomes.fused_with(tuple(filter(None, steps))))  # type: ignore[arg-type]
+        owner = getattr(norm, "owner", norm.layer)
+        if isinstance(owner, nn.Module):
+            self.outcomes.of(owner).append(outcomes.fused_with(tuple(filter(None, steps))))  # type: ignore[arg-type]
 
     def unproved(self, module: nn.Module, reason: str) -> None:
         if not any(map(norms.is_norm, module.children())) and not norms.calls_function(

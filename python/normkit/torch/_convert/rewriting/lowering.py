@@ -1,12 +1,12 @@
 """The last changes to a rewritten tree, which only make it cheap to run."""
 
 import ast
+import inspect
 from typing import Any
 
 from normkit.torch._convert.rewriting.effects import METADATA, PURE_METHODS
 from normkit.torch._convert.rewriting.routing import RUNTIME, runtime
-
-_CALLEE = f"{RUNTIME}_callee"
+from normkit.torch._scope import UNKNOWN, Names
 
 
 def _doubt(at: ast.AST) -> ast.stmt:
@@ -14,17 +14,18 @@ def _doubt(at: ast.AST) -> ast.stmt:
 
 
 class Lowering(ast.NodeTransformer):
-    """Looks each call's route up in place, and ends `trust` wherever other code may have run."""
+    """Speeds up finding a child, and ends trust wherever other code may have run."""
 
-    def __init__(self) -> None:
-        self._may_assign = True
+    def __init__(self, names: Names) -> None:
+        self._names = names
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
         match node:
             case ast.Call(ast.Attribute(ast.Name(name), function)) if name == RUNTIME:
-                is_direct = function == "call" and not isinstance(node.args[1], ast.Starred)
-                return self._routed(node) if is_direct and self._may_assign else node
+                if function == "call":
+                    node.args[0] = self._callee(node.args[0])
+                return node
             case ast.Call(ast.Attribute(attr=name)) if name in METADATA or name in PURE_METHODS:
                 return node
             case ast.Call(ast.Name("super" | "isinstance" | "len" | "getattr" | "hasattr")):
@@ -32,18 +33,11 @@ class Lowering(ast.NodeTransformer):
         both = ast.Tuple([node, runtime("doubt", node)], ast.Load())
         return ast.copy_location(ast.Subscript(both, ast.Constant(0), ast.Load()), node)
 
-    def _routed(self, node: ast.Call) -> ast.Call:
-        kept = ast.NamedExpr(ast.Name(_CALLEE, ast.Store()), node.args[0])
-        key = runtime("id_of", node, runtime("type_of", node, kept))
-        node.func = runtime("route", node, key, node.func)
-        node.args[0] = ast.Name(_CALLEE, ast.Load())
-        return node
-
-    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
-        """Python allows no `:=` here."""
-        before, self._may_assign = self._may_assign, False
-        self.generic_visit(node)
-        self._may_assign = before
+    def _callee(self, node: ast.expr) -> ast.expr:
+        match node:
+            case ast.Attribute(owner, name) if self._names.is_self(owner):
+                is_own = inspect.getattr_static(self._names.owner, name, UNKNOWN) is UNKNOWN
+                return runtime("child", node, owner, ast.Constant(name)) if is_own else node
         return node
 
     def visit_Lambda(self, node: ast.Lambda | ast.GeneratorExp) -> ast.AST:

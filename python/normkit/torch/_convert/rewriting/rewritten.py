@@ -50,8 +50,9 @@ def _rewrite(function: FunctionType, owner: type | None, is_open: bool) -> Rewri
     if not known.may_rewrite(function) or walk.obstacle(function):
         return None
     try:
-        tree, takes_waiting = walk.follow(Names(function, owner), is_open)
-        Lowering().generic_visit(tree)
+        names = Names(function, owner)
+        tree, takes_waiting = walk.follow(names, is_open)
+        Lowering(names).generic_visit(tree)
         code = _compile(tree, function.__code__)
     except RecursionError:
         return None

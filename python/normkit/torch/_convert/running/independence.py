@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from normkit._native import is_plain
 from normkit.torch._convert import folded, known
-from normkit.torch._convert.running.trust import is_plain
 from normkit.torch._private import tables_of
 from normkit.torch._scope import is_data
 from normkit.torch._source import codes

@@ -1,18 +1,17 @@
 """A call to each kind of norm, as a value that waits."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from normkit.torch import _sync, _written
-from normkit.torch._checkpoint import is_repeat, may_repeat
+from normkit._native import IdCache, Output, Sum, as_layer, call_plainly, force, may_repeat, prepare
+from normkit.torch import _entry, _sync, _written
+from normkit.torch._checkpoint import is_repeat
 from normkit.torch._convert import folded, known
-from normkit.torch._convert.running.trust import call_plainly
-from normkit.torch._convert.running.waiting import Norm, Output, Sum, force
+from normkit.torch._convert.running.waiting import Norm
 from normkit.torch._convert.synchronize import SyncBatchNormAct, is_timms
-from normkit.torch._entry import prepare, run_function, run_layer
 from normkit.torch._fused import FusedNorm
 from normkit.torch._private import (
     BatchNormBase,
@@ -20,49 +19,47 @@ from normkit.torch._private import (
     tables_of,
     without_dispatch_modes,
 )
-from normkit.torch._scope import class_cache, twin_of
+from normkit.torch._scope import twin_of
 
-_BATCH_NORM = known.LAYERS[nn.BatchNorm2d]
 _STATE = ("running_mean", "running_var", "num_batches_tracked")
 # What PyTorch's `forward` reads, which a subclass could compute instead.
 _READ = (*_STATE, "weight", "bias", "eps", "momentum", "_check_input_dim", "_apply_instance_norm")
 
 
 class _Layer(Norm):
-    """A norm of exactly one of PyTorch's classes."""
+    """A module that computes as one of PyTorch's classes does."""
 
-    engine = staticmethod(run_layer)
+    base: type[nn.Module]
+    autocasts = True
 
     def original(self, x: Any) -> Any:
-        return call_once(self.layer, self.layer.forward, x)
-
-    def keeps_type(self) -> bool:
-        return not torch.is_autocast_enabled()
+        layer = self.layer if type(self.layer) is self.base else twin_of(self.layer, self.base)
+        return call_once(layer, layer.forward, x)
 
 
 class _Tracking(_Layer):
+    autocasts, may_update = False, True
+
     def statistics(self) -> Any:
         return tables_of(self.layer)[1].get("running_mean")
-
-    def keeps_type(self) -> bool:
-        return True
 
 
 class _Batch(_Tracking):
     keeps_layout = True
 
 
-LAYERS: dict[str, type[Norm]] = {
-    **dict.fromkeys(known.NORM_FUNCTIONS, _Layer),
-    **{"batch_norm": _Batch, "instance_norm": _Tracking},
-}
-"""By the function that the layer calls."""
+def _waiting_class(base: type) -> type[Norm]:
+    family = {"batch_norm": _Batch, "instance_norm": _Tracking}.get(known.LAYERS[base].name, _Layer)
+    return type(base.__name__, (family,), {"base": base, "engine": _entry.LAYERS[base]})
+
+
+LAYERS: dict[type, type[Norm]] = {base: _waiting_class(base) for base in known.NORM_LAYERS}
 
 
 class _Function(_Layer):
     """Its `layer` is one of PyTorch's functions, and the arguments after the input."""
 
-    engine = staticmethod(run_function)  # type: ignore[assignment]
+    engine, may_update = _entry.run_function, True
 
     def original(self, x: Any) -> Any:
         return call_function_once(self.layer, x)
@@ -73,28 +70,33 @@ class _Function(_Layer):
     def updates(self) -> bool:
         return self.statistics() is not None
 
-    def keeps_type(self) -> bool:
-        return self.keeps_layout or super().keeps_type()
+
+class _BatchFunction(_Function):
+    keeps_layout, autocasts = True, False
+
+
+FUNCTIONS = {**dict.fromkeys(known.NORM_FUNCTIONS, _Function), "batch_norm": _BatchFunction}
 
 
 class _Synchronised(_Batch):
+    def original(self, x: Any) -> Any:
+        return call_once(self.layer, self.layer.forward, x)
+
     @staticmethod
-    def engine(layer: Any, x: Any, activation: Any, residual: Any, **more: Any) -> Any:  # type: ignore[override]
+    def engine(layer: Any, x: Any, activation: Any, residual: Any, **more: Any) -> Any:
         if more.keys() - {"overwrite"}:
             return None
         if residual is not None and activation is not None and activation.fused[0] != "relu":
             # The backward pass may keep the residual, which the model is free to change.
             residual = residual.clone()
         # All ranks must send the same messages, so no input is left to PyTorch's layer.
-        prepared = prepare(x, "batch")
-        x = x if prepared is None else prepared
+        x = prepare(x, "batch")
         return _sync.SyncBatchNorm.forward(layer, x, activation=activation, residual=residual)
 
 
 class _Written(Norm):
     formula: _written.Formula
     keeps_layout = True
-    input_type: torch.dtype
 
     def original(self, x: Any) -> Any:
         return self.formula.as_written(self.layer, x)
@@ -102,25 +104,13 @@ class _Written(Norm):
     def statistics(self) -> Any:
         return tables_of(self.layer)[1].get(self.formula.mean or "")
 
-    def updates(self) -> bool:
-        return False
-
-    def keeps_type(self) -> bool:
-        return self.formula.dtype == self.input_type
-
-
-def of_function(function: Any, name: str, value: Any, args: Any, kwargs: dict[str, Any]) -> Norm:
-    norm = _Function((function, args, kwargs), value)
-    norm.keeps_layout = name == "batch_norm"
-    return norm
-
 
 def _running_mean(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tracks = function.__name__ in ("batch_norm", "instance_norm")
     return (args[0] if args else kwargs.get("running_mean")) if tracks else None
 
 
-@class_cache
+@IdCache
 def is_norm_class(kind: type) -> bool:
     """Whether a class that is not exactly one of PyTorch's may compute a norm itself."""
     if issubclass(kind, (*known.NORM_LAYERS, BatchNormBase, InstanceNormBase, *folded.CLASSES)):
@@ -167,31 +157,28 @@ Found = tuple[Norm, tuple[str, ...]] | None
 def finder(module: nn.Module) -> Callable[[Any, Any], Found] | None:
     """What finds the norm in a call to a module of this class, while it has this `forward`."""
     kind = type(module)
+    if kind in folded.CLASSES:
+        return folded.through
+    if not is_norm_class(kind):
+        return None
     if is_timms(module) and _plain_base(kind):
-        return _of_timms
+        # Following its code gives the same, but costs a small network a tenth of its speed.
+        return _finder_of(nn.BatchNorm2d, ("drop", "act"))
     if kind.forward is _sync.SyncBatchNorm.forward or kind is SyncBatchNormAct:
         return _of_synchronised
-    if base_of(kind.forward, kind) is not None:
-        return _of_subclass
+    if (base := base_of(kind.forward, kind)) is not None:
+        return _finder_of(base, ())
     return _of_written if _written.may_be_norm(kind) else None
 
 
-def _of_timms(module: Any, value: Any) -> Found:
-    """Following its code gives the same, but costs a small network a tenth of its speed."""
-    if not _BATCH_NORM.places.are_trusted():
-        return None
-    return _Batch(twin_of(module, nn.BatchNorm2d), value), ("drop", "act")
+def _finder_of(base: type, following: tuple[str, ...]) -> Callable[[Any, Any], Found]:
+    return functools.partial(as_layer, LAYERS[base], known.LAYERS[base].places, following)
 
 
 def _of_synchronised(module: Any, value: Any) -> Found:
     if type(module) is SyncBatchNormAct:
         return _Synchronised(module, value), ("drop", "act")
     return (_Synchronised(module, value), ()) if module.activation is None else None
-
-
-def _of_subclass(module: Any, value: Any) -> Found:
-    norm = of_inherited(type(module).forward, module, value)
-    return None if norm is None else (norm, ())
 
 
 def _of_written(module: Any, value: Any) -> Found:
@@ -204,7 +191,8 @@ def _of_written(module: Any, value: Any) -> Found:
             Norm.journal.unproved(module, formula)
         return None
     norm = _Written(module, value)
-    norm.formula, norm.engine, norm.input_type = formula, formula.run, x.dtype
+    norm.formula, norm.engine = formula, formula.engine_for(x)
+    norm.keeps_type = formula.dtype == x.dtype
     return norm, formula.following
 
 
@@ -214,7 +202,7 @@ def base_of(function: Any, kind: type) -> type[nn.Module] | None:
     return base if base is not None and function is base.forward else None
 
 
-@class_cache
+@IdCache
 def _plain_base(kind: type) -> type[nn.Module] | None:
     base = next((base for base in kind.__mro__ if base in known.NORM_LAYERS), None)
     lookups = ("__getattr__", "__getattribute__", *_READ)
@@ -226,7 +214,7 @@ def of_inherited(function: Any, module: nn.Module, value: Any) -> Norm | None:
     base = base_of(function, type(module))
     if base is None or not known.LAYERS[base].places.are_trusted():
         return None
-    return LAYERS[known.LAYERS[base].name](twin_of(module, base), value)
+    return LAYERS[base](module, value)
 
 
 def call_once(

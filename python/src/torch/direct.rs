@@ -1,0 +1,69 @@
+//! The route of a call that needs no preparation. `_dispatch.py` has the general one.
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+
+use super::api::{Torch, python};
+use super::observers::{is_grad_enabled, is_intercepted, may_repeat};
+use super::settings::spec_of;
+use crate::array::Object;
+use crate::error::or_none;
+use crate::passes::Given;
+
+/// `None` for an error about the call: the general route mends what PyTorch allows, and raises the rest.
+pub fn unless_refused<T>(py: Python, outcome: PyResult<T>) -> PyResult<Option<T>> {
+    match outcome {
+        Err(error)
+            if error.is_instance_of::<PyTypeError>(py)
+                || error.is_instance_of::<PyValueError>(py) =>
+        {
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
+    }
+}
+
+/// Returns y, or `(y, total)` after an add; or `None` if the call needs the general route.
+#[pyfunction]
+pub fn run_directly<'py>(
+    settings: &Bound<'py, PyTuple>,
+    inputs: &Bound<'py, PyTuple>,
+    state: &Bound<'py, PyDict>,
+) -> PyResult<Option<Object<'py>>> {
+    let py = settings.py();
+    if is_intercepted(py)? || may_repeat(py)? {
+        return Ok(None);
+    }
+    let mut given = Given::new(inputs.iter_borrowed(), Some(state))?;
+    run(settings, inputs, &mut given, is_grad_enabled(py)?)
+}
+
+/// The same, once nothing is known to be watching. `given` has the inputs and the state.
+pub fn run<'py>(
+    settings: &Bound<'py, PyTuple>,
+    inputs: &Bound<'py, PyTuple>,
+    given: &mut Given<'py>,
+    grad_enabled: bool,
+) -> PyResult<Option<Object<'py>>> {
+    let (py, torch) = (settings.py(), Torch::get(settings.py())?);
+    let x = inputs.get_borrowed_item(0)?;
+    if !torch.is_plain_type(&x) || given.get(normkit::Operand::Slopes).is_some() {
+        return Ok(None);
+    }
+    if x.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+        let widens = python!(py, "_dispatch", "widens");
+        given.wide = widens.call1((settings.get_item(0)?, x))?.is_truthy()?;
+    }
+    let outputs =
+        spec_of(settings).and_then(|spec| or_none(torch.forward(&spec, given, grad_enabled)));
+    Ok(Some(match unless_refused(py, outputs)?.flatten() {
+        None => return Ok(None),
+        Some((y, None, None)) => y,
+        Some((y, None, Some(total))) => PyTuple::new(py, [y, total])?.into_any(),
+        Some(outputs) => {
+            python!(py, "_autograd", "attach").call1((super::packed(outputs)?, inputs))?
+        }
+    }))
+}

@@ -1,0 +1,92 @@
+//! What decides a tensor's route, without its memory.
+
+use dlpk::sys::{DLDevice, DLDeviceType};
+use normkit::DType;
+use normkit::backend::Stored;
+use pyo3::prelude::*;
+
+use super::api::Torch;
+use crate::array::{Object, Shape, Strides};
+
+/// A plain, strided tensor of floats, on any device.
+pub struct Sketch {
+    pub dtype: DType,
+    device: DLDevice,
+    pub shape: Shape,
+    pub strides: Strides,
+}
+
+impl Sketch {
+    pub fn of(object: &Object) -> PyResult<Option<Self>> {
+        let (torch, mut device) = (Torch::get(object.py())?, None);
+        if !torch.is_plain_type(object) {
+            return Ok(None);
+        }
+        let array = torch.describe_memory(object.clone(), false, |found| {
+            device = Some(found);
+            Ok(None)
+        });
+        Ok(array.ok().zip(device).and_then(|(array, device)| match array.stored {
+            Some(Stored::Float(dtype)) => {
+                Some(Self { dtype, device, shape: array.shape, strides: array.strides })
+            }
+            _ => None,
+        }))
+    }
+
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn is_on_cpu(&self) -> bool {
+        self.device.device_type == DLDeviceType::kDLCPU
+    }
+
+    /// Whether it has the type and the device of x.
+    pub fn is_beside(&self, x: &Self) -> bool {
+        self.dtype == x.dtype && self.device == x.device
+    }
+
+    /// Whether it leaves the shape, the type and the layout of x as they are.
+    pub fn broadcasts(&self, x: &Self) -> bool {
+        let mut sizes = self.shape.iter().rev().zip(x.shape.iter().rev());
+        self.is_beside(x)
+            && self.shape.len() <= x.shape.len()
+            && sizes.all(|(&size, &full)| size == 1 || size == full)
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        self.is_dense_along((0..self.shape.len()).rev())
+    }
+
+    pub fn is_channels_last(&self) -> bool {
+        self.shape.len() >= 2 && self.is_dense_along(self.axes_from_channels())
+    }
+
+    /// PyTorch's test: each axis, from the channels through the last to the batch, steps further.
+    pub fn is_ordered_channels_last(&self) -> bool {
+        let (channel, mut least) = (self.strides[1], self.strides[1]);
+        channel != 0
+            && self.axes_from_channels().all(|axis| {
+                let (size, stride) = (self.shape[axis], self.strides[axis]);
+                let steps_further = size != 0 && stride >= least && (axis != 0 || least != channel);
+                least = stride * size as isize;
+                steps_further
+            })
+    }
+
+    fn axes_from_channels(&self) -> impl Iterator<Item = usize> {
+        [1].into_iter().chain((2..self.shape.len()).rev()).chain([0])
+    }
+
+    /// `axes` start with the one that steps least.
+    fn is_dense_along(&self, axes: impl Iterator<Item = usize>) -> bool {
+        let mut expected = 1;
+        self.len() == 0
+            || axes.filter(|&axis| self.shape[axis] != 1).all(|axis| {
+                let fits = self.strides[axis] == expected;
+                expected *= self.shape[axis] as isize;
+                fits
+            })
+    }
+}
