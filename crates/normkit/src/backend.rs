@@ -6,6 +6,7 @@
 
 pub use crate::call::{Checked, ForeignJobs, Source};
 use crate::cpu::Real;
+pub use crate::cpu::Short;
 pub use crate::layers::ExtrasOf;
 pub use crate::math::{Counting, check_decay};
 pub use crate::problem::{Axes, Mask, Modulation, Owner, Problem, Span, Stored, Strides, View};

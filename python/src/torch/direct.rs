@@ -33,11 +33,13 @@ pub fn run_directly<'py>(
     state: &Bound<'py, PyDict>,
 ) -> PyResult<Option<Object<'py>>> {
     let py = settings.py();
-    if is_intercepted(py)? || may_repeat(py)? {
+    let grad_enabled = is_grad_enabled(py)?;
+    // A recomputation has no say in a call with no graph and no state.
+    if is_intercepted(py)? || ((grad_enabled || !state.is_empty()) && may_repeat(py)?) {
         return Ok(None);
     }
     let mut given = Given::new(inputs.iter_borrowed(), Some(state))?;
-    run(settings, inputs, &mut given, is_grad_enabled(py)?)
+    run(settings, inputs, &mut given, grad_enabled)
 }
 
 /// The same, once nothing is known to be watching. `given` has the inputs and the state.

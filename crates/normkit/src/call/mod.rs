@@ -13,6 +13,7 @@ mod plan;
 mod run;
 mod saved;
 mod spec;
+mod summaries;
 
 pub use bind::Strided;
 pub use check::{Checked, Source};

@@ -3,6 +3,7 @@
 use std::mem;
 
 use super::saved::Record;
+use super::summaries::{self, Counted};
 use super::{Checked, Collective, Kind, Operand, Operands, Saved, Source, Update};
 use crate::cpu::{
     BackwardTensors, Engine, Flow, ForwardTensors, Gradients, Normalizer, Signs, vectorized,
@@ -146,7 +147,7 @@ impl<'a> Checked<'a> {
             && let Some(normalizer) = self.in_place()
         {
             if let Normalizer::Summary(summary) = normalizer {
-                vectorized!(engine.level(), summary.check(self.problem.view.statistics()))?;
+                summaries::check(engine, summary, self.problem.view.statistics())?;
             }
             return self.apply(engine, normalizer, None, None);
         }
@@ -187,7 +188,7 @@ impl<'a> Checked<'a> {
         let count = if self.source == Source::Nothing { 0 } else { self.problem.view.statistics() };
         let summary = self.summary();
         if let Some(summary) = summary {
-            vectorized!(engine.level(), summary.check(count))?;
+            summaries::check(engine, summary, count)?;
         }
         // From here on only memory can run out, which leaves the record empty.
         let (moments, signs, record) = match saved {
@@ -205,7 +206,7 @@ impl<'a> Checked<'a> {
                 mean.zip_into(moments, |slot, mean| *slot = Moments::new(1.0, mean, 0.0));
                 variance.zip_into(moments, |slot, variance| slot.square_sum = variance);
             }
-            (.., Some(summary)) => vectorized!(engine.level(), summary.to_moments(moments)),
+            (.., Some(summary)) => summaries::to_moments(engine, summary, moments),
             _ => {}
         }
         let counts = matches!(self.update(), Update::Summary(_))
@@ -222,7 +223,7 @@ impl<'a> Checked<'a> {
 
         self.track(engine, moments);
         if counts {
-            vectorized!(engine.level(), self.deliver(&spare.batch, moments, increment));
+            self.deliver(engine, &spare.batch, moments, increment);
         }
         if let Some(record) = record {
             *record = Some(Record::of(self));
@@ -257,27 +258,31 @@ impl<'a> Checked<'a> {
     }
 
     /// Writes DataNorm's increment for this `batch` where it is wanted, and absorbs it if the pass does.
-    #[inline(always)]
-    fn deliver(&self, batch: &[Moments], old: &[Moments], increment: Option<&mut Summary>) {
-        let (counting, eps) = (self.spec().kind.counting(), self.spec().eps);
-        if let Some(increment) = increment {
-            increment.set(counting.increments(batch, old, eps));
+    fn deliver(
+        &self,
+        engine: &mut Engine,
+        batch: &[Moments],
+        old: &[Moments],
+        increment: Option<&mut Summary>,
+    ) {
+        let counted =
+            Counted { counting: self.spec().kind.counting(), eps: self.spec().eps, batch, old };
+        if let Some(Summary { batch_size, batch_sum, batch_square_sum }) = increment {
+            counted.write(engine, [batch_size, batch_sum, batch_square_sum], None);
         }
         if let Some(mut rows) = self.output(Operand::Increment) {
             rows.copy_from(&[]);
             let mut parts = rows.as_sums().chunks_mut(batch.len().max(1));
-            let [batch_size, batch_sum, batch_square_sum] =
-                [(); 3].map(|()| parts.next().unwrap_or_default());
-            Summary { batch_size, batch_sum, batch_square_sum }
-                .set(counting.increments(batch, old, eps));
+            counted.write(engine, [(); 3].map(|()| parts.next().unwrap_or_default()), None);
         }
         if let (Update::Summary(decay), [Some(mut size), Some(mut sum), Some(mut squares)]) =
             (self.update(), Operand::SUMMARY.map(|part| self.output(part)))
         {
-            let [batch_size, batch_sum, batch_square_sum] =
-                [&mut size, &mut sum, &mut squares].map(|part| part.as_sums());
-            let mut summary = Summary { batch_size, batch_sum, batch_square_sum };
-            summary.absorb_columns(counting.increments(batch, old, eps), decay);
+            counted.write(
+                engine,
+                [&mut size, &mut sum, &mut squares].map(|part| part.as_sums()),
+                Some(decay),
+            );
         }
     }
 

@@ -1,17 +1,11 @@
 //! The yardstick: copying memory as fast as this engine's threads can.
 
-use std::sync::{Mutex, PoisonError};
-
-use smallvec::SmallVec;
-
 use super::Engine;
 use super::driver::outgrows_cache;
 use super::kernel::{STREAMS, TURN_BYTES};
-use super::parallel::Order;
 use super::simd::{CACHE_LINE, Isa, OnIsa, dispatch, stream_lines};
 use crate::problem::{Result, ensure};
 
-const TASKS: usize = 64;
 const TASK_BYTES: usize = 128 * 1024;
 
 impl Engine {
@@ -27,13 +21,9 @@ impl Engine {
     pub fn copy(&mut self, from: &[u8], to: &mut [u8]) -> Result<()> {
         let (len, found) = (from.len(), to.len());
         ensure!(found == len, "to", "{len} bytes", "{found}");
-        let step = len.div_ceil(TASKS).next_multiple_of(CACHE_LINE).max(TASK_BYTES);
-        let (tasks, level) = (len.div_ceil(step), self.level);
-        let targets: SmallVec<[_; TASKS]> = to.chunks_mut(step).map(Mutex::new).collect();
-        let workers = if tasks > 1 { self.threads() } else { 1 };
-        self.single.workers(workers).share(&*self.executor, tasks, Order::Forward, &|_, task| {
-            let to = &mut **targets[task].lock().unwrap_or_else(PoisonError::into_inner);
-            let from = &from[task * step..][..to.len()];
+        let step = len.div_ceil(Self::MOST_PARTS).next_multiple_of(CACHE_LINE).max(TASK_BYTES);
+        let level = self.level;
+        self.for_each(from.chunks(step).zip(to.chunks_mut(step)), |(from, to)| {
             if outgrows_cache(len.saturating_mul(2), false) {
                 dispatch(level, Stream { from, to })
             } else {

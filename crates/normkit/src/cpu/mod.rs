@@ -17,6 +17,7 @@ pub use engine::Engine;
 #[cfg(feature = "rayon")]
 pub use parallel::Rayon;
 pub use parallel::{Executor, Serial};
+pub use short::Short;
 pub use simd::SimdLevel;
 
 pub(crate) use driver::{BackwardTensors, Flow, ForwardTensors, Gradients, Normalizer, Signs};

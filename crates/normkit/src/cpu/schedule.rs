@@ -342,11 +342,18 @@ fn chunks(view: &View, bands: usize, chunk_bytes: usize, budget: usize) -> usize
     wanted.min(floor_power_of_two(affordable.max((uses / 16).min(4))))
 }
 
-/// The rows to join so that they fill whole vectors and outweigh the work of starting a row.
+/// The rows to join so that they fill whole packs, or else vectors, and outweigh the work of
+/// starting a row.
 fn fold(width: usize, rows: usize) -> usize {
-    let whole = LANES >> width.trailing_zeros().min(LANES.ilog2());
-    let fold = FOLDED_WIDTH.div_ceil(width).min(rows / 64).max(1).next_multiple_of(whole);
-    if fold * width <= 2 * TABLE_LEN && rows >= 4 * fold { fold } else { 1 }
+    let wanted = FOLDED_WIDTH.div_ceil(width).min(rows / 64).max(1);
+    let filling =
+        |lanes: usize| wanted.next_multiple_of(lanes >> width.trailing_zeros().min(lanes.ilog2()));
+    let [packs, vectors] = [filling(4 * LANES), filling(LANES)];
+    match () {
+        _ if packs * width <= TABLE_LEN * 2 / 3 && rows >= 64 * packs => packs,
+        _ if vectors * width <= 2 * TABLE_LEN && rows >= 4 * vectors => vectors,
+        _ => 1,
+    }
 }
 
 fn floor_power_of_two(value: usize) -> usize {

@@ -1,8 +1,11 @@
 //! Layer and RMS norm on so few values that planning a pass would take longer than running it.
 
+use half::bf16;
+
 use super::Engine;
-use super::simd::vectorized;
+use super::simd::{Storage, vectorized};
 use crate::call::{Kind, Spec};
+use crate::problem::Element;
 
 /// Past this, a planned pass is as quick.
 const MOST_VALUES: usize = 8192;
@@ -10,19 +13,51 @@ const MOST_VALUES: usize = 8192;
 /// Enough separate sums to keep the widest vectors' adders busy.
 const SUMS: usize = 32;
 
+/// An element type of [`Engine::normalize_short`]: one whose conversions the compiler vectorises.
+pub trait Short: Element {
+    #[doc(hidden)]
+    fn widened(self) -> f64;
+    #[doc(hidden)]
+    fn narrowed(value: f64) -> Self;
+}
+
+impl Short for f32 {
+    #[inline(always)]
+    fn widened(self) -> f64 {
+        self.into()
+    }
+
+    #[inline(always)]
+    fn narrowed(value: f64) -> Self {
+        value as Self
+    }
+}
+
+impl Short for bf16 {
+    #[inline(always)]
+    fn widened(self) -> f64 {
+        self.to_real().into()
+    }
+
+    #[inline(always)]
+    fn narrowed(value: f64) -> Self {
+        Self::from_f32(value as f32)
+    }
+}
+
 impl Engine {
     /// Layer or RMS norm on a few dense rows as long as the weight, such as one token's.
     ///
     /// It returns `None` for more than 8,192 values, an activation or another option, and for a bad
     /// call: run those as usual. It computes in `f64`, so its last bit may differ from theirs.
     #[inline]
-    pub fn normalize_short(
+    pub fn normalize_short<T: Short>(
         &self,
         spec: &Spec,
-        x: &[f32],
-        weight: &[f32],
-        bias: Option<&[f32]>,
-    ) -> Option<Vec<f32>> {
+        x: &[T],
+        weight: &[T],
+        bias: Option<&[T]>,
+    ) -> Option<Vec<T>> {
         let Spec { eps, remove_mean, weight_offset, .. } = *spec;
         let is_plain =
             *spec == Spec { eps, remove_mean, weight_offset, ..Spec::new(Kind::Layer { axes: 1 }) };
@@ -34,7 +69,13 @@ impl Engine {
     }
 }
 
-fn rows(engine: &Engine, spec: &Spec, x: &[f32], weight: &[f32], bias: Option<&[f32]>) -> Vec<f32> {
+fn rows<T: Short>(
+    engine: &Engine,
+    spec: &Spec,
+    x: &[T],
+    weight: &[T],
+    bias: Option<&[T]>,
+) -> Vec<T> {
     let (mut y, width) = (x.to_vec(), weight.len());
     for row in y.chunks_exact_mut(width) {
         vectorized!(engine.level(), normalize(spec, row, weight, bias));
@@ -43,28 +84,28 @@ fn rows(engine: &Engine, spec: &Spec, x: &[f32], weight: &[f32], bias: Option<&[
 }
 
 #[inline(always)]
-fn normalize(spec: &Spec, row: &mut [f32], weight: &[f32], bias: Option<&[f32]>) {
+fn normalize<T: Short>(spec: &Spec, row: &mut [T], weight: &[T], bias: Option<&[T]>) {
     let mean = if spec.remove_mean { average(row, |x| x) } else { 0.0 };
     let scale = 1.0 / (average(row, |x| (x - mean) * (x - mean)) + spec.eps).sqrt();
     let offset = spec.weight_offset;
-    let scaled = |x: f32, weight: f32| (f64::from(x) - mean) * scale * (f64::from(weight) + offset);
+    let scaled = |x: T, weight: T| (x.widened() - mean) * scale * (weight.widened() + offset);
     if let Some(bias) = bias {
         for ((x, &weight), &bias) in row.iter_mut().zip(weight).zip(bias) {
-            *x = (scaled(*x, weight) + f64::from(bias)) as f32;
+            *x = T::narrowed(scaled(*x, weight) + bias.widened());
         }
     } else {
         for (x, &weight) in row.iter_mut().zip(weight) {
-            *x = scaled(*x, weight) as f32;
+            *x = T::narrowed(scaled(*x, weight));
         }
     }
 }
 
 #[inline(always)]
-fn average(row: &[f32], term: impl Fn(f64) -> f64) -> f64 {
+fn average<T: Short>(row: &[T], term: impl Fn(f64) -> f64) -> f64 {
     let (mut sums, (blocks, rest)) = ([0.0; SUMS], row.as_chunks::<SUMS>());
     for block in blocks {
         for (sum, &x) in sums.iter_mut().zip(block) {
-            *sum += term(x.into());
+            *sum += term(x.widened());
         }
     }
     for half in [16, 8, 4, 2, 1] {
@@ -72,5 +113,5 @@ fn average(row: &[f32], term: impl Fn(f64) -> f64) -> f64 {
             sums[at] += sums[at + half];
         }
     }
-    rest.iter().fold(sums[0], |sum, &x| sum + term(x.into())) / row.len() as f64
+    rest.iter().fold(sums[0], |sum, &x| sum + term(x.widened())) / row.len() as f64
 }

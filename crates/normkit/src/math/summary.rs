@@ -118,7 +118,7 @@ impl<S: AsRef<[f64]>> Summary<S> {
         columns.map(|((&size, &sum), &square_sum)| [size, sum, square_sum])
     }
 
-    fn check_lengths(&self, columns: usize) -> Result<()> {
+    pub(crate) fn check_lengths(&self, columns: usize) -> Result<()> {
         let Summary { batch_size, batch_sum, batch_square_sum } = self.borrowed();
         for (name, found) in [
             ("batch_size", batch_size.len()),

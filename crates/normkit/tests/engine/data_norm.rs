@@ -76,3 +76,27 @@ fn a_non_finite_increment_leaves_its_column_alone() {
     assert_close(&parts(&absorbed)[..8], expected.as_flattened(), 1e-15);
     assert_close(&absorbed.batch_square_sum, &[4e4, 40_004.000_1, 4e4, 40_000.000_1], 1e-15);
 }
+
+#[test]
+fn a_summary_of_many_columns_is_shared_out_and_names_the_right_one() {
+    const COLUMNS: usize = 10_001;
+    let x = random_values(2, 2 * COLUMNS);
+    let mut wide = Summary::new(COLUMNS);
+    wide.batch_sum = Vec::from_iter((0..COLUMNS).map(|column| column as f64));
+    let run = |summary: &Summary, mut y: Vec<f64>| {
+        let (norm, mut increment) =
+            (Norm::data(&[2, y.len() / 2], Layout::ChannelsLast)?, Summary::default());
+        let call = Forward::in_place(&mut y).summary(summary).increment(&mut increment);
+        norm.forward(&mut Engine::new(), call).map(|()| (y, increment))
+    };
+    let (y, increment) = run(&wide, x.clone()).unwrap();
+    for column in [0, 4095, 4096, 8192, COLUMNS - 1] {
+        let alone = Summary { batch_sum: vec![column as f64], ..Summary::new(1) };
+        let expected = run(&alone, vec![x[column], x[COLUMNS + column]]).unwrap();
+        assert_close(&[y[column], y[COLUMNS + column]], &expected.0, 1e-12);
+        let found = Vec::from_iter(parts(&increment).into_iter().skip(column).step_by(COLUMNS));
+        assert_close(&found, &parts(&expected.1), 1e-12);
+    }
+    wide.batch_size[9000] = 0.0;
+    assert!(run(&wide, x).unwrap_err().to_string().contains("column 9000"));
+}

@@ -3,7 +3,7 @@
 use normkit::backend::Stored;
 use normkit::{
     Backward, BatchNorm, DType, Engine, Error, Extras, Forward, Kind, LayerNorm, Layout, Momentum,
-    Norm, Operand, Operands, Plan, Preset, Result, RmsNorm, Saved, Spec, Strided,
+    Norm, Operand, Operands, Plan, Preset, Result, RmsNorm, Saved, Spec, Strided, bf16,
 };
 
 const X: [f32; 8] = [1.0, 5.0, 2.0, 7.0, 4.0, 6.0, 9.0, 3.0];
@@ -149,6 +149,14 @@ fn short_rows_equal_a_pass_in_f64() -> Result<()> {
         let y = Engine::new().normalize_short(&spec, &x, &weight, Some(&bias)).unwrap();
         assert!(y.iter().zip(exact).all(|(&y, exact)| (f64::from(y) - exact).abs() < 1e-6));
         assert_eq!(Engine::new().normalize_short(&spec, &x, &weight, Some(&[])), None);
+
+        let [x, weight] =
+            [&x, &weight].map(|all| Vec::from_iter(all.iter().copied().map(bf16::from_f32)));
+        let [wide, wide_weight] =
+            [&x, &weight].map(|all| Vec::from_iter(all.iter().map(|at| at.to_f32())));
+        let wide = Engine::new().normalize_short(&spec, &wide, &wide_weight, None).unwrap();
+        let y = Engine::new().normalize_short(&spec, &x, &weight, None).unwrap();
+        assert!(y.into_iter().eq(wide.into_iter().map(bf16::from_f32)));
         spec.unbiased = true;
         assert_eq!(Engine::new().normalize_short(&spec, &x, &weight, None), None);
     }

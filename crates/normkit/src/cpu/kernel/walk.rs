@@ -103,7 +103,7 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
     }
 
     #[inline(always)]
-    fn prefetch(&self, at: &Place<'_, S, T, N>) {
+    fn prefetch<const M: usize>(&self, at: &Place<'_, S, T, M>) {
         let (job, extras) = (self.job, &self.job.extras);
         let has_branch = const { K::ADDS || V::ADDS } && extras.branch.is_present();
         if const { !K::REDUCES } {
@@ -128,6 +128,29 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
             if const { K::BACKWARD && V::ADDS } && extras.dtotal.is_present() {
                 at.prefetch_near(&extras.dtotal);
             }
+            if !job.stream {
+                self.prefetch_outputs(at);
+            }
+        }
+    }
+
+    /// A store that misses the cache holds up the loads of coefficients behind it. Asking for fresh
+    /// outputs early made passes over 6 to 13 MB up to 1.6 times as fast (Zen 4).
+    #[inline(always)]
+    fn prefetch_outputs<const M: usize>(&self, at: &Place<'_, S, T, M>) {
+        let job = self.job;
+        if const { !K::REDUCES } && option!(job.output.is_present(), or true) {
+            at.prefetch_near(&job.output);
+        }
+        if const { !K::REDUCES && K::BACKWARD }
+            && option!(job.dresidual.is_present(), or V::RESIDUAL)
+        {
+            at.prefetch_near(&job.dresidual);
+        }
+        if const { K::ADDS || (V::ADDS && !K::REDUCES && !K::BACKWARD) }
+            && job.extras.total.is_present()
+        {
+            at.prefetch_near(&job.extras.total);
         }
     }
 
@@ -148,6 +171,10 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
                 ([layer, row, columns.start], Self::LANES.min(columns.end - columns.start));
             // SAFETY: the caller's promise.
             let at = unsafe { Place::new(self.isa, self.job, point, [0; 3], count, self.stream) };
+            // Two lines in eighteen that nothing had asked for cost a large pass two fifths of its speed.
+            if const { N > 1 && Self::PREFETCHES } && self.job.near != 0 {
+                self.prefetch(&at);
+            }
             K::step::<V, S, T, 1>(&at, sums);
             columns.start += count;
         }
@@ -171,7 +198,7 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
                 unsafe {
                     let mut line = 0;
                     while const { Self::PREFETCHES } && job.near != 0 && line < job.width {
-                        self.prefetch(&Place::new(
+                        self.prefetch::<N>(&Place::new(
                             self.isa,
                             job,
                             [layer, row, line],

@@ -17,7 +17,7 @@ pub trait Isa: Simd + PartialVectors {
     /// Whether it is common enough to be worth the compile time of specialised loops.
     const TUNED: bool = true;
 
-    /// Whether loops prefetch the inputs that they are reading. That took up to 30% off a step on
+    /// Whether loops prefetch the tensors that they are walking. That took up to 30% off a step on
     /// Zen 5, and slowed Zen 3.
     const PREFETCHES: bool = false;
 
