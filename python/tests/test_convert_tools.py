@@ -225,10 +225,15 @@ def test_decorators_take_effect_and_the_method_fuses():
         mock.patch("torch.relu_", torch.tanh),
         mock.patch.object(nn.BatchNorm2d, "forward", lambda _, x: x * 2),
         mock.patch.object(torch.Tensor, "__iadd__", lambda left, right: left - right),
+        mock.patch.object(nn.BatchNorm2d, "_call_impl", lambda _, x: x * 2, create=True),
+        mock.patch.object(Block, "_call_impl", lambda _, x: x * 2, create=True),
+        mock.patch.object(Block, "bn", property(lambda _: torch.sin), create=True),
+        mock.patch.object(Block, "__getattr__", lambda *_: torch.sin, create=True),
     ],
 )
 def test_a_function_patched_later_is_used(patch):
     converted, original = converted_pair(stack())
+    assert_same(converted, original, image())
     with patch:
         assert_same(converted, original, image())
 
@@ -392,6 +397,47 @@ def test_a_concatenation_is_overwritten_only_if_nothing_else_has_seen_it():
     before, expected = x.clone(), original([x])
     assert_close((converted([x]), x), (expected, before))
     assert peak_bytes(lambda: converted([x]), x.device) == x.nbytes
+
+
+class Dense(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.drop, self.norm = nn.Linear(5, 5), nn.Dropout(), nn.LayerNorm(5)
+
+
+class FreshFirst(Dense):
+    def forward(self, x):
+        return self.norm(self.drop(self.dense(x)) + x)
+
+
+class FreshSecond(Dense):
+    def forward(self, x):
+        total = x + self.dense(x)
+        return self.norm(total), total
+
+
+class ReadLater(Dense):
+    def forward(self, x):
+        branch = self.dense(x)
+        y = self.norm(branch + x)
+        return y, branch
+
+
+class ReadTwice(Dense):
+    def forward(self, x):
+        branch = self.dense(x)
+        return self.norm(branch + branch)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", [FreshFirst, FreshSecond, ReadLater, ReadTwice])
+def test_a_total_overwrites_a_term_only_if_nothing_else_has_seen_it(kind):
+    converted, original = converted_pair(kind().eval())
+    x = image()
+    before = x.clone()
+    assert_close((converted(x), x), (original(x), before))
+    tensors = 2 if kind in (FreshFirst, FreshSecond) else 3
+    assert peak_bytes(lambda: converted(x), x.device) == tensors * x.nbytes
 
 
 def test_time_is_linear_in_a_methods_length(tmp_path):

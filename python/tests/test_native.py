@@ -4,11 +4,12 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 from normkit._call import ACTIVATIONS
-from normkit._native import Spec, torch_forward, torch_repeat
+from normkit._native import Spec, spec_of, torch_forward, torch_repeat
 
 
 def test_a_spec_is_a_value():
@@ -16,6 +17,21 @@ def test_a_spec_is_a_value():
     assert {spec, pickle.loads(pickle.dumps(spec)), spec.replace()} == {spec}
     assert spec.replace(eps=0.5) != spec
     assert (spec.kind, spec.normalized_shape, spec.eps) == ("rms", (4,), None)
+
+
+def test_settings_share_a_spec_only_if_they_are_the_same():
+    def settings():
+        for eps in (0, 1, 0.5, np.float64(0.25), np.float32(0.125)):
+            for size in (2, (2,), (2, 2), (1, 2), torch.Size([3]), [4], np.int64(5)):
+                for activation in (None, ("leaky_relu", 0.5, 0.0), ("elu", 0.5, 0.0)):
+                    yield "layer", eps, activation, size
+
+    for _ in range(2):
+        for kind, eps, activation, size in settings():
+            expected = Spec(kind, eps=eps, activation=activation, normalized_shape=size)
+            assert spec_of(kind, eps, activation, size) == expected
+    assert spec_of("layer", 0.5, None, (2,)) is spec_of("layer", 1 / 2, None, tuple(range(2, 3)))
+    assert [spec_of("batch", step, None).eps for step in range(2000)] == list(range(2000))
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,9 @@ without_dispatch_modes = _find(
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = tuple(sys.intern(f"_global{name}") for name in HOOKS)
 MODULE_GLOBALS = vars(torch.nn.modules.module)
-CALL_OVERRIDES = ("forward", "_compiled_call_impl")
+INNER_CALL = "_call_impl"
+MODULE_INNER_CALL = getattr(nn.Module, INNER_CALL, None)
+CALL_OVERRIDES = ("forward", "_compiled_call_impl", INNER_CALL)
 TABLES = ("_parameters", "_buffers", "_modules")
 
 

@@ -5,7 +5,7 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
 
 use super::layers;
 use super::route::{Call, Route};
@@ -96,41 +96,39 @@ fn run_method<'py>(
     call.pass_to(rewritten, first)
 }
 
+/// Whether a call to an instance goes through `Module`'s own code.
+fn is_called_as_module(kind: &Object) -> PyResult<bool> {
+    let py = kind.py();
+    let call = python!(py, "_private", "Module").getattr(intern!(py, "__call__"))?;
+    let inner = kind.getattr_opt(python!(py, "_private", "INNER_CALL").cast::<PyString>()?)?;
+    Ok(kind.getattr(intern!(py, "__call__"))?.is(call)
+        && inner.map_or(py.None().as_ptr(), |inner| inner.as_ptr())
+            == python!(py, "_private", "MODULE_INNER_CALL").as_ptr())
+}
+
 pub fn call_module<'py>(class: &Class, call: Call<'_, 'py>) -> PyResult<Object<'py>> {
     let (py, callee) = (call.py(), call.callee.clone());
     let module = Module::new(&callee)?;
     let is_wanted = class.is_norm
         || class.is_converted
         || module.own.contains(python!(py, "_convert.classes", "KEPT"))?;
+    if !is_wanted
+        && (call.value.is_exact_instance_of::<Output>() || !call.value.is_instance_of::<Waiting>())
+    {
+        return call.plainly();
+    }
     let kind = class
         .original
         .as_ref()
         .map_or_else(|| callee.get_type().into_any(), |original| original.bind(py).clone());
-    let is_plain = kind
-        .getattr(intern!(py, "__call__"))?
-        .is(python!(py, "_private", "Module").getattr(intern!(py, "__call__"))?)
-        && module.is_plain()?;
-    let forward = || kind.getattr(intern!(py, "forward"));
-    // The module's own code, without the two Python calls that look for its hooks.
-    let as_written = |call: Call<'_, 'py>| -> PyResult<Object<'py>> {
-        if is_plain && is_unobserved(py)? {
-            call.leave_to(&callee.getattr(intern!(py, "forward"))?, &[])
-        } else {
-            call.plainly()
-        }
-    };
-    if !is_wanted
-        && (call.value.is_exact_instance_of::<Output>() || !call.value.is_instance_of::<Waiting>())
-    {
-        return as_written(call);
-    }
+    let is_plain = is_called_as_module(&kind)? && module.is_plain()?;
     // A layer folds under observers too.
     let is_folding =
         class.is_folded || call.value.get_type().is(python!(py, "_convert.folded", "Linear"));
     if !agreed(py, is_plain && (is_folding || is_unobserved(py)?))? {
         return call.once();
     }
-    let opened = Opened::of(&forward()?, Some(&callee))?;
+    let opened = Opened::of(&kind.getattr(intern!(py, "forward"))?, Some(&callee))?;
     if let Some(finder) = opened.finder.as_ref().filter(|_| call.has_only_value())
         && (class.is_folded || !is_folding || is_unobserved(py)?)
         && let Some((norm, following)) =
@@ -143,7 +141,7 @@ pub fn call_module<'py>(class: &Class, call: Call<'_, 'py>) -> PyResult<Object<'
     }
     match opened.worth(is_wanted) {
         Some(rewritten) => opened.enter(rewritten, Some(&callee), call),
-        None => as_written(call),
+        None => call.plainly(),
     }
 }
 

@@ -84,7 +84,7 @@ impl Reader {
         x: &Object<'py>,
         fused: &Fused<'py>,
     ) -> PyResult<Option<Object<'py>>> {
-        let Some(sketch) = Sketch::of(x)? else { return Ok(None) };
+        let Some(sketch) = Sketch::of(x)?.filter(Sketch::may_be_served) else { return Ok(None) };
         let described = match &self.0 {
             Source::Layer(layer) => layer.read(&Module::new(norm)?, &sketch)?,
             Source::Function(functions) => read_function(functions.bind(x.py()), norm)?,

@@ -42,6 +42,12 @@ impl Sketch {
         self.device.device_type == DLDeviceType::kDLCPU
     }
 
+    /// Whether the engine may have kernels for its device.
+    pub fn may_be_served(&self) -> bool {
+        self.is_on_cpu()
+            || (cfg!(feature = "cuda") && self.device.device_type == DLDeviceType::kDLCUDA)
+    }
+
     /// Whether it has the type and the device of x.
     pub fn is_beside(&self, x: &Self) -> bool {
         self.dtype == x.dtype && self.device == x.device

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from normkit._call import ACTIVATIONS
 from normkit._native import Places
 from normkit.torch._activation import Resolved
+from normkit.torch._private import INNER_CALL
 from normkit.torch._scope import UNKNOWN
 
 Role = Literal["norm", "activation", "identity", "dropout", "linear", "pool", "add", "cat"]
@@ -47,7 +48,8 @@ def _functions(name: str) -> list[_Place]:
 
 
 def _layer(kind: type, role: Role, function: str = "") -> Known:
-    methods = [name for name in ("__call__", "forward", "_conv_forward") if hasattr(kind, name)]
+    names = ("__call__", INNER_CALL, "forward", "_conv_forward")
+    methods = [name for name in names if hasattr(kind, name)]
     places = [*(_place(kind, name) for name in methods), *_functions(function)]
     return Known(role, _places(places), function)
 
