@@ -13,7 +13,7 @@ fn part_len(columns: usize) -> usize {
     columns.div_ceil(Engine::MOST_PARTS).max(PART_COLUMNS)
 }
 
-fn parts<'a>(summary: Summary<&'a [f64]>) -> impl ExactSizeIterator<Item = Summary<&'a [f64]>> {
+fn parts(summary: Summary<&[f64]>) -> impl ExactSizeIterator<Item = Summary<&[f64]>> {
     let Summary { batch_size, batch_sum, batch_square_sum } = summary;
     let [sizes, sums, squares] =
         [batch_size, batch_sum, batch_square_sum].map(|all| all.chunks(part_len(batch_size.len())));
