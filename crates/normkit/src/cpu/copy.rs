@@ -1,7 +1,7 @@
 //! The yardstick: copying memory as fast as this engine's threads can.
 
 use super::Engine;
-use super::driver::outgrows_cache;
+use super::driver::Stores;
 use super::kernel::{STREAMS, TURN_BYTES};
 use super::simd::{CACHE_LINE, Isa, OnIsa, dispatch, stream_lines};
 use crate::problem::{Result, ensure};
@@ -24,7 +24,7 @@ impl Engine {
         let step = len.div_ceil(Self::MOST_PARTS).next_multiple_of(CACHE_LINE).max(TASK_BYTES);
         let level = self.level;
         self.for_each(from.chunks(step).zip(to.chunks_mut(step)), |(from, to)| {
-            if outgrows_cache(len.saturating_mul(2), false) {
+            if Stores::of(len.saturating_mul(2), false) == Stores::Streamed {
                 dispatch(level, Stream { from, to })
             } else {
                 to.copy_from_slice(from)

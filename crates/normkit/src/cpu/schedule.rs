@@ -38,6 +38,8 @@ const APPLIED_ELEMENTS: usize = 4 * KIB;
 const APPLIED_ROWS: usize = 4;
 /// Enough tasks to keep a large machine busy.
 const TASKS: usize = 64;
+/// Enough for a worker that starts late to be helped.
+const TASKS_A_WORKER: usize = 8;
 
 /// Small samples are joined into units of up to this many elements.
 const JOINED_ELEMENTS: usize = 8 * KIB;
@@ -191,6 +193,14 @@ impl<'a> Schedule<'a> {
             batches,
             batches_at_once,
             chains_units,
+        }
+    }
+
+    /// Keeps only as many pieces as `workers` can use, where no sum depends on them.
+    pub fn coarsen(&mut self, needs: Needs, workers: usize) {
+        if needs.only_applies && needs.parameter_sums == 0 && self.walk != Walk::Rows {
+            self.pieces =
+                self.pieces.min(floor_power_of_two(TASKS_A_WORKER * workers / self.tasks()));
         }
     }
 

@@ -10,7 +10,7 @@ use super::parameters::{differs_by_sample, has_rows};
 use super::pass::{Partial, Pass, SharedSlice, Sweeps};
 use super::pattern::add_repeats;
 use super::scratch::{Scratch, Tables, grow};
-use super::stores::outgrows_cache;
+use super::stores::Stores;
 use super::tables::{Table, floor};
 use super::tiles::{Keeping, Sweep, Tiler};
 use super::{Machine, Normalizer};
@@ -145,9 +145,10 @@ impl<F: Real> Scratch<F> {
         gathered.fill(0.0);
 
         let bytes_touched = (view.elements() * dtype.size()).saturating_mul(operands.count());
-        let streams = outgrows_cache(bytes_touched, true);
+        let stores = Stores::of(bytes_touched, true);
         // Writing a large `dx` twice would cost a pass through memory. The first sweep skips padding.
-        let has_room = dx.is_some() && dtype == F::DTYPE && !(streams || problem.is_ragged());
+        let has_room =
+            dx.is_some() && dtype == F::DTYPE && stores != Stores::Streamed && !problem.is_ragged();
         let keeping = match needs.keeps_gradient {
             true if self.runner.keeps_gradient => Keeping::InScratch,
             true if has_room => Keeping::InOutput,
@@ -166,7 +167,7 @@ impl<F: Real> Scratch<F> {
             fold,
             frozen,
             keeping,
-            streams,
+            stores,
             bytes_touched,
         };
         let slope_needs_x = problem.activation != Activation::Identity && tensors.signs.is_none();

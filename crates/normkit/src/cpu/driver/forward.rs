@@ -7,7 +7,7 @@ use super::operands::{Operand, Operands, extras};
 use super::parameters::has_rows;
 use super::pass::{Partial, Pass, SharedSlice, Sweeps};
 use super::scratch::{Scratch, Tables};
-use super::stores::outgrows_cache;
+use super::stores::Stores;
 use super::tables::Table;
 use super::tiles::{Keeping, Sweep, Tiler, Total};
 use super::{Machine, Normalizer};
@@ -119,13 +119,14 @@ impl<F: Real> Scratch<F> {
             fold,
             frozen: false,
             keeping: Keeping::No,
-            streams: outgrows_cache(bytes_touched, measured.is_some()),
+            stores: Stores::of(bytes_touched, measured.is_some()),
             bytes_touched,
         };
         let (keeps_moments, measured) = (measured.is_some(), measured.unwrap_or_default());
         let measured = SharedSlice::new(measured);
         // A total that is written last can bypass the cache, but a half type must be rounded twice.
-        let adds_last = sweeps == Sweeps::Apply || (tiler.streams && dtype == F::DTYPE);
+        let adds_last =
+            sweeps == Sweeps::Apply || (tiler.stores == Stores::Streamed && dtype == F::DTYPE);
         let adds = tensors.branch.is_some();
         let pass = ForwardPass { tiler, normalizer, adds, adds_last, keeps_moments, measured };
         self.runner.run(machine, schedule, 0..schedule.tasks(), sweeps, &pass);

@@ -21,7 +21,7 @@ pub(crate) use bits::Signs;
 pub(crate) use forward::ForwardTensors;
 pub(crate) use gradients::Gradients;
 pub(super) use scratch::Scratch;
-pub(super) use stores::outgrows_cache;
+pub(super) use stores::Stores;
 
 use super::{Executor, SimdLevel};
 use crate::math::{Moments, Summary};

@@ -48,8 +48,10 @@ impl<F: Real> Scratch<F> {
         problem: &Problem<'a>,
         needs: Needs,
     ) -> Result<Schedule<'a>> {
-        let (schedule, axes) = (Schedule::new(problem, needs), problem.view.axes);
-        self.runner.prepare(machine, problem, &schedule, needs)?;
+        let (mut schedule, axes) = (Schedule::new(problem, needs), problem.view.axes);
+        let workers = useful_workers::<F>(machine, problem, &schedule, needs);
+        schedule.coarsen(needs, workers);
+        self.runner.prepare(workers, problem, &schedule, needs)?;
         if let Some(mask) = &problem.mask {
             bits::pack_mask(mask, axes.total_outer * axes.inner, &mut self.positions)?;
         }
@@ -80,16 +82,15 @@ pub struct Runner<F> {
 }
 
 impl<F: Real> Runner<F> {
-    /// Chooses the workers and allocates all that they need, so that running cannot fail.
+    /// Allocates all that the workers need, so that running cannot fail.
     fn prepare(
         &mut self,
-        machine: Machine,
+        workers: usize,
         problem: &Problem,
         schedule: &Schedule,
         needs: Needs,
     ) -> Result<()> {
         let (view, axes) = (schedule.view, schedule.view.axes);
-        let workers = useful_workers::<F>(machine, problem, schedule, needs);
         self.shares_pieces = schedule.shares_pieces(workers);
         if self.shares_pieces && !needs.only_applies {
             grow(&mut self.partials, schedule.pieces * axes.samples * axes.channels)?;

@@ -4,12 +4,31 @@ use crate::cpu::cache;
 use crate::cpu::kernel::{Grid, Job, STREAMS, TURN_BYTES};
 use crate::cpu::simd::{CACHE_LINE, SimdLevel};
 
-/// Whether a pass that touches this much writes past the cache: its output would mostly have left
-/// before its use. Other data takes a quarter of the cache, and in training, half.
-pub fn outgrows_cache(bytes_touched: usize, is_training: bool) -> bool {
-    let outgrows = |cache: usize| bytes_touched >= cache / 4 * if is_training { 2 } else { 3 };
-    // A small pass does not even ask.
-    outgrows(cache::LEAST_BYTES) && outgrows(cache::last_level_bytes())
+/// Where a pass expects its fresh outputs to lie.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stores {
+    Cached,
+    /// Partly in memory. Asking for them early gains up to two thirds, and costs a tenth in cache.
+    Prefetched,
+    /// They would mostly have left the cache before their use, so they bypass it.
+    Streamed,
+}
+
+impl Stores {
+    /// For a pass that touches this much. In training, other data takes more of the cache.
+    pub fn of(bytes_touched: usize, is_training: bool) -> Self {
+        let [prefetched, streamed] = if is_training { [2, 8] } else { [7, 12] };
+        let reaches = |sixteenths: usize| {
+            let of = |cache: usize| bytes_touched >= cache / 16 * sixteenths;
+            // A small pass does not even ask.
+            of(cache::LEAST_BYTES) && of(cache::last_level_bytes())
+        };
+        match () {
+            _ if !reaches(prefetched) => Self::Cached,
+            _ if !reaches(streamed) => Self::Prefetched,
+            _ => Self::Streamed,
+        }
+    }
 }
 
 /// A shorter row spends too much on its ends, where it streams only part of a line.
@@ -18,6 +37,11 @@ const STREAMED_ROW_BYTES: usize = 512;
 /// How many bytes ahead a pass over this many prefetches. A small one finds its inputs in cache.
 pub fn prefetch_distance(bytes_touched: usize) -> usize {
     if bytes_touched >= 1 << 20 { 4096 } else { 0 }
+}
+
+/// In place, the lines are in the cache already.
+pub fn is_fresh<F>(job: &Job<F>) -> bool {
+    job.output.is_present() && job.output.memory.start() != job.x.memory.start()
 }
 
 /// Sets whether a job of `size`-byte elements streams and interleaves. `cached` says that its
@@ -36,9 +60,7 @@ pub fn plan_large_output<F>(job: &mut Job<F>, level: SimdLevel, size: usize, cac
     let seamless = phase(&output, vector) == [0; 3] && width == output.row_stride;
     let mut others = job.extras.outputs().into_iter().chain([&job.dresidual]);
     let alike = others.all(|at| !at.is_present() || phase(at, vector) == phase(&output, vector));
-    // In place, the lines are in the cache already.
-    let fresh = output.is_present() && output.memory.start() != job.x.memory.start();
-    job.stream = fresh && alike && (seamless || width * size >= STREAMED_ROW_BYTES);
+    job.stream = is_fresh(job) && alike && (seamless || width * size >= STREAMED_ROW_BYTES);
     job.stream_is_aligned = seamless && (width * size).is_multiple_of(vector);
     // No store of two bytes streams, and a line that gets stores of both kinds is very slow.
     job.stream_ends = phase(&output, 4) == [0; 3] && (width * size).is_multiple_of(4);

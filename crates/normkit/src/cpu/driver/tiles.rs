@@ -8,7 +8,7 @@ use super::operands::{Operand, Operands, memory};
 use super::parameters::Parameters;
 use super::pattern::Pattern;
 use super::scratch::Tables;
-use super::stores::{plan_large_output, prefetch_distance};
+use super::stores::{Stores, is_fresh, plan_large_output, prefetch_distance};
 use super::tables::Table;
 use crate::cpu::kernel::{
     self, Coefficients, Extras, Grid, Job, Kernel, Memory, SUMS, SoundJob, Sums, Walk,
@@ -32,8 +32,7 @@ pub struct Tiler<'a, F> {
     pub fold: usize,
     pub frozen: bool,
     pub keeping: Keeping,
-    /// Whether outputs may bypass the cache.
-    pub streams: bool,
+    pub stores: Stores,
     /// The size of all the pass's tensors.
     pub bytes_touched: usize,
 }
@@ -136,9 +135,10 @@ impl<F: Real> Tiler<'_, F> {
                 job.activation = Activation::Identity;
                 job.residual = Grid::ABSENT;
             }
-            if !K::REDUCES && self.streams {
+            if !K::REDUCES && self.stores == Stores::Streamed {
                 plan_large_output(&mut job, self.level, self.dtype.size(), sweep.cached);
             }
+            job.prefetches_outputs = self.stores != Stores::Cached && !job.stream && is_fresh(&job);
             // Where all values count, counting them needs no kernel.
             let counted =
                 !K::ACTIVATES && liveness == Liveness::All && mem::take(&mut job.sums.third);
@@ -295,6 +295,7 @@ impl<F: Real> Tiler<'_, F> {
             stream_is_aligned: false,
             interleave: false,
             near: prefetch_distance(self.bytes_touched) / self.dtype.size(),
+            prefetches_outputs: false,
             ahead: if !(sweep.cached && self.schedule.chains_units) {
                 0
             } else if walk == Walk::Positions && channels == next_input.outer_stride {

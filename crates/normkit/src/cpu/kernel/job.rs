@@ -255,9 +255,10 @@ pub struct Job<F> {
     /// Whether a kernel that writes takes turns at several far parts of the tile. When writing
     /// signs, a streamed output's rows must then start on cache lines.
     pub interleave: bool,
-    /// If not 0, inputs and cached outputs are prefetched this far ahead, on the instruction sets that
-    /// gain by it.
+    /// If not 0, every input is prefetched this far ahead, on the instruction sets that gain by it.
     pub near: usize,
+    /// Whether the outputs are too.
+    pub prefetches_outputs: bool,
     /// If neither is 0, a kernel that writes prefetches `x` (forward) or `dy` (backward) this far ahead.
     pub ahead: usize,
 }

@@ -1,8 +1,8 @@
 //! One pack's position in a tile, and all access to memory from there.
 
-use super::RowSums;
 use super::job::{Grid, Job, Memory, Walk};
 use super::variant::Variant;
+use super::{Kernel, RowSums};
 use crate::cpu::simd::{
     CACHE_LINE, Isa, Pack, PackMask, Storage, each, load, load_first, prefetch, store, store_first,
     stream_whole,
@@ -129,10 +129,13 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
 
     /// Asks for each vector of the pack from [`Job::near`] further on in `grid`.
     #[inline(always)]
-    pub fn prefetch_near(&self, grid: &Grid) {
+    pub fn prefetch_near<K: Kernel>(&self, grid: &Grid) {
         let (first, step) = self.locate(grid);
         let start = grid.memory.start().cast::<T>().wrapping_add(first + self.job.near);
-        let _ = each!(part => prefetch(start.wrapping_add(part * step).cast()));
+        // The vectors of a kernel that writes are neighbours, and may share a line.
+        let _ = each!(part => if K::REDUCES || (part * Self::LANES * size_of::<T>()).is_multiple_of(CACHE_LINE) {
+            prefetch(start.wrapping_add(part * step).cast());
+        });
     }
 
     /// Stores to a grid that is present.

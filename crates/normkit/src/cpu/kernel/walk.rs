@@ -11,7 +11,7 @@ use std::slice;
 use super::job::{Job, SUMS, Walk};
 use super::place::{Place, Point, Values};
 use super::turns::Turns;
-use super::variant::{self, Variant, option};
+use super::variant::{self, SMOOTH, Variant, option};
 use super::{Kernel, RowSums};
 use crate::cpu::simd::{CACHE_LINE, Isa, Pack, Real, Storage};
 use crate::problem::Element;
@@ -114,43 +114,43 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
         }
         if const { S::PREFETCHES } {
             if option!(job.x.is_present(), or true) {
-                at.prefetch_near(&job.x);
+                at.prefetch_near::<K>(&job.x);
             }
             if const { K::BACKWARD } {
-                at.prefetch_near(&job.dy);
+                at.prefetch_near::<K>(&job.dy);
             }
             if option!(job.residual.is_present(), or V::RESIDUAL && !K::BACKWARD) {
-                at.prefetch_near(&job.residual);
+                at.prefetch_near::<K>(&job.residual);
             }
             if const { K::REDUCES } && has_branch {
-                at.prefetch_near(&extras.branch);
+                at.prefetch_near::<K>(&extras.branch);
             }
             if const { K::BACKWARD && V::ADDS } && extras.dtotal.is_present() {
-                at.prefetch_near(&extras.dtotal);
+                at.prefetch_near::<K>(&extras.dtotal);
             }
-            if !job.stream {
+            // The general smooth loop is bound by arithmetic, and this cost it a fifth.
+            if const { V::KIND != SMOOTH } && job.prefetches_outputs {
                 self.prefetch_outputs(at);
             }
         }
     }
 
-    /// A store that misses the cache holds up the loads of coefficients behind it. Asking for fresh
-    /// outputs early made passes over 6 to 13 MB up to 1.6 times as fast (Zen 4).
+    /// A store that misses the cache holds up the loads of coefficients behind it.
     #[inline(always)]
     fn prefetch_outputs<const M: usize>(&self, at: &Place<'_, S, T, M>) {
         let job = self.job;
-        if const { !K::REDUCES } && option!(job.output.is_present(), or true) {
-            at.prefetch_near(&job.output);
+        if const { !K::REDUCES } {
+            at.prefetch_near::<K>(&job.output);
         }
         if const { !K::REDUCES && K::BACKWARD }
             && option!(job.dresidual.is_present(), or V::RESIDUAL)
         {
-            at.prefetch_near(&job.dresidual);
+            at.prefetch_near::<K>(&job.dresidual);
         }
         if const { K::ADDS || (V::ADDS && !K::REDUCES && !K::BACKWARD) }
             && job.extras.total.is_present()
         {
-            at.prefetch_near(&job.extras.total);
+            at.prefetch_near::<K>(&job.extras.total);
         }
     }
 
@@ -171,7 +171,7 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
                 ([layer, row, columns.start], Self::LANES.min(columns.end - columns.start));
             // SAFETY: the caller's promise.
             let at = unsafe { Place::new(self.isa, self.job, point, [0; 3], count, self.stream) };
-            // Two lines in eighteen that nothing had asked for cost a large pass two fifths of its speed.
+            // Leaving out two lines in eighteen cost a large pass two fifths of its speed.
             if const { N > 1 && Self::PREFETCHES } && self.job.near != 0 {
                 self.prefetch(&at);
             }
