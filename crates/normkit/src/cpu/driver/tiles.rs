@@ -296,6 +296,7 @@ impl<F: Real> Tiler<'_, F> {
             interleave: false,
             near: prefetch_distance(self.bytes_touched) / self.dtype.size(),
             prefetches_outputs: false,
+            prefetches_ends: self.stores != Stores::Cached,
             ahead: if !(sweep.cached && self.schedule.chains_units) {
                 0
             } else if walk == Walk::Positions && channels == next_input.outer_stride {
