@@ -43,7 +43,8 @@ const TASKS_A_WORKER: usize = 8;
 
 /// Small samples are joined into units of up to this many elements.
 const JOINED_ELEMENTS: usize = 8 * KIB;
-/// The most rows and vectors in a channels-last sample that is joined. Others gain more by folding.
+/// The most rows and vectors in a channels-last sample that is joined. One of more rows gains
+/// more by folding, if it can fold.
 const LAYER_ROWS: usize = 32;
 const LAYER_VECTORS: usize = 64;
 
@@ -329,7 +330,7 @@ fn unit_samples(problem: &Problem, walk: Walk, needs: Needs) -> usize {
     }
     let (outer, width) = (axes.total_outer / axes.samples, view.row_len());
     let can_layer = walk == Walk::Columns
-        && outer <= LAYER_ROWS
+        && (outer <= LAYER_ROWS || fold(width, outer) == 1)
         && outer * width.div_ceil(LANES) <= LAYER_VECTORS;
     if !(can_layer || is_one_row(&view, walk, needs)) {
         return 1;
