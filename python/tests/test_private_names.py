@@ -68,3 +68,30 @@ def test_calls_work_without_them():
     # With only the questions about observers left, the engine runs on the public stand-ins.
     for kept in ("all", "functorch dispatch_stack function_mode"):
         subprocess.run([sys.executable, "-c", WITHOUT_THEM, kept], check=True)
+
+
+PATCHED_FIRST = """
+import torch
+from torch import nn
+
+seen = []
+for name in ("__getattr__", "__call__"):
+    def method(module, *args, name=name, own=getattr(nn.Module, name), **kwargs):
+        seen.append((name, type(module).__name__))
+        return own(module, *args, **kwargs)
+    setattr(nn.Module, name, method)
+import normkit.torch as nt
+
+model = nn.Sequential(nn.Sequential(nn.TransformerEncoderLayer(4, 1)))
+runs = []
+for change in (lambda model: model, nt.convert):
+    change(model)
+    seen.clear()
+    model(torch.randn(2, 3, 4))
+    runs.append(list(seen))
+assert runs[0] == runs[1]
+"""
+
+
+def test_patches_made_before_the_import_see_every_call():
+    subprocess.run([sys.executable, "-c", PATCHED_FIRST], check=True)

@@ -38,6 +38,7 @@ def _always() -> bool:
 
 
 # Who is watching. Where that cannot be asked, someone is, and PyTorch's own operators run.
+# The native module asks, and finds each of these by its name.
 
 is_transformed = _find("_C._are_functorch_transforms_active", _always)
 dispatch_modes = _find("_C._len_torch_dispatch_stack", _always)
@@ -50,8 +51,6 @@ _forward_ad = torch.autograd.forward_ad
 dual_level: Callable[[], int] = functools.partial(getattr, _forward_ad, "_current_level", 0)
 is_grad_enabled, is_inference_mode_enabled = torch.is_grad_enabled, torch.is_inference_mode_enabled
 is_autocast_enabled = torch.is_autocast_enabled
-Module, MODULE_CALL = nn.Module, nn.Module.__call__
-MODULE_GETATTR, MODULE_GETATTRIBUTE = nn.Module.__getattr__, object.__getattribute__
 
 
 def has_watching_mode() -> bool:
@@ -75,11 +74,20 @@ without_dispatch_modes = _find(
 # What a module's call looks at. If a table is not there, every module counts as hooked.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = tuple(sys.intern(f"_global{name}") for name in HOOKS)
-MODULE_GLOBALS = vars(torch.nn.modules.module)
 INNER_CALL = "_call_impl"
-MODULE_INNER_CALL = getattr(nn.Module, INNER_CALL, None)
 CALL_OVERRIDES = ("forward", "_compiled_call_impl", INNER_CALL)
 TABLES = ("_parameters", "_buffers", "_modules")
+Module, MODULE_GLOBALS = nn.Module, vars(torch.nn.modules.module)
+
+
+def _own_method(name: str) -> Any:
+    """`Module`'s method, or `None` if a tool has replaced it already."""
+    found = getattr(Module, name, None)
+    return found if getattr(found, "__globals__", None) is MODULE_GLOBALS else None
+
+
+MODULE_CALL, MODULE_INNER_CALL = _own_method("__call__"), _own_method(INNER_CALL)
+MODULE_GETATTR, MODULE_GETATTRIBUTE = _own_method("__getattr__"), object.__getattribute__
 
 
 def has_pre_hook(module: nn.Module, hook: Any) -> bool:
