@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 
 use super::trust::{Places, agreed};
-use super::waiting::{Output, Step, Sum, Waiting, apply, force, spent};
+use super::waiting::{Output, Step, Sum, Waiting, apply, failed_earlier, force};
 use crate::array::Object;
 use crate::torch::api::{Torch, python};
 use crate::torch::entry::{Activation, Fused};
@@ -89,9 +89,8 @@ impl Norm {
                 std::mem::take(&mut norm.absorbed),
             )
         };
-        let (x, bound) = (x.ok_or_else(spent)?.into_bound(py), |part: Option<Py<PyAny>>| {
-            part.map(|part| part.into_bound(py))
-        });
+        let x = x.ok_or_else(failed_earlier)?.into_bound(py);
+        let bound = |part: Option<Py<PyAny>>| part.map(|part| part.into_bound(py));
         let (residual, scale, shift) =
             (bound(absorbed.residual), bound(absorbed.scale), bound(absorbed.shift));
         let mut fused = Fused { activation, residual, scale, shift, ..Fused::default() };

@@ -107,7 +107,7 @@ pub struct Product {
 #[pymethods]
 impl Product {
     fn compute<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
-        let [left, right] = this.borrow_mut().factors.take().ok_or_else(spent)?;
+        let [left, right] = this.borrow_mut().factors.take().ok_or_else(failed_earlier)?;
         left.bind(this.py()).mul(right)
     }
 }
@@ -135,7 +135,7 @@ impl Sum {
             .terms
             .as_ref()
             .map(|terms| terms.sides.each_ref().map(|side| side.bind(this.py()).clone()));
-        let [left, right] = sides.ok_or_else(spent)?;
+        let [left, right] = sides.ok_or_else(failed_earlier)?;
         Ok(Self::settle(this, force(left)?.add(force(right)?)?))
     }
 
@@ -155,7 +155,7 @@ impl Sum {
 }
 
 #[cold]
-pub fn spent() -> PyErr {
+pub fn failed_earlier() -> PyErr {
     pyo3::exceptions::PyRuntimeError::new_err("the call that was to make this value has failed")
 }
 

@@ -31,8 +31,6 @@ fn spell(key: &mut Key, value: Borrowed<PyAny>, depth: u8) -> bool {
         || value.is_exact_instance_of::<PyString>()
     {
         key.push(value.as_ptr() as u64);
-    } else if let Ok(float) = value.cast_exact::<PyFloat>() {
-        key.extend_from_slice(&[FLOAT, float.value().to_bits()]);
     } else if let Some(integer) =
         value.cast_exact::<PyInt>().ok().and_then(|at| at.extract::<i64>().ok())
     {

@@ -18,6 +18,7 @@ from normkit.torch._convert.rewriting.rewritten import rewriting
 from normkit.torch._convert.running import norms
 from normkit.torch._convert.running.functions import is_in_place
 from normkit.torch._convert.running.independence import is_independent
+from normkit.torch._convert.running.routes import traits_of
 from normkit.torch._scope import UNKNOWN, Names, is_data, own_methods
 
 # Past these, a method's arguments count as unknown, and a call is not followed.
@@ -208,7 +209,7 @@ class Forecast:
         if type(callee) is FunctionType and known.may_rewrite(callee):
             if isinstance(value, nn.Module):
                 return self._bound(callee, value, list(args), named)
-            has_norm = not known.NORM_FUNCTIONS.isdisjoint(callee.__code__.co_names)
+            has_norm = traits_of(callee.__code__, callee).names_norm
             if has_norm or any(isinstance(one, Paths | nn.Module) for one in (value, *args)):
                 return self._enter(callee, None, [value, *args], named)
         elif isinstance(value, nn.Module) and callee is not UNKNOWN:

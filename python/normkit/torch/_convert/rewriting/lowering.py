@@ -36,8 +36,8 @@ class Lowering(ast.NodeTransformer):
     def _callee(self, node: ast.expr) -> ast.expr:
         match node:
             case ast.Attribute(owner, name) if self._names.is_self(owner):
-                is_own = inspect.getattr_static(self._names.owner, name, UNKNOWN) is UNKNOWN
-                return runtime("child", node, owner, ast.Constant(name)) if is_own else node
+                may_be_child = inspect.getattr_static(self._names.owner, name, UNKNOWN) is UNKNOWN
+                return runtime("child", node, owner, ast.Constant(name)) if may_be_child else node
         return node
 
     def visit_Lambda(self, node: ast.Lambda | ast.GeneratorExp) -> ast.AST:
