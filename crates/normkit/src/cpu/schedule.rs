@@ -36,6 +36,8 @@ const PIECE_ROWS: usize = 512;
 /// The same two for a pass that keeps no sums.
 const APPLIED_ELEMENTS: usize = 4 * KIB;
 const APPLIED_ROWS: usize = 4;
+/// The values for each parameter that outweigh one thread's clearing and adding of a chunk's sums.
+const CHUNK_USES: usize = 128;
 /// Enough tasks to keep a large machine busy.
 const TASKS: usize = 64;
 /// Enough for a worker that starts late to be helped.
@@ -348,9 +350,9 @@ fn is_one_row(view: &View, walk: Walk, needs: Needs) -> bool {
 fn chunks(view: &View, bands: usize, chunk_bytes: usize, budget: usize) -> usize {
     let wanted = bands.min(4 * TASKS).min(view.elements().div_ceil(PIECE_ELEMENTS / 2));
     let Some(affordable) = budget.checked_div(chunk_bytes) else { return wanted };
-    // A few threads are worth more memory.
     let uses = view.elements() / view.parameters();
-    wanted.min(floor_power_of_two(affordable.max((uses / 16).min(4))))
+    // A few threads are worth more memory and more sums.
+    wanted.min(floor_power_of_two(affordable.min(uses / CHUNK_USES).max((uses / 16).min(4))))
 }
 
 /// The rows to join so that they fill whole packs, or else vectors, and outweigh the work of

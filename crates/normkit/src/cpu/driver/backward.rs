@@ -191,7 +191,7 @@ impl<F: Real> Scratch<F> {
                 return Ok(());
             }
             for (sample, sums) in batches.zip(sums.chunks_mut(chunks * chunk_len)) {
-                add_repeats(sums, chunk_len);
+                vectorized!(level, add_repeats(sums, chunk_len));
                 if gathers {
                     let (totals, spare) = gathered.split_at_mut(gathered_len - count);
                     let sums = &mut sums[..chunk_len];
@@ -332,7 +332,7 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
         let parameter_sums =
             self.crosses().then(|| self.piece_sums(unit, piece, 0..self.kept.early));
         let sweep = Sweep { third_sum: self.kept.early == SUMS, parameter_sums, ..Sweep::PLAIN };
-        let [plain, weighted, slopes] = self.tiler.sum::<GradientSums>(tables, unit, piece, sweep);
+        let [plain, weighted, slopes] = self.tiler.sum::<GradientSums>(tables, unit, piece, &sweep);
         let sums = plain.iter().zip(&*weighted).zip(&*slopes);
         for (partial, ((&plain, &weighted), &slope)) in partials.iter_mut().zip(sums) {
             *partial = [plain, weighted, slope, 0.0];
@@ -375,11 +375,11 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
         if self.kept.late > 0 {
             let sums = Some(self.piece_sums(unit, piece, self.kept.early..self.kept.all()));
             let sweep = Sweep { parameter_sums: sums, has_statistic_sums: false, ..Sweep::PLAIN };
-            self.tiler.run::<LateSums>(tables, unit, piece, sweep);
+            self.tiler.run::<LateSums>(tables, unit, piece, &sweep);
         }
         if self.writes {
             let sweep = Sweep { reads_x: self.applies_to_x, cached, ..Sweep::PLAIN };
-            self.tiler.run::<GradientApply>(tables, unit, piece, sweep);
+            self.tiler.run::<GradientApply>(tables, unit, piece, &sweep);
         }
     }
 }

@@ -187,9 +187,9 @@ impl<F: Real> ForwardPass<'_, F> {
         let sweep =
             Sweep { centre: Table::Pivot, joined, third_sum: ragged, total, ..Sweep::PLAIN };
         let [sums, squares, counts] = if self.adds && total != Total::Read {
-            self.tiler.sum::<Measure<true>>(tables, unit, piece, sweep)
+            self.tiler.sum::<Measure<true>>(tables, unit, piece, &sweep)
         } else {
-            self.tiler.sum::<Measure<false>>(tables, unit, piece, sweep)
+            self.tiler.sum::<Measure<false>>(tables, unit, piece, &sweep)
         };
         if !joins {
             pattern.gather_groups(sums);
@@ -298,6 +298,6 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
 
     fn apply(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, cached: bool) {
         let total = if self.adds_last { Total::Written } else { Total::Read };
-        self.tiler.run::<Apply>(tables, unit, piece, Sweep { cached, total, ..Sweep::PLAIN });
+        self.tiler.run::<Apply>(tables, unit, piece, &Sweep { cached, total, ..Sweep::PLAIN });
     }
 }

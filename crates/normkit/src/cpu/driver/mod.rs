@@ -5,6 +5,7 @@ mod backward;
 mod bits;
 mod forward;
 mod gradients;
+mod jobs;
 mod operands;
 mod parameters;
 #[expect(unsafe_code, reason = "tasks write their own parts of shared results")]

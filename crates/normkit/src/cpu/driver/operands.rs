@@ -92,8 +92,7 @@ impl Operands {
     /// How many tensors there are.
     #[inline]
     pub fn count(&self) -> usize {
-        let extras =
-            |all: &Extras<Operand>| all.to_array().iter().filter(|at| at.is_present()).count();
+        let extras = |all: &Extras<Operand>| all.each().iter().filter(|at| at.is_present()).count();
         self.tensors().iter().filter(|at| at.is_present()).count()
             + self.extras.as_ref().map_or(0, extras)
     }

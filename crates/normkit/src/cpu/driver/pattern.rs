@@ -120,6 +120,7 @@ pub fn repeat_all<T: Copy>(table: &mut [T], mut filled: usize) {
 }
 
 /// Adds each later run of `period` sums to the first.
+#[inline]
 pub fn add_repeats(sums: &mut [f64], period: usize) {
     let (first, rest) = sums.split_at_mut(period);
     for repeat in rest.chunks_exact(period) {

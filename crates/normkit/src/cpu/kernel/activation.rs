@@ -15,10 +15,8 @@ const GELU_CUBIC: f64 = 0.044715 * GELU_LINEAR;
 /// The normal density at 0.
 const DENSITY: f64 = 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 
-/// `2^r` from 0 to 1, within 9e-8 and 9e-5, and `exp(r)` for `|r| <= ln(2) / 2`, within 1.1e-4.
-/// Highest power first. The rough ones are within a quarter of the last place of an `f16`.
-const POWER: &[f64] = &[0.00186714203, 0.00901700499, 0.0557999312, 0.240164445, 0.693151312, 1.0];
-const ROUGH_POWER: &[f64] = &[0.0770681342, 0.227643803, 0.695117054, 1.0];
+/// `exp(r)` for `|r| <= ln(2) / 2`, highest power first. It is within 1.1e-4, a quarter of the last
+/// place of an `f16`.
 const ROUGH_EXP: &[f64] = &[0.165179807, 0.504131738, 1.00019594, 1.0];
 
 pub fn is_smooth(activation: Activation) -> bool {
@@ -175,8 +173,9 @@ fn sigmoid_denominator<S: Isa, F: Real, const N: usize>(
     rough: bool,
 ) -> Pack<S, F, N> {
     let (one, ceiling) = (z.like(1.0), f64::from(F::EXPONENT_BIAS + 1) * LN_2);
-    if const { S::SCALES && size_of::<F>() == 4 } {
-        return (z * z.like(-LOG2_E)).power_of_two(if rough { ROUGH_POWER } else { POWER }) + one;
+    if const { Pack::<S, F, N>::HAS_POWERS } {
+        let [power, rest] = (z * z.like(-LOG2_E)).power_of_two();
+        return power.mul_add(rest, one);
     }
     let (power, reduced) = split_exponent((z.like(0.0) - z).at_most(z.like(ceiling)));
     if rough {

@@ -13,12 +13,7 @@ pub fn total<V: Variant, S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
 ) -> Values<S, T, N> {
     let (x, branch) = (at.load(&at.job.x), at.load(&at.job.extras.branch));
-    let total = branch.mul_add(gate::<V, S, T, N>(at), x);
-    let rounded = at.rounded(total);
-    if at.job.extras.total.is_present() {
-        at.store(&at.job.extras.total, total);
-    }
-    rounded
+    at.round_into(&at.job.extras.total, branch.mul_add(gate::<V, S, T, N>(at), x))
 }
 
 /// For each parameter, sums the gradient of the gate, and that of a shift which follows a scale

@@ -81,6 +81,7 @@ impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
         specialize!(K::ACTIVATES && WALK == Walk::Planes as u8, pack: 1 => RELU, RESIDUAL_RELU, OTHER_RELU, SILU);
         specialize!(K::ACTIVATES && !Walk::ALL[WALK as usize].crosses(), pack: 4 => RELU, RESIDUAL_RELU, OTHER_RELU, SILU);
         // Video autoencoders follow RMS norm with SiLU, and their second backward sweep is given `g`.
+        specialize!(K::ACTIVATES && WALK == Walk::Rows as u8 && (K::REDUCES || !K::BACKWARD), pack: 1 => SILU);
         specialize!(K::ACTIVATES && Walk::ALL[WALK as usize].crosses() && (K::REDUCES || !K::BACKWARD), pack: 4 => SILU);
         specialize!(K::ACTIVATES && WALK == Walk::Rows as u8, pack: 4 => BLOCK);
         run_if!(

@@ -1,11 +1,12 @@
 //! The arguments of one kernel call.
 
-use crate::problem::Activation;
+use crate::problem::{Activation, Element};
 
 /// How a tile's rows and columns relate to statistics and parameters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Walk {
     /// Statistics and parameters belong to rows: channels first.
+    #[default]
     Planes,
     /// Both belong to columns: channels last.
     Columns,
@@ -52,6 +53,12 @@ impl<T> Clone for Memory<T> {
 }
 
 impl<T> Copy for Memory<T> {}
+
+impl<T> Default for Memory<T> {
+    fn default() -> Self {
+        Self::ABSENT
+    }
+}
 
 #[cfg_attr(not(debug_assertions), expect(unused_variables))]
 impl<T> Memory<T> {
@@ -111,7 +118,7 @@ impl<T> Memory<T> {
 }
 
 /// Where one operand's part of a tile lies, counted in elements or, for bit maps, in bits.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Grid {
     pub memory: Memory<u8>,
     pub origin: usize,
@@ -138,7 +145,7 @@ impl Grid {
 ///
 /// The activation's input is `c * weight + bias`. In a walk that [crosses](Walk::crosses), `c` is
 /// `xh`. In the others it is just `x - mean`, and the rest is folded into `weight` and `bias`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Coefficients<F> {
     /// When measuring, this is the pivot that the sums are taken about.
     pub mean: Memory<F>,
@@ -161,7 +168,7 @@ pub struct Coefficients<F> {
 
 /// The tensors that only a walk that crosses has. A scale, a shift or a gate is here if it has a
 /// value for each element.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Extras<G> {
     pub scale: G,
     pub shift: G,
@@ -177,17 +184,20 @@ pub struct Extras<G> {
 
 impl<G: Copy> Extras<G> {
     #[inline(always)]
-    pub const fn all(each: G) -> Self {
-        Self::from_array([each; 10])
-    }
-
-    #[inline(always)]
     pub const fn from_array(all: [G; 10]) -> Self {
         let [scale, shift, gate, branch, total, dtotal, dscale, dshift, dgate, dbranch] = all;
         Self { scale, shift, gate, branch, total, dtotal, dscale, dshift, dgate, dbranch }
     }
 
-    pub fn to_array(self) -> [G; 10] {
+    #[inline]
+    pub fn each(&self) -> [&G; 10] {
+        let Self { scale, shift, gate, branch, total, dtotal, dscale, dshift, dgate, dbranch } =
+            self;
+        [scale, shift, gate, branch, total, dtotal, dscale, dshift, dgate, dbranch]
+    }
+
+    #[inline]
+    pub fn each_mut(&mut self) -> [&mut G; 10] {
         let Self { scale, shift, gate, branch, total, dtotal, dscale, dshift, dgate, dbranch } =
             self;
         [scale, shift, gate, branch, total, dtotal, dscale, dshift, dgate, dbranch]
@@ -202,7 +212,7 @@ impl<G: Copy> Extras<G> {
 pub const SUMS: usize = 3;
 
 /// Where a kernel adds its sums.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Sums<F> {
     /// Whether the last sum is wanted: the count of live values, or the gradient of PReLU's slope.
     pub third: bool,
@@ -217,7 +227,7 @@ pub struct Sums<F> {
 
 /// A tile of `layers` by `rows` by `width` elements. A walk that crosses has one layer. In the
 /// columns walk each layer has its own `width` entries in every table but the recent sums.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Job<F> {
     pub walk: Walk,
     pub layers: usize,
@@ -262,4 +272,18 @@ pub struct Job<F> {
     pub prefetches_ends: bool,
     /// If neither is 0, a kernel that writes prefetches `x` (forward) or `dy` (backward) this far ahead.
     pub ahead: usize,
+}
+
+impl<F: Element> Job<F> {
+    /// One with no memory.
+    #[inline(always)]
+    pub fn new(walk: Walk, activation: Activation) -> Self {
+        use Activation::{ClampedRelu, Elu, HardSigmoid, LeakyRelu};
+        let settings = match activation {
+            LeakyRelu(value) | ClampedRelu(value) | Elu(value) => [value, 0.0],
+            HardSigmoid { alpha, beta } => [alpha, beta],
+            _ => [0.0; 2],
+        };
+        Self { walk, activation, settings: settings.map(F::from_f64), ..Self::default() }
+    }
 }

@@ -1,5 +1,7 @@
 //! One pack's position in a tile, and all access to memory from there.
 
+use std::mem::transmute_copy;
+
 use super::job::{Grid, Job, Memory, Walk};
 use super::variant::Variant;
 use super::{Kernel, RowSums};
@@ -93,26 +95,46 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         self.load_from::<T::Real, u8>(&grid.memory, self.locate(grid))
     }
 
-    /// The values as they would come back from memory.
+    /// The values as they would come back from memory. They go to `grid` if that is present.
     #[inline(always)]
-    pub fn rounded(&self, values: Values<S, T, N>) -> Values<S, T, N> {
-        let raw = self.encode::<T>(values);
+    pub fn round_into(&self, grid: &Grid, values: Values<S, T, N>) -> Values<S, T, N> {
+        if const { N == 1 } {
+            let rounded = Pack([T::decode(self.isa, T::encode(self.isa, values.0[0])); N]);
+            if grid.is_present() {
+                self.store(grid, values);
+            }
+            return rounded;
+        }
+        let pairs = self.encode::<T>(values);
+        if grid.is_present() {
+            self.store_pairs::<T>(grid, pairs, self.stream);
+        }
+        let raw = Self::split::<T>(pairs);
         Pack(each!(part => T::decode(self.isa, raw[part])))
     }
 
-    /// Its first `N` entries count.
+    /// For a pack of two vectors, only the first pair counts.
     #[cfg_attr(not(unoptimized), inline(always))]
-    fn encode<U: Storage<Real = T::Real>>(&self, Pack(vectors): Values<S, T, N>) -> [U::Raw<S>; 4] {
-        if const { N == 1 } {
-            return [U::encode(self.isa, vectors[0]); 4];
-        }
+    fn encode<U: Storage<Real = T::Real>>(
+        &self,
+        Pack(vectors): Values<S, T, N>,
+    ) -> [U::Pair<S>; 2] {
         let low = U::encode_pair(self.isa, [vectors[0], vectors[1 % N]]);
-        let high = if const { N > 2 } {
-            U::encode_pair(self.isa, [vectors[2 % N], vectors[3 % N]])
-        } else {
-            low
-        };
-        [low[0], low[1], high[0], high[1]]
+        [
+            low,
+            if const { N > 2 } {
+                U::encode_pair(self.isa, [vectors[2 % N], vectors[3 % N]])
+            } else {
+                low
+            },
+        ]
+    }
+
+    #[inline(always)]
+    fn split<U: Storage>(pairs: [U::Pair<S>; 2]) -> [U::Raw<S>; 4] {
+        const { assert!(size_of::<U::Pair<S>>() == 2 * size_of::<U::Raw<S>>()) };
+        // SAFETY: the sizes agree, and any bits are a valid `Raw`.
+        unsafe { transmute_copy(&pairs) }
     }
 
     /// Asks for as much of `grid` as the pack covers, from [`Job::ahead`] further on.
@@ -157,18 +179,29 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         values: Values<S, T, N>,
         stream: bool,
     ) {
-        let (vectors, (first, step), count) = (values.0, self.locate(grid), self.count);
+        if const { N == 1 } {
+            let to = grid.memory.at(self.locate(grid).0, self.count);
+            // SAFETY: the vector lies inside the grid, which this thread owns; the walk has aligned it.
+            return unsafe { store_first::<S, U>(to, values.0[0], self.count, stream) };
+        }
+        self.store_pairs::<U>(grid, self.encode::<U>(values), stream);
+    }
+
+    #[cfg_attr(not(unoptimized), inline(always))]
+    fn store_pairs<U: Storage>(&self, grid: &Grid, pairs: [U::Pair<S>; 2], stream: bool) {
+        let (first, step) = self.locate(grid);
+        let to = each!(part => grid.memory.at::<U>(first + part * step, Self::LANES));
         // SAFETY: the pack lies inside the grid, which this thread owns; the walk has aligned it.
         unsafe {
-            if const { N == 1 } {
-                let to = grid.memory.at(first, count);
-                return store_first::<S, U>(to, vectors[0], count, stream);
-            }
-            let raw = self.encode::<U>(values);
-            let to = each!(part => grid.memory.at::<U>(first + part * step, count));
             if stream {
+                let raw = Self::split::<U>(pairs);
                 let _ = each!(part => stream_whole::<S, _>(to[part].cast(), raw[part]));
+            } else if const { size_of::<U>() == 2 } && step == Self::LANES {
+                let _ = each!(part => if part % 2 == 0 {
+                    to[part].cast::<U::Pair<S>>().write_unaligned(pairs[part / 2]);
+                });
             } else {
+                let raw = Self::split::<U>(pairs);
                 let _ = each!(part => to[part].cast::<U::Raw<S>>().write_unaligned(raw[part]));
             }
         }

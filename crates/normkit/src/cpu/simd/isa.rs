@@ -21,16 +21,16 @@ pub trait Isa: Simd + PartialVectors {
     /// Zen 5, and slowed Zen 3.
     const PREFETCHES: bool = false;
 
-    /// Whether it has [`fraction`](Self::fraction) and [`scale`](Self::scale) as instructions.
+    /// Whether it has instructions for the next two methods.
     const SCALES: bool = false;
 
-    /// `values - floor(values)`, and 0 for an infinity.
-    fn fraction(self, _: Self::f32s) -> Self::f32s {
+    /// How far each value is above a multiple of 1/16, and 0 for an infinity.
+    fn past_sixteenths(self, _: Self::f32s) -> Self::f32s {
         unreachable!("only an instruction set that scales")
     }
 
-    /// `values * 2^floor(exponents)`.
-    fn scale(self, _values: Self::f32s, _exponents: Self::f32s) -> Self::f32s {
+    /// 2 to the power of that multiple.
+    fn power_of_sixteenths(self, _: Self::f32s) -> Self::f32s {
         unreachable!("only an instruction set that scales")
     }
 
@@ -62,8 +62,14 @@ pub trait Isa: Simd + PartialVectors {
 
     /// Any NaN must be quiet, as arithmetic makes it, or have come from a `bf16`.
     #[inline(always)]
-    fn pair_to_bf16(self, [first, second]: [Self::f32s; 2]) -> [Self::Halves; 2] {
-        [self.f32_to_bf16(first), self.f32_to_bf16(second)]
+    fn pair_to_bf16(self, [first, second]: [Self::f32s; 2]) -> Self::u16s {
+        let first: Self::u16s = self.bf16_bits(first).bitcast();
+        let second: Self::u16s = self.bf16_bits(second).bitcast();
+        if cfg!(target_endian = "little") {
+            first.unzip_low(second)
+        } else {
+            first.unzip_high(second)
+        }
     }
 
     #[inline(always)]

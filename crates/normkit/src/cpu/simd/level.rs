@@ -51,7 +51,10 @@ impl SimdLevel {
             #[cfg(target_arch = "x86_64")]
             (Self::Avx2, found) => found.as_avx2().is_some(),
             #[cfg(target_arch = "x86_64")]
-            (Self::Avx512, found) => found.as_avx512().is_some(),
+            (Self::Avx512, found) => {
+                super::avx512::detect_extensions();
+                found.as_avx512().is_some()
+            }
             _ => false,
         }
     }

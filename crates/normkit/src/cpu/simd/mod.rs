@@ -8,6 +8,9 @@
 #[cfg(target_arch = "aarch64")]
 #[expect(unsafe_code, reason = "intrinsics")]
 mod arm;
+#[cfg(target_arch = "x86_64")]
+#[expect(unsafe_code, reason = "intrinsics")]
+mod avx512;
 mod convert;
 mod isa;
 mod level;

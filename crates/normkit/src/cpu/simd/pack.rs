@@ -123,11 +123,15 @@ impl<S: Isa, F: Real, const N: usize> Pack<S, F, N> {
         Self(each!(part => F::exponent_from(self.0[part])))
     }
 
-    /// `2^self`, by a polynomial for `2^r` from 0 to 1. It needs [`Isa::SCALES`] and `f32`.
+    /// Whether [`power_of_two`](Self::power_of_two) is there.
+    pub const HAS_POWERS: bool = S::SCALES && size_of::<F>() == 4;
+
+    /// Two factors of `2^self`, within 5e-7. A caller's next step can often multiply them.
     #[inline(always)]
-    pub fn power_of_two(self, coefficients: &[f64]) -> Self {
-        let mantissas = Self(each!(part => F::fraction(self.0[part]))).polynomial(coefficients);
-        Self(each!(part => F::scale(mantissas.0[part], self.0[part])))
+    pub fn power_of_two(self) -> [Self; 2] {
+        let rest = Self(each!(part => F::past_sixteenths(self.0[part])));
+        let power = Self(each!(part => F::power_of_sixteenths(self.0[part])));
+        [power, rest.polynomial(&[0.24510146, 0.693052987, 1.0])]
     }
 
     /// The polynomial with these coefficients, highest power first.

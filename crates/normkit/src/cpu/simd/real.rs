@@ -29,12 +29,12 @@ pub trait Real: SimdFloatElement + Element + Storage<Real = Self> {
 
     fn square_root(self) -> Self;
 
-    /// As [`Isa::fraction`] and [`Isa::scale`], for `f32` only.
-    fn fraction<S: Isa>(_: Vector<S, Self>) -> Vector<S, Self> {
+    /// As the methods of [`Isa`], for `f32` only.
+    fn past_sixteenths<S: Isa>(_: Vector<S, Self>) -> Vector<S, Self> {
         unreachable!("only f32")
     }
 
-    fn scale<S: Isa>(_: Vector<S, Self>, _: Vector<S, Self>) -> Vector<S, Self> {
+    fn power_of_sixteenths<S: Isa>(_: Vector<S, Self>) -> Vector<S, Self> {
         unreachable!("only f32")
     }
 
@@ -75,13 +75,13 @@ impl Real for f32 {
     }
 
     #[inline(always)]
-    fn fraction<S: Isa>(values: S::f32s) -> S::f32s {
-        values.token().fraction(values)
+    fn past_sixteenths<S: Isa>(values: S::f32s) -> S::f32s {
+        values.token().past_sixteenths(values)
     }
 
     #[inline(always)]
-    fn scale<S: Isa>(values: S::f32s, exponents: S::f32s) -> S::f32s {
-        values.token().scale(values, exponents)
+    fn power_of_sixteenths<S: Isa>(values: S::f32s) -> S::f32s {
+        values.token().power_of_sixteenths(values)
     }
 
     #[inline(always)]

@@ -12,17 +12,14 @@ pub trait Storage: Element {
     /// One vector's worth of elements, as they lie in memory.
     type Raw<S: Isa>: Copy;
 
+    /// Two of those side by side.
+    type Pair<S: Isa>: Copy;
+
     fn decode<S: Isa>(isa: S, raw: Self::Raw<S>) -> Vector<S, Self::Real>;
 
     fn encode<S: Isa>(isa: S, values: Vector<S, Self::Real>) -> Self::Raw<S>;
 
-    #[inline(always)]
-    fn encode_pair<S: Isa>(
-        isa: S,
-        [first, second]: [Vector<S, Self::Real>; 2],
-    ) -> [Self::Raw<S>; 2] {
-        [Self::encode(isa, first), Self::encode(isa, second)]
-    }
+    fn encode_pair<S: Isa>(isa: S, pair: [Vector<S, Self::Real>; 2]) -> Self::Pair<S>;
 
     /// This value, without the processor detection that `half` does on each conversion.
     fn to_real(self) -> Self::Real;
@@ -33,6 +30,7 @@ macro_rules! stored_as_computed {
         impl Storage for $real {
             type Real = Self;
             type Raw<S: Isa> = Vector<S, Self>;
+            type Pair<S: Isa> = [Vector<S, Self>; 2];
 
             #[inline(always)]
             fn decode<S: Isa>(_: S, raw: Vector<S, Self>) -> Vector<S, Self> {
@@ -42,6 +40,11 @@ macro_rules! stored_as_computed {
             #[inline(always)]
             fn encode<S: Isa>(_: S, values: Vector<S, Self>) -> Vector<S, Self> {
                 values
+            }
+
+            #[inline(always)]
+            fn encode_pair<S: Isa>(_: S, pair: Self::Pair<S>) -> Self::Pair<S> {
+                pair
             }
 
             #[inline(always)]
@@ -57,6 +60,7 @@ stored_as_computed!(f32, f64);
 impl Storage for f16 {
     type Real = f32;
     type Raw<S: Isa> = S::Halves;
+    type Pair<S: Isa> = [S::Halves; 2];
 
     #[inline(always)]
     fn decode<S: Isa>(isa: S, raw: S::Halves) -> S::f32s {
@@ -69,6 +73,11 @@ impl Storage for f16 {
     }
 
     #[inline(always)]
+    fn encode_pair<S: Isa>(isa: S, [first, second]: [S::f32s; 2]) -> [S::Halves; 2] {
+        [isa.f32_to_f16(first), isa.f32_to_f16(second)]
+    }
+
+    #[inline(always)]
     fn to_real(self) -> f32 {
         self.to_f32_const()
     }
@@ -77,6 +86,7 @@ impl Storage for f16 {
 impl Storage for bf16 {
     type Real = f32;
     type Raw<S: Isa> = S::Halves;
+    type Pair<S: Isa> = S::u16s;
 
     #[inline(always)]
     fn decode<S: Isa>(isa: S, raw: S::Halves) -> S::f32s {
@@ -89,7 +99,7 @@ impl Storage for bf16 {
     }
 
     #[inline(always)]
-    fn encode_pair<S: Isa>(isa: S, pair: [S::f32s; 2]) -> [S::Halves; 2] {
+    fn encode_pair<S: Isa>(isa: S, pair: [S::f32s; 2]) -> S::u16s {
         isa.pair_to_bf16(pair)
     }
 

@@ -1,11 +1,11 @@
-//! [`Isa`] for x86-64. Each `unsafe` intrinsic is one that the token in `self` vouches for.
+//! [`Isa`] for SSE2 and AVX2. Each `unsafe` intrinsic is one that the token in `self` vouches for.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute_copy;
 
 use fearless_simd::SimdInto;
-use fearless_simd::x86::{Avx2, Avx512, Sse2};
+use fearless_simd::x86::{Avx2, Sse2};
 
 use super::Isa;
 use super::memory::PartialVectors;
@@ -62,12 +62,12 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
-    fn pair_to_bf16(self, [first, second]: [Self::f32s; 2]) -> [__m128i; 2] {
+    fn pair_to_bf16(self, [first, second]: [Self::f32s; 2]) -> Self::u16s {
         let (first, second) = (self.bf16_bits(first), self.bf16_bits(second));
-        // SAFETY: AVX2; a register is two of half its size.
+        // SAFETY: AVX2.
         unsafe {
             let interleaved = _mm256_packus_epi32(first.into(), second.into());
-            transmute_copy(&_mm256_permute4x64_epi64::<0b11_01_10_00>(interleaved))
+            _mm256_permute4x64_epi64::<0b11_01_10_00>(interleaved).simd_into(self)
         }
     }
 
@@ -124,106 +124,4 @@ fn to_upper_halves(halves: __m128i) -> __m256i {
         );
     }
     lanes
-}
-
-const EVEN_WORDS: [u16; 32] = {
-    let (mut words, mut word) = ([0; 32], 0);
-    while word < 32 {
-        words[word] = 2 * word as u16;
-        word += 1;
-    }
-    words
-};
-
-impl Isa for Avx512 {
-    type Halves = __m256i;
-
-    const VEX: bool = true;
-    const PREFETCHES: bool = true;
-    const SCALES: bool = true;
-
-    #[inline(always)]
-    fn fraction(self, values: Self::f32s) -> Self::f32s {
-        const DOWN: i32 = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
-        // SAFETY: AVX-512.
-        unsafe { _mm512_reduce_ps::<DOWN>(values.into()) }.simd_into(self)
-    }
-
-    #[inline(always)]
-    fn scale(self, values: Self::f32s, exponents: Self::f32s) -> Self::f32s {
-        // SAFETY: AVX-512.
-        unsafe { _mm512_scalef_ps(values.into(), exponents.into()) }.simd_into(self)
-    }
-
-    #[inline(always)]
-    fn widen(self, halves: __m256i) -> Self::u32s {
-        // SAFETY: AVX-512.
-        unsafe { _mm512_cvtepu16_epi32(halves) }.simd_into(self)
-    }
-
-    #[inline(always)]
-    fn narrow(self, lanes: Self::u32s) -> __m256i {
-        // SAFETY: AVX-512.
-        unsafe { _mm512_cvtepi32_epi16(lanes.into()) }
-    }
-
-    /// Splits the values into their upper and lower words, and so rounds both vectors at once. That
-    /// is as fast as AVX512_BF16's instruction, which flushes subnormals.
-    #[inline(always)]
-    fn pair_to_bf16(self, [first, second]: [Self::f32s; 2]) -> [__m256i; 2] {
-        // SAFETY: AVX-512; a register is 32 words, or two of half its size.
-        unsafe {
-            let (first, second) = (transmute_copy(&first), transmute_copy(&second));
-            let even = transmute_copy(&EVEN_WORDS);
-            let (one, top) = (_mm512_set1_epi16(1), _mm512_set1_epi16(i16::MIN));
-            let lower = _mm512_permutex2var_epi16(first, even, second);
-            let upper = _mm512_permutex2var_epi16(first, _mm512_or_si512(even, one), second);
-            // A NaN of all ones would carry into zero.
-            let has_room =
-                _mm512_cmpneq_epi16_mask(_mm512_or_si512(upper, top), _mm512_set1_epi16(-1));
-            let tie_broken = _mm512_or_si512(lower, _mm512_and_si512(upper, one));
-            let rounds_up = _mm512_mask_cmpgt_epu16_mask(has_room, tie_broken, top);
-            transmute_copy(&_mm512_mask_add_epi16(upper, rounds_up, upper, one))
-        }
-    }
-
-    #[inline(always)]
-    fn f16_to_f32(self, halves: __m256i) -> Self::f32s {
-        // SAFETY: AVX-512.
-        unsafe { _mm512_cvtph_ps(halves) }.simd_into(self)
-    }
-
-    #[inline(always)]
-    fn f32_to_f16(self, values: Self::f32s) -> __m256i {
-        // SAFETY: AVX-512.
-        unsafe { _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values.into()) }
-    }
-}
-
-impl PartialVectors for Avx512 {
-    #[inline(always)]
-    unsafe fn read_first<R: Copy>(self, from: *const u8, bytes: usize) -> R {
-        let wanted = (1u64 << bytes) - 1;
-        // SAFETY: AVX-512; masked bytes are not read, and `R` is one of the two register sizes.
-        unsafe {
-            if const { size_of::<R>() == 64 } {
-                transmute_copy(&_mm512_maskz_loadu_epi8(wanted, from.cast()))
-            } else {
-                transmute_copy(&_mm256_maskz_loadu_epi8(wanted as u32, from.cast()))
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn write_part<R: Copy>(to: *mut u8, raw: R, bytes: usize) {
-        let wanted = (1u64 << bytes) - 1;
-        // SAFETY: AVX-512; masked bytes are not written, and `R` is one of the two register sizes.
-        unsafe {
-            if const { size_of::<R>() == 64 } {
-                _mm512_mask_storeu_epi8(to.cast(), wanted, transmute_copy(&raw));
-            } else {
-                _mm256_mask_storeu_epi8(to.cast(), wanted as u32, transmute_copy(&raw));
-            }
-        }
-    }
 }

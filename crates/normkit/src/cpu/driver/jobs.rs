@@ -1,0 +1,201 @@
+//! The addresses and strides that a kernel gets for one tile.
+
+use super::bits;
+use super::operands::{Operand, memory};
+use super::scratch::Tables;
+use super::stores::{Stores, prefetch_distance};
+use super::tables::Table;
+use super::tiles::{Keeping, Sweep, Tiler, Total};
+use crate::cpu::kernel::{Coefficients, Extras, Grid, Job, Memory, SUMS, Walk};
+use crate::cpu::schedule::{Piece, Unit};
+use crate::cpu::simd::Real;
+
+/// Where a tile lies in the view.
+struct Frame {
+    /// Its first sample, outer index, channel and inner index.
+    corner: [usize; 4],
+    /// The outer indices and the channels from one row to the next.
+    row: [usize; 2],
+    /// The outer indices from one layer to the next.
+    layer: usize,
+}
+
+impl Frame {
+    #[inline(never)]
+    fn lay(&self, grid: &mut Grid, operand: &Operand) {
+        let Operand { memory, outer_stride, channel_stride, sample_gap } = *operand;
+        let [sample, outer, channel, inner] = self.corner;
+        *grid = Grid {
+            memory,
+            origin: sample * sample_gap + outer * outer_stride + channel * channel_stride + inner,
+            layer_stride: self.layer * outer_stride,
+            row_stride: self.row[0] * outer_stride + self.row[1] * channel_stride,
+        };
+    }
+
+    #[inline]
+    fn lay_if_present(&self, grid: &mut Grid, operand: &Operand) {
+        if operand.is_present() {
+            self.lay(grid, operand);
+        }
+    }
+}
+
+impl<F: Real> Tiler<'_, F> {
+    /// Fills in a new job. It is written in place, since copying it would cost as much as a small tile.
+    #[inline]
+    pub fn fill(
+        &self,
+        job: &mut Job<F>,
+        tables: &mut Tables<F>,
+        unit: &Unit,
+        tile: &Piece,
+        sweep: &Sweep,
+        is_masked: bool,
+    ) {
+        let (walk, channels, operands) = (job.walk, unit.channels.len(), &self.operands);
+        let (axes, layered) = (&self.schedule.view.axes, self.schedule.layers_samples);
+        let (outer, inner) = (tile.outer.len(), tile.inner.len());
+        [job.layers, job.rows, job.width] = match walk {
+            _ if layered => [channels / axes.channels, outer, axes.channels],
+            Walk::Columns | Walk::Positions => {
+                let joined = self.fold.min(outer);
+                [1, outer / joined, joined * channels * inner]
+            }
+            _ if sweep.joined > 1 => [outer, unit.statistics.len(), inner * sweep.joined],
+            _ => [outer, channels, inner],
+        };
+        let frame = Frame {
+            corner: [unit.sample, tile.outer.start, unit.channels.start, tile.inner.start],
+            row: if walk.statistics_by_column() { [self.fold, 0] } else { [0, sweep.joined] },
+            layer: if layered { outer } else { 1 },
+        };
+        if sweep.reads_x {
+            frame.lay(&mut job.x, &operands.x);
+        }
+        frame.lay_if_present(&mut job.dy, &operands.dy);
+        frame.lay_if_present(&mut job.residual, &operands.residual);
+        frame.lay_if_present(&mut job.output, &operands.output);
+        frame.lay_if_present(&mut job.dresidual, &operands.dresidual);
+        if operands.signs.is_present() {
+            frame.lay(&mut job.signs, &operands.signs);
+            let first_row = self.schedule.view.outer(unit.sample).start;
+            job.signs.origin +=
+                bits::sample_shift(unit.sample, first_row, operands.signs.outer_stride);
+        }
+        if let Some(extras) = &operands.extras {
+            lay_extras(job, &frame, extras, sweep.total);
+        }
+        match self.keeping {
+            Keeping::No => {}
+            Keeping::InOutput => job.kept = job.output,
+            Keeping::InScratch => self.lay_kept(&mut job.kept, &frame, tables, unit),
+        }
+        if is_masked && walk == Walk::Columns {
+            (job.live.memory, job.live.row_stride) = (Memory::to_read(&tables.live), job.width);
+        } else if is_masked {
+            let memory = Memory::to_read(self.positions);
+            frame.lay(
+                &mut job.live,
+                &Operand { memory, outer_stride: axes.inner, ..Operand::ABSENT },
+            );
+        }
+
+        self.point_at_coefficients(&mut job.coefficients, tables, unit, tile, sweep.centre);
+        let (mut own, mut across) = (&mut job.sums.rows, &mut job.sums.columns);
+        if walk.statistics_by_column() {
+            (own, across) = (across, own);
+        }
+        if sweep.has_statistic_sums {
+            *own = tables.totals.memory();
+        }
+        *across = sweep.parameter_sums.unwrap_or([Memory::ABSENT; SUMS]);
+        (job.sums.third, job.sums.recent) = (sweep.third_sum, tables.recent.memory());
+
+        job.frozen = self.frozen;
+        job.near = prefetch_distance(self.bytes_touched) / self.dtype.size();
+        job.prefetches_ends = self.stores != Stores::Cached;
+        if sweep.cached && self.schedule.chains_units {
+            let next = if operands.dy.is_present() { &operands.dy } else { &operands.x };
+            let is_sample = walk == Walk::Positions && channels == next.outer_stride;
+            job.ahead = if is_sample {
+                self.schedule.view.row_len()
+            } else {
+                channels * next.channel_stride
+            };
+        }
+    }
+
+    /// The scratch holds one unit, without gaps.
+    #[inline(never)]
+    fn lay_kept(&self, kept: &mut Grid, frame: &Frame, tables: &mut Tables<F>, unit: &Unit) {
+        let (view, [memory]) = (&self.schedule.view, tables.kept.memory().map(Memory::cast));
+        let channel_stride = view.axes.inner;
+        let outer_stride = if self.schedule.layers_samples {
+            view.axes.channels
+        } else {
+            unit.channels.len() * channel_stride
+        };
+        frame.lay(kept, &Operand { memory, outer_stride, channel_stride, sample_gap: 0 });
+        kept.origin -=
+            view.outer(unit.sample).start * outer_stride + unit.channels.start * channel_stride;
+    }
+
+    #[inline]
+    fn point_at_coefficients(
+        &self,
+        coefficients: &mut Coefficients<F>,
+        tables: &mut Tables<F>,
+        unit: &Unit,
+        tile: &Piece,
+        centre: Table,
+    ) {
+        let (walk, all) = (self.schedule.walk, &mut tables.coefficients);
+        let mut table = |table: Table| Memory::to_write(all.get(table));
+        let deviations = if walk == Walk::Columns {
+            Table::EntryInverseDeviation
+        } else {
+            Table::InverseDeviation
+        };
+        coefficients.mean = table(centre);
+        coefficients.inverse_deviation = table(deviations);
+        coefficients.correction = table(Table::Correction);
+        coefficients.via_variance = table(Table::ViaVariance);
+        coefficients.via_mean = table(Table::ViaMean);
+        if !walk.crosses() {
+            coefficients.weight = table(Table::Weight);
+            coefficients.bias = table(Table::Bias);
+            coefficients.slope = table(Table::Slope);
+            return;
+        }
+        let (parameters, part) =
+            (tables.sample.or(self.parameters), self.schedule.parameters_of(unit, tile));
+        let own = |values: &[F]| Memory::to_read(&values[part.clone()]);
+        let [shift, gate] = tables.sample.unfolded(self.problem);
+        coefficients.shift = shift.map_or(Memory::ABSENT, own);
+        coefficients.gate = gate.map_or(Memory::ABSENT, own);
+        coefficients.slope = own(parameters.slope);
+        coefficients.are_stored = parameters.stored.is_some();
+        let size = self.dtype.size();
+        [coefficients.weight, coefficients.bias] = match parameters.stored {
+            Some(stored) => {
+                stored.map(|all| memory(all).part(part.start * size, part.len() * size).cast())
+            }
+            None => [own(parameters.weight), own(parameters.bias)],
+        };
+    }
+}
+
+#[inline(never)]
+fn lay_extras<F>(job: &mut Job<F>, frame: &Frame, operands: &Extras<Operand>, total: Total) {
+    let extras = &mut job.extras;
+    for (grid, operand) in extras.each_mut().into_iter().zip(operands.each()) {
+        frame.lay_if_present(grid, operand);
+    }
+    if total == Total::Read && extras.total.is_present() {
+        (job.x, extras.branch) = (extras.total, Grid::ABSENT);
+    }
+    if total != Total::Written {
+        extras.total = Grid::ABSENT;
+    }
+}
