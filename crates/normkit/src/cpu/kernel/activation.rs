@@ -19,6 +19,12 @@ const DENSITY: f64 = 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 /// place of an `f16`.
 const ROUGH_EXP: &[f64] = &[0.165179807, 0.504131738, 1.00019594, 1.0];
 
+/// `tanh(z) / z` is the ratio of these polynomials in `z^2`, within 4e-7 in `f32`. By the limit it has
+/// reached `1 / z`.
+const TANH_ABOVE: &[f64] = &[1.3419828e-8, 2.0661268e-5, 0.0034989964, 0.1338398, 1.0];
+const TANH_BELOW: &[f64] = &[7.804732e-7, 0.00032910387, 0.025890207, 0.467173, 1.0];
+const TANH_LIMIT: f64 = 9.6;
+
 pub fn is_smooth(activation: Activation) -> bool {
     activation.backward_needs_residual()
 }
@@ -86,17 +92,27 @@ pub fn smooth_value<V: Variant, S: Isa, T: Storage, const N: usize>(
         Activation::HardSwish => {
             z * (z * z.like(1.0 / 6.0) + z.like(0.5)).at_least(zero).at_most(one)
         }
-        _ => {
-            let decay = Decay::of(activation, z);
-            match activation {
-                Activation::Elu(_) => z.le(zero).select(alpha * decay.minus_one(), z),
-                Activation::Tanh => (decay.minus_one() / (decay.value() + one)).with_sign(z),
-                Activation::Gelu => z * normal_probability(z, decay.value()),
-                _ => {
-                    let sigmoid = z.le(zero).select(decay.value(), one) / (decay.value() + one);
-                    if matches!(activation, Activation::Sigmoid) { sigmoid } else { z * sigmoid }
-                }
+        Activation::Tanh if const { size_of::<T::Real>() == 4 } => {
+            let size = z.with_sign(one).at_most(z.like(TANH_LIMIT));
+            let square = size * size;
+            let ratio = size * square.polynomial(TANH_ABOVE) / square.polynomial(TANH_BELOW);
+            ratio.at_most(one).with_sign(z)
+        }
+        Activation::Elu(_) | Activation::Tanh => {
+            let change = exp_minus_one(decay_exponent(activation, z));
+            if const { size_of::<T::Real>() == 8 } && matches!(activation, Activation::Tanh) {
+                (change / (change + z.like(2.0))).with_sign(z)
+            } else {
+                z.le(zero).select(alpha * change, z)
             }
+        }
+        _ => {
+            let decay = exp(decay_exponent(activation, z));
+            if matches!(activation, Activation::Gelu) {
+                return z * normal_probability(z, decay);
+            }
+            let sigmoid = z.le(zero).select(decay, one) / (decay + one);
+            if matches!(activation, Activation::Sigmoid) { sigmoid } else { z * sigmoid }
         }
     }
 }
@@ -127,7 +143,7 @@ pub fn smooth_gradient<V: Variant, S: Isa, T: Storage, const N: usize>(
             z.le(z.like(-3.0)).select(zero, z.like(3.0).le(z).select(dy, middle))
         }
         _ => {
-            let decay = Decay::of(activation, z).value();
+            let decay = exp(decay_exponent(activation, z));
             dy * match activation {
                 Activation::Elu(_) => z.le(zero).select(alpha * decay, one),
                 Activation::Gelu => {
@@ -199,36 +215,40 @@ fn split_exponent<S: Isa, F: Real, const N: usize>(
     (carrier.into_exponent(), (carrier - rounder).mul_add(exponent.like(-LN_2), exponent))
 }
 
-/// The one exponential that an activation needs, as `power * (1 + rest)`. Its argument is never
-/// above 0, so it cannot overflow.
-#[derive(Clone, Copy)]
-struct Decay<S: Isa, F: Real, const N: usize> {
-    power: Pack<S, F, N>,
-    rest: Pack<S, F, N>,
+/// The argument of the one exponential that an activation needs. It is never above 0, so that
+/// cannot overflow.
+#[inline(always)]
+fn decay_exponent<S: Isa, F: Real, const N: usize>(activation: Activation, z: Pack<S, F, N>) -> Pack<S, F, N> {
+    let negative = z.like(-1.0);
+    match activation {
+        Activation::Sigmoid => z.with_sign(negative),
+        Activation::Elu(_) => z.at_most(z.like(0.0)),
+        Activation::Tanh => (z + z).with_sign(negative),
+        Activation::Gelu => z * z * z.like(-0.5),
+        _ => (z * (z * z).mul_add(z.like(GELU_CUBIC), z.like(GELU_LINEAR))).with_sign(negative),
+    }
 }
 
-impl<S: Isa, F: Real, const N: usize> Decay<S, F, N> {
-    #[inline(always)]
-    fn of(activation: Activation, z: Pack<S, F, N>) -> Self {
-        let negative = z.like(-1.0);
-        let (power, reduced) = split_exponent(match activation {
-            Activation::Sigmoid => z.with_sign(negative),
-            Activation::Elu(_) => z.at_most(z.like(0.0)),
-            Activation::Tanh => (z + z).with_sign(negative),
-            Activation::Gelu => z * z * z.like(-0.5),
-            _ => (z * (z * z).mul_add(z.like(GELU_CUBIC), z.like(GELU_LINEAR))).with_sign(negative),
-        });
-        Self { power, rest: (reduced * reduced).mul_add(reduced.polynomial(F::EXP), reduced) }
+#[inline(always)]
+fn exp<S: Isa, F: Real, const N: usize>(exponent: Pack<S, F, N>) -> Pack<S, F, N> {
+    if const { Pack::<S, F, N>::HAS_POWERS } {
+        let [power, rest] = (exponent * exponent.like(LOG2_E)).power_of_two();
+        return power * rest;
     }
+    let (power, rest) = expand(exponent);
+    power.mul_add(rest, power)
+}
 
-    #[inline(always)]
-    fn value(self) -> Pack<S, F, N> {
-        self.power.mul_add(self.rest, self.power)
-    }
+/// Accurate near 0 too, where `exp(exponent) - 1` would cancel.
+#[inline(always)]
+fn exp_minus_one<S: Isa, F: Real, const N: usize>(exponent: Pack<S, F, N>) -> Pack<S, F, N> {
+    let (power, rest) = expand(exponent);
+    power.mul_add(rest, power - power.like(1.0))
+}
 
-    /// Accurate near 0 too, where `value() - 1` would cancel.
-    #[inline(always)]
-    fn minus_one(self) -> Pack<S, F, N> {
-        self.power.mul_add(self.rest, self.power - self.power.like(1.0))
-    }
+/// `exp(exponent)` as `power * (1 + rest)`.
+#[inline(always)]
+fn expand<S: Isa, F: Real, const N: usize>(exponent: Pack<S, F, N>) -> (Pack<S, F, N>, Pack<S, F, N>) {
+    let (power, reduced) = split_exponent(exponent);
+    (power, (reduced * reduced).mul_add(reduced.polynomial(F::EXP), reduced))
 }

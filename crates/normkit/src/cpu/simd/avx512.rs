@@ -179,9 +179,8 @@ fn to_bf16(values: __m512) -> __m256i {
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw,avx512dq")]
 fn pair_to_bf16(first: __m512, second: __m512) -> __m512i {
-    let subnormals =
-        _mm512_fpclass_ps_mask::<SUBNORMAL>(first) | _mm512_fpclass_ps_mask::<SUBNORMAL>(second);
-    if !CONVERTS_BF16.load(Relaxed) || subnormals != 0 {
+    let subnormals = [first, second].map(|values| _mm512_fpclass_ps_mask::<SUBNORMAL>(values));
+    if !CONVERTS_BF16.load(Relaxed) || _kortestz_mask16_u8(subnormals[0], subnormals[1]) == 0 {
         return round_pair(first, second);
     }
     let halves;
