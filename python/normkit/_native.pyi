@@ -96,7 +96,7 @@ def torch_forward(spec: Spec, grad_enabled: bool, /, *inputs: Any, **operands: A
     Four keywords are no operands. `exchange` is the way to the other ranks. `save` overrides
     whether a record is made. `overwrite=True` says that nobody reads x again, so that y (or the
     total) may be x itself; it is ignored where a record is made or x's memory does not suit.
-    `wide=True` makes y float32 beside a half x on a GPU, and the residual and dy must be so too.
+    `autocast=True` makes y float32 beside a half x on a GPU if autocast would; dy is then so too.
     """
 
 def serves_cuda(ordinal: int) -> bool:

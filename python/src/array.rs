@@ -68,6 +68,11 @@ pub trait Host<'py> {
         Err(Stop::Declined)
     }
 
+    /// Whether autocast makes the output `f32` beside this x.
+    fn widens(&self, _spec: &Object<'py>, _x: &Array<'py>) -> Result<bool> {
+        Ok(false)
+    }
+
     fn assign(&self, destination: &Object<'py>, source: &Object<'py>) -> Result<()>;
 
     /// Tells the framework of writes that it did not see.

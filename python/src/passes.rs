@@ -31,12 +31,12 @@ pub struct Given<'py> {
     pub save: Option<bool>,
     /// An input that nothing reads again: x, or the branch.
     pub spent: Option<Operand>,
-    /// Whether the output is in `f32`, beside a half x on a device.
-    pub wide: bool,
+    /// Whether the output has the type that autocast would give it.
+    pub follows_autocast: bool,
 }
 
 impl<'py> Given<'py> {
-    #[inline]
+    #[inline(always)]
     pub fn new<'a>(
         inputs: impl ExactSizeIterator<Item = Borrowed<'a, 'py, PyAny>>,
         named: Option<&Bound<'py, PyDict>>,
@@ -47,12 +47,17 @@ impl<'py> Given<'py> {
         }
         let present = INPUTS.into_iter().zip(inputs).filter(|(_, at)| !at.is_none());
         present.for_each(|(operand, object)| given.arrays.push((operand, object.to_owned())));
-        for (name, value) in named.into_iter().flatten().filter(|(_, value)| !value.is_none()) {
+        for (name, value) in named
+            .filter(|named| !named.is_empty())
+            .into_iter()
+            .flatten()
+            .filter(|(_, value)| !value.is_none())
+        {
             match name.cast::<PyString>().map_err(PyErr::from)?.to_str()? {
                 "out" => given.arrays.push((Operand::Y, value)),
                 "exchange" => given.exchange = Some(Exchange::read(&value)?),
                 "save" => given.save = Some(value.is_truthy()?),
-                "wide" => given.wide = value.is_truthy()?,
+                "autocast" => given.follows_autocast = value.is_truthy()?,
                 "overwrite" => given.spent = value.is_truthy()?.then_some(Operand::X),
                 name => {
                     match Operand::named(name).filter(|&operand| given.get(operand).is_none()) {
@@ -161,7 +166,8 @@ pub fn forward<'py, H: Host<'py>>(
     let plan = spec.get().plan(&x)?;
     let mut binder = Binder::new(host, &plan, &x);
     let update = spec.get().update(|operand| given.get(operand).is_some())?;
-    (binder.operands.update, binder.mixed.y) = (update, given.wide.then_some(DType::F32));
+    let is_wide = given.follows_autocast && host.widens(spec, &x)?;
+    (binder.operands.update, binder.mixed.y) = (update, is_wide.then_some(DType::F32));
     binder.bind(Operand::X, &x)?;
     let mut branch = None;
     for written in [false, true] {
@@ -182,8 +188,7 @@ pub fn forward<'py, H: Host<'py>>(
 
     let mut saved = given.save.unwrap_or(false).then(Saved::new);
     let spent = if given.spent == Some(Operand::X) { Some(&x) } else { branch.as_ref() };
-    let mut spent =
-        spent.filter(|spent| saved.is_none() && !given.wide && spent.stored == x.stored);
+    let mut spent = spent.filter(|spent| saved.is_none() && !is_wide && spent.stored == x.stored);
     let mut output = |operand| -> Result<Object<'py>> {
         if let Some(object) = given.get(operand) {
             return Ok(object.clone());

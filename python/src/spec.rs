@@ -268,6 +268,11 @@ impl Spec {
         Ok(plan)
     }
 
+    /// Whether a call changes the state that it is given.
+    pub fn may_update(&self) -> bool {
+        self.training && self.updating != Update::Nothing
+    }
+
     /// What a call with the operands that it `has` does to its state.
     pub fn update(&self, has: impl Fn(Operand) -> bool) -> Result<Update> {
         let has_running = || has(Operand::RunningMean) || has(Operand::RunningVar);

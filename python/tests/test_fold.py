@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import BaseTorchFunctionMode
 from torch.testing import assert_close
 from torchvision.ops import FrozenBatchNorm2d
 
@@ -17,7 +18,10 @@ def folded_like(model, *inputs):
     original = randomized(model).eval()
     folded = nt.fold(copy.deepcopy(original))
     for x in inputs or [image()]:
-        assert_close(folded(x), original(x))
+        # A mode gets the folded weights, as a tracer does.
+        for context in (torch.enable_grad, torch.no_grad, BaseTorchFunctionMode):
+            with context():
+                assert_close(folded(x), original(x))
     return folded
 
 
@@ -294,20 +298,24 @@ def test_later_changes_to_the_tensors_take_effect(inference):
         lambda model: setattr(model[0].bias, "data", model[0].bias + 1),
         lambda model: model.load_state_dict(other.state_dict()),
         lambda model: model[0].weight.data.mul_(2),
-        lambda model: (model[0].weight.data[-1].mul_(2), model.eval()),
+        lambda model: model[0].weight.data[-1, -1].mul_(2),
+        lambda model: model[0].weight.detach().numpy()[-1].fill(3),
+        *(
+            lambda model, name=name: getattr(model[1], name).data[-1].add_(1)
+            for name in ("weight", "bias", "running_mean", "running_var")
+        ),
     )
     model, other, x = pair(), randomized(pair()), image()
     folded = folded_like(model)
     for change in changes:
         with torch.no_grad():
             change(model), change(folded)
-        with inference(), operators() as counts:
-            folded(x), (found := folded(x))
+        with inference():
+            found = folded(x)
         assert_close(found, model(x))
-        assert counts["rsqrt"] == 1 or change is changes[3]
 
 
-def test_gradients_and_the_export_use_the_folded_weights():
+def test_gradients_flow_and_the_export_uses_the_folded_weights():
     model = pair()
     folded, x = folded_like(model), image()
     assert_close(step(folded, x), step(model, x))
@@ -316,14 +324,11 @@ def test_gradients_and_the_export_use_the_folded_weights():
 
 
 @torch.no_grad()
-def test_a_write_through_data_to_any_channel_of_a_norm_takes_effect():
-    model, x = nn.Sequential(nn.Conv2d(4, 40, 1), nn.BatchNorm2d(40)), image()
-    folded = folded_like(model)
-    for name in ("weight", "bias", "running_mean", "running_var"):
-        folded(x)
-        for one in (model, folded):
-            getattr(one[1], name).data[-1] += 1
-        assert_close(folded(x), model(x))
+def test_a_plain_call_fuses_what_follows_and_keeps_no_copy_of_the_weights(engine_only):
+    folded = folded_like(Paired())
+    with operators() as counts:
+        folded(image())
+    assert not {"batch_norm", "rsqrt", "mul", "add", "relu"}.intersection(counts)
 
 
 def test_weights_that_would_overflow_are_not_folded():
@@ -331,7 +336,8 @@ def test_weights_that_would_overflow_are_not_folded():
     model[0].weight.data *= 1000
     model[1].running_var.fill_(1e-6)
     with torch.no_grad():
-        assert_close(nt.fold(copy.deepcopy(model))(x), model(x), rtol=1e-2, atol=1)
+        exported = torch.export.export(nt.fold(copy.deepcopy(model)), (x,)).module()
+        assert_close(exported(x), model(x), rtol=1e-2, atol=1)
 
 
 def test_a_library_saves_and_loads_a_folded_model(tmp_path):
@@ -355,7 +361,7 @@ def test_hooks_see_what_they_saw(index):
     model, seen = pair(), []
     model[index].register_forward_hook(lambda _, x, y: seen.append((x, y)))
     folded_like(model)
-    assert_close(*seen)
+    assert_close(seen[::2], seen[1::2])
 
 
 def test_the_folded_form_elsewhere_fuses_its_activation(engine_only):

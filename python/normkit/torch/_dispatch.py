@@ -79,9 +79,9 @@ def _run_any(call: Call, engine_only: bool = False) -> Any:
 def _run_engine(call: Call) -> Any:
     inputs, operands = call[:INPUTS], call.named_operands()
     spec = spec_of(*call.settings)
-    if call.x.is_cuda and widens(call.settings.kind, call.x):
-        operands = {**operands, "wide": True}
-    result = torch_forward(spec, is_grad_enabled(), *inputs, **operands, exchange=call.exchange)
+    result = torch_forward(
+        spec, is_grad_enabled(), *inputs, **operands, exchange=call.exchange, autocast=True
+    )
     if type(result) is not tuple:
         return result
     return attach(result, inputs) if call.out is None else _attach_out(call, result)
@@ -228,7 +228,7 @@ def _run_prelu(call: Call, engine_only: bool) -> Any:
     return (y, *total) if total else y
 
 
-def widens(kind: str, x: Tensor) -> bool:
+def _widens(kind: str, x: Tensor) -> bool:
     return x.dtype in HALVES and autocast_widens(kind, x.device.type)
 
 
@@ -238,7 +238,7 @@ def _may_mix(call: Call) -> bool:
     return (
         x.is_cuda
         and not is_dynamo_compiling()
-        and (x.dtype == torch.float32 or widens(call.settings.kind, x))
+        and (x.dtype == torch.float32 or _widens(call.settings.kind, x))
     )
 
 
@@ -248,7 +248,7 @@ def _with_common_type(call: Call) -> Call:
     added = {name: part for name, part in added.items() if part is not None}
     if not all(part.is_floating_point() for part in added.values()):
         return call
-    is_wide = widens(call.settings.kind, call.x)
+    is_wide = _widens(call.settings.kind, call.x)
     dtype = torch.float32 if is_wide else call.x.dtype
     for part in added.values():
         dtype = torch.promote_types(dtype, part.dtype)

@@ -16,6 +16,7 @@ from normkit.torch._dispatch import run_call
 
 _PLAIN = (Tensor, nn.Parameter)
 _MOST_AXES = 64
+ANY_RANK = (2, _MOST_AXES)
 
 LAYERS: dict[type, Reader] = {
     layer: Reader.of_layers(kind, ranks, layer is nn.SyncBatchNorm)
@@ -23,11 +24,11 @@ LAYERS: dict[type, Reader] = {
         (nn.BatchNorm1d, "batch", (2, 3)),
         (nn.BatchNorm2d, "batch", (4, 4)),
         (nn.BatchNorm3d, "batch", (5, 5)),
-        (nn.SyncBatchNorm, "batch", (2, _MOST_AXES)),
+        (nn.SyncBatchNorm, "batch", ANY_RANK),
         (nn.InstanceNorm1d, "instance", (3, 3)),
         (nn.InstanceNorm2d, "instance", (4, 4)),
         (nn.InstanceNorm3d, "instance", (5, 5)),
-        (nn.GroupNorm, "group", (2, _MOST_AXES)),
+        (nn.GroupNorm, "group", ANY_RANK),
         (nn.LayerNorm, "layer", (1, _MOST_AXES)),
         (nn.RMSNorm, "rms", (1, _MOST_AXES)),
     )

@@ -6,7 +6,6 @@ Each has a public stand-in, so a name that PyTorch drops costs speed or a featur
 import contextlib
 import functools
 import inspect
-import operator
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
@@ -179,9 +178,6 @@ empty_strided_cuda = _find("_C._dynamo.guards._empty_strided_cuda", _empty_on("c
 increment_version = _find("_C._increment_version", torch.autograd.graph.increment_version)
 exchange_device = _find("cuda._exchange_device", _exchange_device)
 restore_device = _find("cuda._maybe_exchange_device", _exchange_device)
-
-
-version_getter = operator.attrgetter("_version")
 
 
 def version_of(tensor: Tensor) -> int | None:

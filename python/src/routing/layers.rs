@@ -92,7 +92,11 @@ pub fn call_layer<'py>(layer: &Layer, call: Call<'_, 'py>) -> PyResult<Object<'p
         _ => {}
     }
     let call = call.forced()?;
-    if layer.role == Role::Linear && module.own.contains(python!(py, "_convert.folded", "MARK"))? {
+    if layer.role == Role::Linear
+        && module.own.contains(python!(py, "_convert.folded", "MARK"))?
+        && (!agreed(py, is_unobserved(py)?)?
+            || journal(python!(py, "_convert.running.waiting", "Norm"))?.is_some())
+    {
         return call.pass_to(
             python!(py, "_convert.folded", "call_marked"),
             &[&callee, layer.places.bind(py)],

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use dlpk::sys::{DLPackExchangeAPI, DLTensor};
+use normkit::DType;
 use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
@@ -29,6 +30,7 @@ pub struct Torch {
     pub current_stream: dlpk::sys::DLPackCurrentWorkStream,
     pub pool: Pool,
     pub plain_types: [Py<PyAny>; 2],
+    float_types: [Py<PyAny>; 4],
     pub is_neg: Py<PyAny>,
     pub empty_strided: Py<PyAny>,
     pub increment_version: Py<PyAny>,
@@ -40,16 +42,13 @@ pub fn private(py: Python, name: &str) -> PyResult<Py<PyAny>> {
 }
 
 impl Torch {
+    #[inline]
     pub fn get(py: Python) -> PyResult<&'static Self> {
-        if let Some(torch) = TORCH.get() {
-            return Ok(torch);
-        }
-        // Loading runs Python code, which must not happen while other threads wait on the cell.
-        let torch = Self::load(py)?;
-        Ok(TORCH.get_or_init(|| torch))
+        TORCH.get().map_or_else(|| Self::load(py), Ok)
     }
 
-    fn load(py: Python) -> PyResult<Self> {
+    #[cold]
+    fn load(py: Python) -> PyResult<&'static Self> {
         let torch = py.import("torch")?.into_any();
         let find = |path: &str| {
             path.split('.')
@@ -69,16 +68,29 @@ impl Torch {
         let pool = Pool::load(&package).map_err(|error| {
             PyImportError::new_err(format!("normkit cannot reach PyTorch's threads: {error:?}"))
         })?;
-        Ok(Self {
+        // Loading runs Python code, which must not happen while other threads wait on the cell.
+        let loaded = Self {
             describe,
             #[cfg(feature = "cuda")]
             current_stream: table.current_work_stream,
             pool,
             plain_types: [find("Tensor")?, find("nn.Parameter")?],
+            float_types: [find("float32")?, find("float64")?, find("float16")?, find("bfloat16")?],
             is_neg: find("Tensor.is_neg")?,
             empty_strided: private(py, "empty_strided_cpu")?,
             increment_version: private(py, "increment_version")?,
-        })
+        };
+        Ok(TORCH.get_or_init(|| loaded))
+    }
+
+    pub fn float_type(&self, dtype: DType) -> &Py<PyAny> {
+        let [single, double, half, brain] = &self.float_types;
+        match dtype {
+            DType::F32 => single,
+            DType::F64 => double,
+            DType::F16 => half,
+            DType::BF16 => brain,
+        }
     }
 
     /// Whether its class is exactly `Tensor`.

@@ -13,11 +13,12 @@ use normkit::{DType, Error, Operands};
 use normkit_gpu::cuda::{Device, add_search_path, prefer_version};
 use normkit_gpu::{Block, Collective, Gpu, Tensor};
 use pyo3::exceptions::PyRuntimeWarning;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
-use super::api::{Torch, private};
+use super::api::{Torch, private, python};
 use crate::array::{Array, Host, Object, Pass};
 use crate::collective::Exchange;
 use crate::error::{Result, Stop, decline_if};
@@ -27,7 +28,6 @@ struct Functions {
     /// It allocates on the current device.
     empty_strided: Py<PyAny>,
     byte_type: Py<PyAny>,
-    mixed_types: [Py<PyAny>; 3],
     exchange_device: Py<PyAny>,
     restore_device: Py<PyAny>,
 }
@@ -54,11 +54,6 @@ impl Functions {
             Ok(Self {
                 empty_strided: private(py, "empty_strided_cuda")?,
                 byte_type: find("torch", "uint8")?,
-                mixed_types: [
-                    find("torch", "float32")?,
-                    find("torch", "float16")?,
-                    find("torch", "bfloat16")?,
-                ],
                 exchange_device: private(py, "exchange_device")?,
                 restore_device: private(py, "restore_device")?,
             })
@@ -167,14 +162,18 @@ impl<'py> Host<'py> for Cuda<'py> {
     }
 
     fn empty_as(&self, like: &Array<'py>, strides: &[isize], dtype: DType) -> Result<Array<'py>> {
-        let Functions { empty_strided, mixed_types: [single, half, brain], .. } = self.functions;
-        let dtype = match dtype {
-            DType::F32 => single,
-            DType::F16 => half,
-            DType::BF16 => brain,
-            DType::F64 => return Err(Stop::Declined),
+        self.torch.empty_by(&self.functions.empty_strided, like, strides, Some(dtype))
+    }
+
+    fn widens(&self, spec: &Object<'py>, x: &Array<'py>) -> Result<bool> {
+        let py = spec.py();
+        let ask = || {
+            let kind = spec.getattr(intern!(py, "kind"))?;
+            python!(py, "_decomposition", "autocast_widens")
+                .call1((kind, intern!(py, "cuda")))?
+                .is_truthy()
         };
-        self.torch.empty_by(empty_strided, like, strides, Some(dtype))
+        Ok(x.stored.is_some_and(|stored| stored.size() == 2) && ask()?)
     }
 
     fn assign(&self, destination: &Object<'py>, source: &Object<'py>) -> Result<()> {

@@ -1,7 +1,6 @@
 //! The route of a call that needs no preparation. `_dispatch.py` has the general one.
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
@@ -33,13 +32,11 @@ pub fn run_directly<'py>(
     state: &Bound<'py, PyDict>,
 ) -> PyResult<Option<Object<'py>>> {
     let py = settings.py();
-    let grad_enabled = is_grad_enabled(py)?;
-    // A recomputation has no say in a call with no graph and no state.
-    if is_intercepted(py)? || ((grad_enabled || !state.is_empty()) && may_repeat(py)?) {
+    if is_intercepted(py)? {
         return Ok(None);
     }
     let mut given = Given::new(inputs.iter_borrowed(), Some(state))?;
-    run(settings, inputs, &mut given, grad_enabled)
+    run(settings, inputs, &mut given, is_grad_enabled(py)?)
 }
 
 /// The same, once nothing is known to be watching. `given` has the inputs and the state.
@@ -54,12 +51,13 @@ pub fn run<'py>(
     if !torch.is_plain_type(&x) || given.get(normkit::Operand::Slopes).is_some() {
         return Ok(None);
     }
-    if x.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
-        let widens = python!(py, "_dispatch", "widens");
-        given.wide = widens.call1((settings.get_item(0)?, x))?.is_truthy()?;
+    let Some(spec) = unless_refused(py, spec_of(settings))? else { return Ok(None) };
+    // A recomputation has no say in a call with no graph and no state to update.
+    if (grad_enabled || spec.get().may_update()) && may_repeat(py)? {
+        return Ok(None);
     }
-    let outputs =
-        spec_of(settings).and_then(|spec| or_none(torch.forward(&spec, given, grad_enabled)));
+    given.follows_autocast = true;
+    let outputs = or_none(torch.forward(&spec, given, grad_enabled));
     Ok(Some(match unless_refused(py, outputs)?.flatten() {
         None => return Ok(None),
         Some((y, None, None)) => y,

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use super::api::python;
 use super::direct::{self, unless_refused};
-use super::observers::{is_grad_enabled, may_repeat};
+use super::observers::is_grad_enabled;
 use super::settings::spec_of;
 use super::sketch::Sketch;
 use crate::array::Object;
@@ -155,16 +155,13 @@ impl<'py> Described<'py> {
         let state =
             self.tracking.iter().flat_map(|tracking| names.into_iter().zip(&tracking.state));
 
-        let updates = self.tracking.as_ref().is_some_and(|tracking| tracking.training);
-        if !((updates || grad_enabled) && may_repeat(py)?) {
-            let mut given = Given::new(inputs.iter_borrowed(), None)?;
-            given.arrays.extend(
-                state.clone().filter(|(_, at)| !at.is_none()).map(|(name, at)| (name, at.clone())),
-            );
-            given.spent = fused.spent;
-            if let Some(result) = direct::run(&settings, &inputs, &mut given, grad_enabled)? {
-                return Ok(Some(result));
-            }
+        let mut given = Given::new(inputs.iter_borrowed(), None)?;
+        given.arrays.extend(
+            state.clone().filter(|(_, at)| !at.is_none()).map(|(name, at)| (name, at.clone())),
+        );
+        given.spent = fused.spent;
+        if let Some(result) = direct::run(&settings, &inputs, &mut given, grad_enabled)? {
+            return Ok(Some(result));
         }
         let state = state.map(|(operand, tensor)| (operand.name(), tensor)).into_py_dict(py)?;
         python!(py, "_entry", "run_generally")

@@ -148,10 +148,10 @@ impl Layer {
         } else {
             state = [none(), none(), none()];
         }
-        let mut momentum = module.setting(intern!(py, "momentum"))?;
-        if momentum.is_none() && state[2].is_none() {
-            momentum = PyFloat::new(py, 0.0).into_any();
-        }
+        let momentum = training.then(|| module.setting(intern!(py, "momentum"))).transpose()?;
+        let momentum = momentum
+            .filter(|momentum| !(momentum.is_none() && state[2].is_none()))
+            .unwrap_or_else(|| PyFloat::new(py, 0.0).into_any());
         Ok(Some(Tracking { training, momentum, state }))
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU32;
 
 use dlpk::sys::{DLDevice, DLDeviceType, DLTensor};
 use normkit::backend::{Owner, Stored};
-use normkit::{Engine, Operands};
+use normkit::{DType, Engine, Operands};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -53,6 +53,7 @@ fn converted<T: Copy>(values: &[i64], convert: impl Fn(i64) -> T) -> SmallVec<[T
 
 impl Torch {
     /// Describes a tensor, if `locate` knows its device: as the CPU (`None`), or as a GPU.
+    #[inline(always)]
     pub fn describe<'py>(
         &self,
         object: &Object<'py>,
@@ -65,6 +66,7 @@ impl Torch {
         self.describe_memory(object.clone(), !negated, locate)
     }
 
+    #[inline(always)]
     pub(super) fn describe_memory<'py>(
         &self,
         object: Object<'py>,
@@ -102,16 +104,19 @@ impl Torch {
 
     /// A fresh tensor from `allocate`, which takes sizes, strides and a type: by default, that of
     /// `like`.
+    #[inline(always)]
     pub fn empty_by<'py>(
         &self,
         allocate: &Py<PyAny>,
         like: &Array<'py>,
         strides: &[isize],
-        dtype: Option<&Py<PyAny>>,
+        dtype: Option<DType>,
     ) -> Result<Array<'py>> {
         let py = like.object.py();
-        let own = || like.object.getattr(intern!(py, "dtype"));
-        let dtype = dtype.map_or_else(own, |dtype| Ok(dtype.bind(py).clone()))?;
+        let dtype = match dtype.map(Stored::Float).or(like.stored) {
+            Some(Stored::Float(dtype)) => self.float_type(dtype).bind(py).clone(),
+            _ => like.object.getattr(intern!(py, "dtype"))?,
+        };
         let arguments = (PyTuple::new(py, &like.shape)?, PyTuple::new(py, strides)?, dtype);
         self.describe_memory(allocate.bind(py).call1(arguments)?, true, |_| Ok(like.device))
     }

@@ -19,10 +19,11 @@ _TENSORS = ("running_mean", "running_var", "weight", "bias")
 
 
 def fold(model: M) -> M:
-    """For inference: runs each BatchNorm as part of the linear layer or convolution before it.
+    """For inference: makes each BatchNorm part of the linear layer or convolution before it.
 
-    Where that layer's output has another reader, the BatchNorm runs as after `convert`. The model
-    is changed in place, converted and returned. Its tensors and its state dict stay as they are.
+    An export or a trace has it in that layer's weights. A plain call applies it to the layer's
+    output, with the add and the activation after it. The model is changed in place, converted and
+    returned. Its tensors and its state dict stay as they are.
     """
     modules = modules_of(model)
     for name, module in model.named_modules():
@@ -37,9 +38,8 @@ def fold(model: M) -> M:
         found = known.LAYERS.get(type(module))
         if module is model or (found is not None and found.role == "linear"):
             vars(module)[folded.MARK] = True
-        if isinstance(module, folded.CLASSES):
-            folded.forget(module)
-        elif is_foldable(module) and obstacle(module, tested) is None:
+        is_new = is_foldable(module) and not isinstance(module, folded.CLASSES)
+        if is_new and obstacle(module, tested) is None:
             has_children = is_timms(module) or type(module) is SyncBatchNormAct
             written: Any = module if isinstance(module, BatchNormBase) else _frozen(module)
             folded.become(module, has_children, written.eps)

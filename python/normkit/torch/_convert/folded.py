@@ -1,21 +1,21 @@
 """A folded BatchNorm, and the linear layers that wait to see whether it is their only reader.
 
-The model's own tensors never change. Folded weights are made from them at the first call that can
-use them, so every other use of a layer, and the state dict, stay as they were.
+Nothing is kept between calls, since a write through `.data` would leave a copy stale unnoticed. A
+tracer gets folded weights. Otherwise the engine applies the norm to the layer's output, in the pass
+that its add and activation need anyway, which is the faster of the two.
 """
 
-import ctypes
-import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from normkit._native import (
-    Output,
     Places,
+    Reader,
     Viewed,
     Waiting,
+    agreed,
     call_plainly,
     force,
     is_plain,
@@ -23,15 +23,8 @@ from normkit._native import (
 )
 from normkit.torch import functional
 from normkit.torch._convert.running.waiting import Norm
-from normkit.torch._entry import run_frozen
-from normkit.torch._private import (
-    affine_of,
-    is_observed,
-    linear_code,
-    running_of,
-    version_getter,
-    version_of,
-)
+from normkit.torch._entry import ANY_RANK, run_frozen
+from normkit.torch._private import affine_of, is_observed, running_of
 from normkit.torch._scope import twin_of
 
 MARK = "normkit_folds"
@@ -49,29 +42,15 @@ class Linear(Waiting):
 
     def compute(self) -> Any:
         x, self.x = self.x, None
-        return self.layer.forward(x) if is_unobserved() else call_plainly(self.layer, x)
+        return call_plainly(self.layer, x)
 
 
 def call_marked(layer: Any, places: Places, x: Any) -> Any:
-    """What rewritten code does with a call to a layer that may fold."""
+    """What rewritten code does with a call to a layer that may fold, if anything is watching."""
     # Exporting wraps every module's call, which need not keep a layer from folding.
     is_own = places.are_trusted() or torch.compiler.is_exporting()
     waits = is_own and isinstance(x, Tensor) and is_plain(layer)
     return Linear(layer, x) if waits else call_plainly(layer, x)
-
-
-class _Weights(NamedTuple):
-    stamp: list[Any]
-    sources: list[Tensor]
-    """Holding these keeps their addresses from being used again."""
-    watched: list[Any]
-    seen: list[bytes]
-    """The bytes that are watched of each source on the CPU, as they are and as they were."""
-    folded: tuple[Tensor, Tensor] | None
-
-
-# By the `id` of the norm, and then of the layer.
-_CACHE: dict[int, dict[int, _Weights]] = {}
 
 
 class FoldedBatchNorm(nn.Module):
@@ -98,12 +77,7 @@ class FoldedBatchNorm(nn.Module):
             input, self.running_mean, self.running_var, self.weight, self.bias, False, 0.0, self.eps
         )
 
-    def train(self, mode: bool = True) -> Any:
-        forget(self)
-        return super().train(mode)
-
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        forget(self)
         # The former class may know of older checkpoints.
         twin_of(self, vars(self)[FORMER_CLASS])._load_from_state_dict(*args, **kwargs)
 
@@ -134,32 +108,24 @@ def become(norm: nn.Module, has_children: bool, eps: float) -> None:
 
 
 def unfold(norm: nn.Module) -> None:
-    forget(norm)
     if vars(norm).pop(_GIVEN_EPS, False):
         del vars(norm)["eps"]
     norm.__class__ = vars(norm).pop(FORMER_CLASS)
 
 
-def forget(norm: nn.Module) -> None:
-    _CACHE.get(id(norm), {}).clear()
-
-
 def through(norm: Any, value: Any) -> tuple[Any, tuple[str, ...]]:
     """`norm.normalize(value)`, by the layer before if that still waits, and what follows it."""
-    views = []
-    layer = value
-    while type(layer) is Viewed and layer.value is None:
-        views.append(layer)
-        layer = layer.inner
-    if type(layer) is Linear and layer.value is None and not norm.training:
-        y = _run_folded(layer, views[::-1], norm)
-        if y is not None:
-            if Norm.journal is not None:
-                Norm.journal.folded(norm)
-            return y, norm.following
-    if norm.training or not is_unobserved():
+    if norm.training:
         return norm.normalize(force(value)), norm.following
-    return _Unfolded(norm, value), norm.following
+    if not agreed(is_unobserved()):
+        pair = _pair(norm, value)
+        y = None if pair is None else _run_folded(*pair, norm)
+        return norm.normalize(force(value)) if y is None else y, norm.following
+    is_reported = Norm.journal is not None and _pair(norm, value) is not None
+    waiting = (_Recorded if torch.is_grad_enabled() else _OnOutput)(norm, value)
+    if is_reported:
+        Norm.journal.folded(waiting)
+    return waiting, norm.following
 
 
 def _run(norm: Any, x: Any, activation: Any, residual: Any, **more: Any) -> Any:
@@ -169,38 +135,45 @@ def _run(norm: Any, x: Any, activation: Any, residual: Any, **more: Any) -> Any:
     return run_frozen(x, *tensors, norm.eps, activation, residual, **more)
 
 
-class _Unfolded(Norm):
-    engine, keeps_layout = staticmethod(_run), True
+class _OnOutput(Norm):
+    engine: Any = Reader.of_layers("batch", ANY_RANK, False)
+    keeps_layout = True
 
     def original(self, x: Any) -> Any:
         return self.layer.normalize(x)
 
 
-def _run_folded(waiting: Linear, views: list[Viewed], norm: Any) -> Any:
-    layer, x = waiting.layer, waiting.x
-    rank = x.dim()
+class _Recorded(_OnOutput):
+    engine = staticmethod(_run)
+
+
+def _pair(norm: Any, value: Any) -> tuple[Linear, list[Viewed]] | None:
+    """The waiting layer whose output channels are the norm's, and the views between them."""
+    views: list[Viewed] = []
+    while type(value) is Viewed and value.value is None:
+        views.insert(0, value)
+        value = value.inner
+    if type(value) is not Linear or value.value is not None:
+        return None
+    layer, rank = value.layer, value.x.dim()
     axis = rank - 1 - (0 if type(layer) is nn.Linear else len(layer.kernel_size))
-    if (_channel_axis(rank, axis, views) if views else axis) != 1:
+    fits = _channel_axis(rank, axis, views) == 1 and channels_of(layer) == norm.running_mean.numel()
+    return (value, views) if fits else None
+
+
+def _run_folded(waiting: Linear, views: list[Viewed], norm: Any) -> Any:
+    layer = waiting.layer
+    is_plain_weight = type(layer.weight) is nn.Parameter or torch.compiler.is_exporting()
+    # In float16 the folded weights can overflow.
+    if not is_plain_weight or layer.weight.dtype == torch.float16:
         return None
-    if channels_of(layer) != running_of(norm)[0].numel():
-        return None
-    weights = _weights(layer, norm)
-    if weights is None:
-        return None
-    y = waiting.value = _run_on(weights, layer, x)
+    twin = object.__new__(type(layer))
+    twin.__dict__.update(layer.__dict__, **_folded_parameters(layer, norm))
+    y = waiting.value = twin.forward(waiting.x)
     waiting.x = None
     for view in views:
         y = view.value = view.view(y)
-    return Output(y, not views)
-
-
-def _run_on(weights: tuple[Tensor, Tensor], layer: Any, x: Tensor) -> Any:
-    code = linear_code(type(layer))
-    if code is not None:
-        return (getattr(layer, code) if isinstance(code, str) else code)(x, *weights)
-    twin = object.__new__(type(layer))
-    twin.__dict__.update(layer.__dict__, weight=weights[0], bias=weights[1])
-    return twin.forward(x)
+    return y
 
 
 def channels_of(layer: Any) -> int:
@@ -227,54 +200,17 @@ def _channel_axis(rank: int, axis: int, views: list[Viewed]) -> int | None:
         return None
 
 
-def _weights(layer: Any, norm: Any) -> tuple[Tensor, Tensor] | None:
-    tensors = (*affine_of(layer), *affine_of(norm), *running_of(norm))
-    sources = [tensor for tensor in tensors if tensor is not None]
-    needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sources)
-    if needs_gradient or not is_unobserved() or type(sources[0]) is not nn.Parameter:
-        # Nothing here may read a value, and in float16 the weights can overflow.
-        is_safe = type(sources[0]) is nn.Parameter or torch.compiler.is_exporting()
-        is_safe = is_safe and sources[0].dtype != torch.float16
-        return _fold(layer, norm, torch.float32) if is_safe else None
-    try:
-        versions = list(map(version_getter, sources))
-    except (AttributeError, RuntimeError):
-        versions = [tensor.is_inference() or version_of(tensor) for tensor in sources]
-    stamp = [norm.eps, *versions, *map(Tensor.data_ptr, sources)]
-    cache = _CACHE.get(id(norm))
-    if cache is None:
-        cache = _CACHE[id(norm)] = {}
-        weakref.finalize(norm, _CACHE.pop, id(norm))
-    entry = cache.get(id(layer))
-    # A write through `.data` changes no version, but nearly always those bytes.
-    if entry is None or entry.stamp != stamp or list(map(bytes, entry.watched)) != entry.seen:
-        with torch.inference_mode(False), torch.no_grad():
-            folded = _fold(layer, norm, torch.float32 if sources[0].is_mps else torch.float64)
-            is_finite = sources[0].is_meta or all(tensor.isfinite().all() for tensor in folded)
-            kept = [tensor.detach() for tensor in sources]
-        watched = [_watched(tensor) for tensor in kept if tensor.is_cpu]
-        seen = list(map(bytes, watched))
-        entry = cache[id(layer)] = _Weights(
-            stamp, kept, watched, seen, folded if is_finite else None
-        )
-    return entry.folded
-
-
-def _watched(tensor: Tensor) -> Any:
-    stored = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size()
-    # Reading all of a weight would cost more than folding saves.
-    size = tensor.nbytes if tensor.dim() == 1 else min(64, tensor.nbytes)
-    return (ctypes.c_char * min(size, int(stored))).from_address(tensor.data_ptr())
-
-
-def _fold(layer: Any, norm: Any, least: torch.dtype) -> tuple[Tensor, Tensor]:
-    dtype = torch.promote_types(norm.running_var.dtype, least)
+def _folded_parameters(layer: Any, norm: Any) -> dict[str, Tensor]:
+    dtype = torch.promote_types(norm.running_var.dtype, torch.float32)
     wide: Any = [
         one if one is None else one.to(dtype) for one in (*running_of(norm), *affine_of(norm))
     ]
     scale, offset = functional.scale_and_offset(*wide, eps=norm.eps)  # type: ignore[misc]
     bias = offset if layer.bias is None else layer.bias * scale + offset
-    return scaled_weight(layer, layer.weight, scale), bias.to(layer.weight.dtype)
+    return {
+        "weight": scaled_weight(layer, layer.weight, scale),
+        "bias": bias.to(layer.weight.dtype),
+    }
 
 
 def scaled_weight(layer: Any, weight: Tensor, scale: Tensor) -> Tensor:

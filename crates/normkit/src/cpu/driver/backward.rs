@@ -168,7 +168,6 @@ impl<F: Real> Scratch<F> {
             frozen,
             keeping,
             stores,
-            bytes_touched,
         };
         let slope_needs_x = problem.activation != Activation::Identity && tensors.signs.is_none();
         let applies_to_x = slope_needs_x || flows || dscale.is_some();

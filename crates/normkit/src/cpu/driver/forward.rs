@@ -120,7 +120,6 @@ impl<F: Real> Scratch<F> {
             frozen: false,
             keeping: Keeping::No,
             stores: Stores::of(bytes_touched, measured.is_some()),
-            bytes_touched,
         };
         let (keeps_moments, measured) = (measured.is_some(), measured.unwrap_or_default());
         let measured = SharedSlice::new(measured);

@@ -3,7 +3,7 @@
 use super::bits;
 use super::operands::{Operand, memory};
 use super::scratch::Tables;
-use super::stores::{Stores, prefetch_distance};
+use super::stores::{PREFETCH_BYTES, Stores};
 use super::tables::Table;
 use super::tiles::{Keeping, Sweep, Tiler, Total};
 use crate::cpu::kernel::{Coefficients, Extras, Grid, Job, Memory, SUMS, Walk};
@@ -113,8 +113,9 @@ impl<F: Real> Tiler<'_, F> {
         (job.sums.third, job.sums.recent) = (sweep.third_sum, tables.recent.memory());
 
         job.frozen = self.frozen;
-        job.near = prefetch_distance(self.bytes_touched) / self.dtype.size();
-        job.prefetches_ends = self.stores != Stores::Cached;
+        if self.stores != Stores::Cached {
+            job.near = PREFETCH_BYTES / self.dtype.size();
+        }
         if sweep.cached && self.schedule.chains_units {
             let next = if operands.dy.is_present() { &operands.dy } else { &operands.x };
             let is_sample = walk == Walk::Positions && channels == next.outer_stride;

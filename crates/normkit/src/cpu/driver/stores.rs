@@ -7,6 +7,7 @@ use crate::cpu::simd::{CACHE_LINE, SimdLevel};
 /// Where a pass expects its fresh outputs to lie.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stores {
+    /// So do its inputs, and nothing is prefetched.
     Cached,
     /// Partly in memory. Asking for them early gains up to two thirds, and costs a tenth in cache.
     Prefetched,
@@ -17,7 +18,7 @@ pub enum Stores {
 impl Stores {
     /// For a pass that touches this much. In training, other data takes more of the cache.
     pub fn of(bytes_touched: usize, is_training: bool) -> Self {
-        let [prefetched, streamed] = if is_training { [2, 8] } else { [6, 12] };
+        let [prefetched, streamed] = if is_training { [2, 8] } else { [7, 12] };
         let reaches = |sixteenths: usize| {
             let of = |cache: usize| bytes_touched >= cache / 16 * sixteenths;
             // A small pass does not even ask.
@@ -31,13 +32,11 @@ impl Stores {
     }
 }
 
+/// How far ahead a pass prefetches, unless its stores are cached.
+pub const PREFETCH_BYTES: usize = 4096;
+
 /// A shorter row spends too much on its ends, where it streams only part of a line.
 const STREAMED_ROW_BYTES: usize = 512;
-
-/// How many bytes ahead a pass over this many prefetches. A small one finds its inputs in cache.
-pub fn prefetch_distance(bytes_touched: usize) -> usize {
-    if bytes_touched >= 1 << 20 { 4096 } else { 0 }
-}
 
 /// In place, the lines are in the cache already.
 pub fn is_fresh<F>(job: &Job<F>) -> bool {

@@ -31,8 +31,6 @@ pub struct Tiler<'a, F> {
     pub frozen: bool,
     pub keeping: Keeping,
     pub stores: Stores,
-    /// The size of all the pass's tensors.
-    pub bytes_touched: usize,
 }
 
 // SAFETY: threads only read through its pointers, but for outputs, where each has its own pieces.

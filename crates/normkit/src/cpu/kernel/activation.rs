@@ -218,7 +218,10 @@ fn split_exponent<S: Isa, F: Real, const N: usize>(
 /// The argument of the one exponential that an activation needs. It is never above 0, so that
 /// cannot overflow.
 #[inline(always)]
-fn decay_exponent<S: Isa, F: Real, const N: usize>(activation: Activation, z: Pack<S, F, N>) -> Pack<S, F, N> {
+fn decay_exponent<S: Isa, F: Real, const N: usize>(
+    activation: Activation,
+    z: Pack<S, F, N>,
+) -> Pack<S, F, N> {
     let negative = z.like(-1.0);
     match activation {
         Activation::Sigmoid => z.with_sign(negative),
@@ -248,7 +251,9 @@ fn exp_minus_one<S: Isa, F: Real, const N: usize>(exponent: Pack<S, F, N>) -> Pa
 
 /// `exp(exponent)` as `power * (1 + rest)`.
 #[inline(always)]
-fn expand<S: Isa, F: Real, const N: usize>(exponent: Pack<S, F, N>) -> (Pack<S, F, N>, Pack<S, F, N>) {
+fn expand<S: Isa, F: Real, const N: usize>(
+    exponent: Pack<S, F, N>,
+) -> (Pack<S, F, N>, Pack<S, F, N>) {
     let (power, reduced) = split_exponent(exponent);
     (power, (reduced * reduced).mul_add(reduced.polynomial(F::EXP), reduced))
 }

@@ -267,9 +267,8 @@ pub struct Job<F> {
     pub interleave: bool,
     /// If not 0, every input is prefetched this far ahead, on the instruction sets that gain by it.
     pub near: usize,
-    /// Whether the outputs are too, and the ends of rows. In cache those cost more than they gain.
+    /// Whether the outputs are too.
     pub prefetches_outputs: bool,
-    pub prefetches_ends: bool,
     /// If neither is 0, a kernel that writes prefetches `x` (forward) or `dy` (backward) this far ahead.
     pub ahead: usize,
 }

@@ -172,7 +172,7 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
             // SAFETY: the caller's promise.
             let at = unsafe { Place::new(self.isa, self.job, point, [0; 3], count, self.stream) };
             // Leaving out two lines in eighteen cost a large pass two fifths of its speed.
-            if const { N > 1 && Self::PREFETCHES } && self.job.prefetches_ends {
+            if const { N > 1 && Self::PREFETCHES } && self.job.near != 0 {
                 self.prefetch(&at);
             }
             K::step::<V, S, T, 1>(&at, sums);

@@ -68,8 +68,10 @@ class _Journal:
         ):
             self.outcomes.of(module).append(outcomes.unproved(reason))
 
-    def folded(self, norm: nn.Module) -> None:
-        self.outcomes.of(norm).append(outcomes.FOLDED)
+    def folded(self, norm: Any) -> None:
+        """Nothing more is told of this call."""
+        self.outcomes.of(norm.layer).append(outcomes.FOLDED)
+        norm.owner = None
 
 
 @contextlib.contextmanager
