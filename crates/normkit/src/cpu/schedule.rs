@@ -23,6 +23,7 @@ const TABLE_LEN: usize = 1024;
 /// The columns of a long row whose parameters and sums stay in the second-level cache.
 const TILE_WIDTH: usize = 4096;
 /// Planes shorter than this waste lanes, and are walked as columns if enough samples share them.
+/// Fewer are enough for the shortest.
 const SHORT_PLANE: usize = 128;
 const SHORT_PLANE_ROWS: usize = 8;
 /// Narrow rows are joined up to this many columns.
@@ -45,10 +46,8 @@ const TASKS_A_WORKER: usize = 8;
 
 /// Small samples are joined into units of up to this many elements.
 const JOINED_ELEMENTS: usize = 8 * KIB;
-/// The most rows and vectors in a channels-last sample that is joined. One of more rows gains
-/// more by folding, if it can fold.
-const LAYER_ROWS: usize = 32;
-const LAYER_VECTORS: usize = 64;
+/// The most vectors in a channels-last sample that is joined. Rows that end within one count twice.
+const LAYER_VECTORS: usize = 128;
 
 /// What a schedule must know of a pass, beside its problem.
 #[derive(Clone, Copy)]
@@ -124,7 +123,8 @@ impl<'a> Schedule<'a> {
         let Needs { size, parameter_sums, only_applies, .. } = needs;
         let (view, axes) = (problem.view, problem.view.axes);
         let outer = axes.total_outer.div_ceil(axes.samples);
-        let short = axes.inner < SHORT_PLANE && outer >= SHORT_PLANE_ROWS;
+        let is_shared = outer >= SHORT_PLANE_ROWS || (outer > 1 && axes.inner < 4 * outer);
+        let short = axes.inner < SHORT_PLANE && is_shared;
         let walk = match axes.parameter_strides {
             Strides { inner: 1.., .. } => Walk::Rows,
             Strides { outer: 1.., .. } => Walk::Positions,
@@ -143,8 +143,11 @@ impl<'a> Schedule<'a> {
             Walk::Rows | Walk::Positions => (axes.samples * across, 1),
             _ => (axes.samples.div_ceil(unit_samples), across),
         };
-        let folds = walk == Walk::Columns && blocks == 1 && !layers_samples;
-        let fold = if folds { fold(view.row_len(), outer) } else { 1 };
+        let fold = match walk {
+            _ if layers_samples => layer_fold(view.row_len(), outer, needs),
+            Walk::Columns if blocks == 1 => fold(view.row_len(), outer),
+            _ => 1,
+        };
 
         // Partial results take a share of the input's size, or a little where that is small.
         let budget = (view.elements() / 64 * size).max(256 * KIB);
@@ -331,9 +334,10 @@ fn unit_samples(problem: &Problem, walk: Walk, needs: Needs) -> usize {
         return 1;
     }
     let (outer, width) = (axes.total_outer / axes.samples, view.row_len());
-    let can_layer = walk == Walk::Columns
-        && (outer <= LAYER_ROWS || fold(width, outer) == 1)
-        && outer * width.div_ceil(LANES) <= LAYER_VECTORS;
+    let fold = layer_fold(width, outer, needs);
+    let weight = if (fold * width).is_multiple_of(LANES) { 1 } else { 2 };
+    let vectors = outer / fold * width.div_ceil(LANES);
+    let can_layer = walk == Walk::Columns && weight * vectors <= LAYER_VECTORS;
     if !(can_layer || is_one_row(&view, walk, needs)) {
         return 1;
     }
@@ -367,6 +371,13 @@ fn fold(width: usize, rows: usize) -> usize {
         _ if vectors * width <= 2 * TABLE_LEN && rows >= 4 * vectors => vectors,
         _ => 1,
     }
+}
+
+/// The same for samples that are layers, which can leave no row over: the most that fit in a vector.
+fn layer_fold(width: usize, rows: usize, needs: Needs) -> usize {
+    // Each row's signs must start on a byte.
+    let most = if needs.has_signs { 1 } else { LANES / width };
+    (2..=most).rfind(|&fold| rows.is_multiple_of(fold)).unwrap_or(1)
 }
 
 fn floor_power_of_two(value: usize) -> usize {

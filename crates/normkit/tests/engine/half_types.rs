@@ -38,6 +38,13 @@ fn every_bf16_value() {
     SCALES.into_iter().for_each(|scale| assert_rounds_once(&all, scale, bf16::from_f32));
 }
 
+/// Hardware may flush subnormals, so a vector that has one is rounded another way.
+#[test]
+fn every_bf16_value_beside_subnormals() {
+    let all: Vec<_> = (0..=u16::MAX).flat_map(|bits| [bits, 3]).map(bf16::from_bits).collect();
+    SCALES.into_iter().for_each(|scale| assert_rounds_once(&all, scale, bf16::from_f32));
+}
+
 #[test]
 fn no_payload_rounds_a_nan_into_a_number() {
     for bits in [0x7fff_ffff, 0xffff_ffff, 0x7fff_8000, 0x7f80_0001, 0xff80_8000] {

@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::str::FromStr;
 
 use normkit::{Engine, SimdLevel};
+use normkit_testkit::Operation::{Batch, Group, Instance, Layer};
 use normkit_testkit::{Case, Failure, Inputs, Operation, judge, random_settings, run};
 
 fn setting<T: FromStr>(name: &str, default: T) -> T {
@@ -31,6 +32,18 @@ pub fn cases_over(count: usize, operations: &[Operation], shapes: &[&[usize]]) -
         random_settings(seed, Case::new(operations[turn % operations.len()], shape))
     };
     seeds(count).map(case).collect()
+}
+
+/// Cases whose sizes are powers of two, as in most models. They lie on the schedule's thresholds,
+/// which random sizes seldom meet.
+pub fn round_cases(count: usize) -> impl Iterator<Item = Case> {
+    seeds(count).map(|seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let operation = random.choice([Batch, Group, Group, Instance, Layer]).unwrap();
+        let mut shape = vec![1; 3];
+        (0..random.usize(12..=15)).for_each(|_| shape[random.usize(..3)] *= 2);
+        random_settings(seed, Case::new(operation, &shape))
+    })
 }
 
 /// Runs `test` on every case and engine, and reports the smallest of the cases that fail. Each

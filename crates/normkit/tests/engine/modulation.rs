@@ -7,7 +7,7 @@ use normkit_testkit::{
     random_modulated_case, random_options, run,
 };
 
-use crate::harness::{assert_correct, assert_each, cases_over, seeds};
+use crate::harness::{assert_correct, assert_each, cases_over, round_cases, seeds};
 use crate::threads::assert_repeatable;
 
 /// Shapes that are cut into several pieces, strips, chunks or batches of samples.
@@ -63,7 +63,7 @@ fn the_output_is_exactly_the_norm_of_the_total() {
 fn saved_moments_give_the_same_bits() {
     let cases =
         seeds(200).flat_map(|seed| [random_case(seed, 3000), random_modulated_case(seed, 3000)]);
-    let cases = cases.chain(split_cases());
+    let cases = cases.chain(split_cases()).chain(round_cases(400));
     assert_each(cases.filter(Case::has_backward), |engine, case, inputs| {
         let (mut call, mut outputs) = (CpuCall::new(case, inputs)?, Outputs::blank(case, inputs)?);
         let mut again = outputs.y.clone();

@@ -7,7 +7,7 @@ use normkit_testkit::{
     random_case,
 };
 
-use crate::harness::{assert_correct, cases_over, seeds};
+use crate::harness::{assert_correct, cases_over, round_cases, seeds};
 
 const CHANNEL_WISE: [Operation; 5] = [Batch, Folded, Data, Group, Instance];
 const LAYOUTS: [Layout; 2] = [Layout::ChannelsFirst, Layout::ChannelsLast];
@@ -48,6 +48,11 @@ fn tensors_split_over_threads() {
 }
 
 #[test]
+fn powers_of_two() {
+    assert_correct(round_cases(150));
+}
+
+#[test]
 fn short_planes() {
     let shapes: &[&[usize]] = &[
         &[8, 24, 7, 7],
@@ -57,6 +62,7 @@ fn short_planes() {
         &[300, 4, 16],
         &[40, 33, 1, 1],
         &[11, 130, 3],
+        &[3, 700, 5],
     ];
     assert_correct(cases_over(420, &CHANNEL_WISE, shapes));
 }
@@ -91,9 +97,16 @@ fn signs_of_narrow_samples() {
 
 #[test]
 fn many_small_samples() {
-    let shapes: &[&[usize]] =
-        &[&[1031, 1, 23], &[733, 6], &[257, 12, 2, 3], &[4099, 4, 9], &[67, 96]];
-    assert_correct(cases_over(300, &[Group, Operation::Instance], shapes));
+    let shapes: &[&[usize]] = &[
+        &[1031, 1, 23],
+        &[733, 6],
+        &[257, 12, 2, 3],
+        &[4099, 4, 9],
+        &[67, 96],
+        &[50, 3, 10, 12],
+        &[90, 2, 7, 9],
+    ];
+    assert_correct(cases_over(350, &[Group, Operation::Instance], shapes));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use normkit_testkit::{
     random_case,
 };
 
-use crate::harness::{assert_close, assert_each, engines, random_values, seeds};
+use crate::harness::{assert_close, assert_each, engines, random_values, round_cases, seeds};
 
 /// Random cases that the stages can serve.
 fn staged_cases() -> impl Iterator<Item = Case> {
@@ -21,7 +21,7 @@ fn staged_cases() -> impl Iterator<Item = Case> {
         gradients,
         ..case
     };
-    cases.map(own).filter(Case::uses_own_statistics)
+    cases.chain(round_cases(150)).map(own).filter(Case::uses_own_statistics)
 }
 
 fn measure(norm: &Norm, engine: &mut Engine, inputs: &Inputs) -> normkit::Result<Vec<Moments>> {

@@ -57,7 +57,9 @@ impl<F: Real> Tiler<'_, F> {
         let (axes, layered) = (&self.schedule.view.axes, self.schedule.layers_samples);
         let (outer, inner) = (tile.outer.len(), tile.inner.len());
         [job.layers, job.rows, job.width] = match walk {
-            _ if layered => [channels / axes.channels, outer, axes.channels],
+            _ if layered => {
+                [channels / axes.channels, outer / self.fold, axes.channels * self.fold]
+            }
             Walk::Columns | Walk::Positions => {
                 let joined = self.fold.min(outer);
                 [1, outer / joined, joined * channels * inner]
@@ -68,7 +70,7 @@ impl<F: Real> Tiler<'_, F> {
         let frame = Frame {
             corner: [unit.sample, tile.outer.start, unit.channels.start, tile.inner.start],
             row: if walk.statistics_by_column() { [self.fold, 0] } else { [0, sweep.joined] },
-            layer: if layered { outer } else { 1 },
+            layer: if layered { axes.total_outer / axes.samples } else { 1 },
         };
         if sweep.reads_x {
             frame.lay(&mut job.x, &operands.x);

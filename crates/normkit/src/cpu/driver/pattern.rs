@@ -5,7 +5,7 @@ use crate::cpu::schedule::{Schedule, Unit};
 
 /// How the entries of a unit's tables map to its channels and groups.
 ///
-/// Each channel has `repeat` entries in a row, and the whole pattern comes `fold` times.
+/// Each channel has `repeat` entries in a row, and each layer's pattern comes `fold` times.
 #[derive(Clone, Copy)]
 pub struct Pattern {
     pub channels: usize,
@@ -13,6 +13,8 @@ pub struct Pattern {
     strided: bool,
     repeat: usize,
     fold: usize,
+    /// The channels in a layer, where several samples are layers.
+    layer: Option<usize>,
 }
 
 impl Pattern {
@@ -24,6 +26,7 @@ impl Pattern {
             strided: axes.strided_groups,
             repeat: if schedule.walk == Walk::Columns { axes.inner } else { 1 },
             fold,
+            layer: schedule.layers_samples.then_some(axes.channels),
         }
     }
 
@@ -52,14 +55,20 @@ impl Pattern {
         if self.repeat > 1 {
             repeat_each(table, self.channels, self.repeat);
         }
-        repeat_all(&mut table[..self.entries()], self.channels * self.repeat);
+        match self.layer {
+            _ if self.fold == 1 => {}
+            Some(len) => repeat_layers(&mut table[..self.entries()], len, self.fold),
+            None => repeat_all(&mut table[..self.entries()], self.channels * self.repeat),
+        }
     }
 
     /// Turns a sum an entry into a sum a channel, at the start of `sums`.
     #[inline]
     pub fn gather_channels(&self, sums: &mut [f64]) {
-        if self.fold > 1 {
-            add_repeats(&mut sums[..self.entries()], self.channels * self.repeat);
+        match self.layer {
+            _ if self.fold == 1 => {}
+            Some(len) => add_layer_repeats(&mut sums[..self.entries()], len, self.fold),
+            None => add_repeats(&mut sums[..self.entries()], self.channels * self.repeat),
         }
         if self.repeat > 1 {
             add_runs(sums, self.channels, self.repeat);
@@ -85,6 +94,10 @@ macro_rules! with_small_constant {
                 let $value = 2;
                 $body
             }
+            3 => {
+                let $value = 3;
+                $body
+            }
             4 => {
                 let $value = 4;
                 $body
@@ -107,6 +120,26 @@ fn repeat_each<T: Copy>(table: &mut [T], values: usize, times: usize) {
         }
     }
     with_small_constant!(times => repeat(table, values, times));
+}
+
+/// Fills `table` with its first runs of `len` values, each `times` times.
+fn repeat_layers<T: Copy>(table: &mut [T], len: usize, times: usize) {
+    with_small_constant!(len => for layer in (0..table.len() / (len * times)).rev() {
+        for copy in (0..times).rev() {
+            for at in 0..len {
+                table[(layer * times + copy) * len + at] = table[layer * len + at];
+            }
+        }
+    });
+}
+
+/// The other way round, by adding.
+fn add_layer_repeats(sums: &mut [f64], len: usize, times: usize) {
+    with_small_constant!(len => for layer in 0..sums.len() / (len * times) {
+        for at in 0..len {
+            sums[layer * len + at] = (0..times).map(|copy| sums[(layer * times + copy) * len + at]).sum();
+        }
+    });
 }
 
 /// Fills `table` with copies of its first `filled` values.

@@ -13,7 +13,8 @@ pub const TURN_BYTES: usize = 1024;
 /// The points at which turns start. Each lies inside the tile.
 pub struct Turns {
     tile: Point,
-    /// The values in a turn.
+    /// The rows in a turn, and the values of each.
+    pub rows: usize,
     pub len: usize,
     /// The first stream's part of the tile, and the way from one stream to the next.
     part: Point,
@@ -24,14 +25,15 @@ pub struct Turns {
 }
 
 impl Turns {
-    /// For a tile with some elements, of `size` bytes each.
+    /// For a tile with some elements, of `size` bytes each. Without streams, a turn is a row or, if
+    /// the rows `are_alike`, a layer.
     #[inline]
-    pub fn new(tile: Point, size: usize, interleave: bool) -> Self {
+    pub fn new(tile: Point, size: usize, interleave: bool, are_alike: bool) -> Self {
         let [layers, rows, width] = tile;
+        let joined = if are_alike && !interleave { rows } else { 1 };
         let len = if interleave { TURN_BYTES / size } else { width };
         let (part, step) = match (layers.div_ceil(STREAMS), rows.div_ceil(STREAMS)) {
-            // Without streams, each row takes one turn.
-            _ if !interleave => ([layers, 1, width], [0, 1, 0]),
+            _ if !interleave => ([layers, 1, width], [0, joined, 0]),
             (share, _) if layers >= STREAMS => ([share, rows, width], [share, 0, 0]),
             (_, share) if rows >= STREAMS => ([layers, share, width], [0, share, 0]),
             _ => {
@@ -39,7 +41,7 @@ impl Turns {
                 ([layers, rows, share], [0, 0, share])
             }
         };
-        Self { tile, len, part, step, first: [0; 3], next: [0; 3] }
+        Self { tile, rows: joined, len, part, step, first: [0; 3], next: [0; 3] }
     }
 }
 

@@ -255,17 +255,19 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
 
     #[inline(always)]
     fn write_rows(&self) {
-        let Job { rows, width, interleave, .. } = *self.job;
-        let turns = Turns::new([self.layers(), rows, width], size_of::<T>(), interleave);
-        let len = turns.len;
+        let Job { rows, width, interleave, stream, stream_is_aligned, .. } = *self.job;
+        let are_alike = !stream || stream_is_aligned;
+        let turns = Turns::new([self.layers(), rows, width], size_of::<T>(), interleave, are_alike);
+        let Turns { rows, len, .. } = turns;
         for point in turns {
-            self.write_turn(point, len);
+            self.write_turn(point, rows, len);
         }
     }
 
-    /// Writes about `len` values from a point inside the tile. Turns end on lines of the output.
+    /// Writes about `len` values of some rows, from a point inside the tile. Turns end on lines of the
+    /// output.
     #[inline(always)]
-    fn write_turn(&self, [layer, row, column]: Point, len: usize) {
+    fn write_turn(&self, [layer, row, column]: Point, rows: usize, len: usize) {
         let (job, mut unused) = (self.job, self.zeros());
         let start = job.output.memory.start().addr()
             + (job.output.origin + job.output.distance([layer, row, 0])) * size_of::<T>();
@@ -290,13 +292,16 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
             .min(last);
             let stream = job.stream && (job.stream_ends || (head..tail).contains(&column));
             let part = Self { stream, ..*self };
-            // SAFETY: each step ends by `end`, inside the row.
-            unsafe {
-                while column + N * Self::LANES <= end {
-                    part.pack([layer, row, column], [0, 0, Self::LANES], &mut unused);
-                    column += N * Self::LANES;
+            for row in row..row + rows {
+                let mut column = column;
+                // SAFETY: the rows exist, and each step ends by `end`, inside them.
+                unsafe {
+                    while column + N * Self::LANES <= end {
+                        part.pack([layer, row, column], [0, 0, Self::LANES], &mut unused);
+                        column += N * Self::LANES;
+                    }
+                    part.edge([layer, row], column..end, &mut unused);
                 }
-                part.edge([layer, row], column..end, &mut unused);
             }
             column = end;
         }

@@ -107,13 +107,25 @@ pub unsafe fn store_first<S: Isa, T: Storage>(
         if bytes != whole && !stream {
             S::write_part(to, raw, bytes % whole);
         } else if bytes != whole {
-            copy_short((&raw const raw).cast(), to, bytes % whole, true);
+            stream_part(to, raw, bytes % whole);
         } else if stream {
             stream_whole::<S, _>(to, raw);
         } else {
             to.cast::<T::Raw<S>>().write_unaligned(raw);
         }
     }
+}
+
+/// It is a call so that only the rare vector that needs it goes through the stack.
+///
+/// # Safety
+///
+/// As [`PartialVectors::write_part`].
+#[cold]
+#[inline(never)]
+unsafe fn stream_part<R: Copy>(to: *mut u8, raw: R, bytes: usize) {
+    // SAFETY: both ends have room for `bytes`.
+    unsafe { copy_short((&raw const raw).cast(), to, bytes, true) }
 }
 
 /// Converts as many values as both slices have to the type of their arithmetic.
