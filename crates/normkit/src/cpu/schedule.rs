@@ -18,6 +18,8 @@ const LEAST_UNIT_BYTES: usize = 16 * KIB;
 const CACHED_BYTES: usize = 2048 * KIB;
 /// Narrower strips of a matrix read memory slowly.
 const STRIP_BYTES: usize = KIB;
+/// Workers that would have nothing else to do take strips down to this width.
+const SPARE_STRIP_BYTES: usize = 256;
 /// The most columns or channels whose coefficients stay in the first-level cache.
 const TABLE_LEN: usize = 1024;
 /// The columns of a long row whose parameters and sums stay in the second-level cache.
@@ -29,7 +31,7 @@ const SHORT_PLANE_ROWS: usize = 8;
 /// Narrow rows are joined up to this many columns.
 const FOLDED_WIDTH: usize = 256;
 /// A multiple of every vector's lanes, and of the bits in a byte.
-const LANES: usize = 16;
+pub const LANES: usize = 16;
 /// The fewest elements worth a task of their own.
 const PIECE_ELEMENTS: usize = 32 * KIB;
 /// In the columns walk, the rows that outweigh the scalar work that a piece does on every column.
@@ -38,7 +40,7 @@ const PIECE_ROWS: usize = 512;
 const APPLIED_ELEMENTS: usize = 4 * KIB;
 const APPLIED_ROWS: usize = 4;
 /// The values for each parameter that outweigh one thread's clearing and adding of a chunk's sums.
-const CHUNK_USES: usize = 128;
+const CHUNK_USES: usize = 64;
 /// Enough tasks to keep a large machine busy.
 const TASKS: usize = 64;
 /// Enough for a worker that starts late to be helped.
@@ -82,6 +84,8 @@ pub struct Schedule<'a> {
     pub blocks: usize,
     /// The channels in each unit but the last.
     pub unit_channels: usize,
+    /// The same before the schedule was [fitted](Self::fit), for choices that can change a result.
+    pub planned_channels: usize,
     /// The samples in each unit but the last. The channels of later ones continue the numbering of
     /// the first, and have copies of its parameters.
     pub unit_samples: usize,
@@ -190,6 +194,7 @@ impl<'a> Schedule<'a> {
             across,
             blocks,
             unit_channels,
+            planned_channels: unit_channels,
             unit_samples,
             layers_samples,
             fold,
@@ -202,11 +207,21 @@ impl<'a> Schedule<'a> {
         }
     }
 
-    /// Keeps only as many pieces as `workers` can use, where no sum depends on them.
-    pub fn coarsen(&mut self, needs: Needs, workers: usize) {
+    /// Cuts it more coarsely or more finely for `workers`, where no sum depends on that.
+    pub fn fit(&mut self, problem: &Problem, needs: Needs, workers: usize) {
+        let (axes, tasks) = (self.view.axes, self.tasks());
         if needs.only_applies && needs.parameter_sums == 0 && self.walk != Walk::Rows {
-            self.pieces =
-                self.pieces.min(floor_power_of_two(TASKS_A_WORKER * workers / self.tasks()));
+            self.pieces = self.pieces.min(floor_power_of_two(TASKS_A_WORKER * workers / tasks));
+        }
+        // A column's sums do not depend on its neighbours, unless rows are joined.
+        let are_apart = self.walk == Walk::Columns && self.fold * self.unit_samples == 1;
+        if workers > tasks * self.pieces && are_apart && !axes.strided_groups {
+            let wanted = self.unit_channels.div_ceil(workers.div_ceil(tasks * self.pieces));
+            let least = SPARE_STRIP_BYTES / needs.size / axes.inner;
+            let channels = wanted.max(least).next_multiple_of(strip_step(problem));
+            self.unit_channels = self.unit_channels.min(channels);
+            self.across = axes.channels.div_ceil(self.unit_channels);
+            self.blocks = self.across;
         }
     }
 
@@ -295,7 +310,7 @@ fn unit_channels(problem: &Problem, walk: Walk, outer: usize, needs: Needs) -> u
     let channel_bytes = outer * axes.inner * size;
     // Two threads can share a small input.
     let cached = (view.elements() * size / 2).clamp(LEAST_UNIT_BYTES, UNIT_BYTES) / channel_bytes;
-    let mut step = problem.slot_dim.unwrap_or(view.group_size());
+    let mut step = view.group_size();
     let most = match walk {
         Walk::Planes => cached.min(TABLE_LEN),
         // Several rows share the cost of fetching their parameters, and of moving their sums to f64.
@@ -305,8 +320,7 @@ fn unit_channels(problem: &Problem, walk: Walk, outer: usize, needs: Needs) -> u
             cached.clamp(STRIP_BYTES / size, TABLE_LEN / 2)
         }
         Walk::Columns => {
-            // Strips start on whole vectors.
-            step *= LANES >> (step * axes.inner).trailing_zeros().min(LANES.ilog2());
+            step = strip_step(problem);
             let narrowest = (STRIP_BYTES / size).div_ceil(axes.inner);
             // Strips pay only while they stay in the second-level cache for a second sweep. The
             // layers around this one share their work out by rows, and so leave those in cache.
@@ -324,6 +338,12 @@ fn unit_channels(problem: &Problem, walk: Walk, outer: usize, needs: Needs) -> u
     // An even number of units shares out better.
     let units = axes.channels.div_ceil(most.max(1)).next_multiple_of(2);
     axes.channels.div_ceil(units).next_multiple_of(step).min(axes.channels)
+}
+
+/// The fewest channels that are whole groups or slots, and whole vectors.
+fn strip_step(problem: &Problem) -> usize {
+    let step = problem.slot_dim.unwrap_or(problem.view.group_size());
+    step * (LANES >> (step * problem.view.axes.inner).trailing_zeros().min(LANES.ilog2()))
 }
 
 /// The samples to join, so that they outweigh the work of starting a unit.

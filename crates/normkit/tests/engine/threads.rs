@@ -38,7 +38,7 @@ pub fn assert_repeatable(cases: impl IntoIterator<Item = Case>) {
     assert_each(cases, |engine, case, inputs| {
         let serial = run(&mut engine.clone().with_executor(Serial), case, inputs)?;
         let mut differing = Vec::new();
-        for threads in [1, 2, 3, 7, 16] {
+        for threads in [1, 2, 3, 7, 17] {
             let executor = Spawning { threads, most_jobs: Arc::default() };
             if run(&mut engine.clone().with_executor(executor), case, inputs)? != serial {
                 differing.push(format!("{threads} threads"));
@@ -69,9 +69,19 @@ fn awkward_splits_repeat() {
     ));
 }
 
-fn most_jobs(case: &Case) -> usize {
+/// Threads that have no rows left take strips of columns.
+#[test]
+fn strips_repeat() {
+    let shapes: &[&[usize]] = &[&[1, 330, 700], &[2, 256, 530], &[520, 407]];
+    let cases = cases_over(30, &[Batch, Group, Operation::Data], shapes);
+    assert_repeatable(cases.into_iter().map(|case| Case { layout: Layout::ChannelsLast, ..case }));
+    let wide = Case { layout: Layout::ChannelsLast, ..Case::new(Batch, &[8, 1024, 7, 7]) };
+    assert!(most_jobs(&wide, 17) >= 16);
+}
+
+fn most_jobs(case: &Case, threads: usize) -> usize {
     let most_jobs = Arc::<AtomicUsize>::default();
-    let executor = Spawning { threads: 4, most_jobs: Arc::clone(&most_jobs) };
+    let executor = Spawning { threads, most_jobs: Arc::clone(&most_jobs) };
     check(&mut Engine::new().with_executor(executor), case).unwrap();
     most_jobs.load(Ordering::Relaxed)
 }
@@ -81,7 +91,7 @@ fn one_sample_uses_every_thread() {
     for layout in [Layout::ChannelsFirst, Layout::ChannelsLast] {
         for operation in [Batch, Group, Instance] {
             let case = Case { layout, ..Case::new(operation, &[1, 16, 256, 256]) };
-            assert!(most_jobs(&case) >= 4, "{operation:?}, {layout:?}");
+            assert!(most_jobs(&case, 4) >= 4, "{operation:?}, {layout:?}");
         }
     }
 }
@@ -89,6 +99,6 @@ fn one_sample_uses_every_thread() {
 #[test]
 fn a_small_input_stays_on_the_calling_thread() {
     for operation in Operation::ALL {
-        assert!(most_jobs(&Case::new(operation, &[16, 32])) <= 1, "{operation:?}");
+        assert!(most_jobs(&Case::new(operation, &[16, 32]), 4) <= 1, "{operation:?}");
     }
 }

@@ -203,11 +203,14 @@ impl<F: Real> ForwardPass<'_, F> {
         [sums, squares, counts]
     }
 
-    fn sample(&self, unit: &Unit, piece: &Piece) -> Option<Piece> {
+    fn sample(&self, piece: &Piece) -> Option<Piece> {
         let Piece { outer, inner } = piece.clone();
         let group = outer.len() * inner.len();
         let first = |range: Range<usize>| range.start..range.start + range.len().div_ceil(16);
-        if group < 256 || group * unit.channels.len() * self.tiler.dtype.size() < SAMPLED_BYTES {
+        if group < 256
+            || group * self.tiler.schedule.planned_channels * self.tiler.dtype.size()
+                < SAMPLED_BYTES
+        {
             None
         } else if outer.len() >= 16 || self.tiler.schedule.walk.statistics_by_column() {
             Some(Piece { outer: first(outer), inner })
@@ -240,7 +243,7 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
         let centred = self.tiler.problem.remove_mean;
         let rounded = |value: f64| F::from_f64(value).to_f64();
         partials.iter_mut().for_each(|pivot| pivot[0] = 0.0);
-        if let Some(sample) = self.sample(unit, piece).filter(|_| centred) {
+        if let Some(sample) = self.sample(piece).filter(|_| centred) {
             let [sums, _, counts] = self.sums(tables, unit, &sample, partials, Total::Computed);
             for ((pivot, sum), count) in partials.iter_mut().zip(sums).zip(counts) {
                 pivot[0] = rounded(*sum / count.max(1.0));

@@ -7,7 +7,7 @@ use super::stores::{PREFETCH_BYTES, Stores};
 use super::tables::Table;
 use super::tiles::{Keeping, Sweep, Tiler, Total};
 use crate::cpu::kernel::{Coefficients, Extras, Grid, Job, Memory, SUMS, Walk};
-use crate::cpu::schedule::{Piece, Unit};
+use crate::cpu::schedule::{LANES, Piece, Unit};
 use crate::cpu::simd::Real;
 
 /// Where a tile lies in the view.
@@ -113,6 +113,7 @@ impl<F: Real> Tiler<'_, F> {
         }
         *across = sweep.parameter_sums.unwrap_or([Memory::ABSENT; SUMS]);
         (job.sums.third, job.sums.recent) = (sweep.third_sum, tables.recent.memory());
+        job.sums.have_edge = !(axes.channels * axes.inner * self.fold).is_multiple_of(LANES);
 
         job.frozen = self.frozen;
         if self.stores != Stores::Cached {

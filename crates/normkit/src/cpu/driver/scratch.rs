@@ -50,7 +50,8 @@ impl<F: Real> Scratch<F> {
     ) -> Result<Schedule<'a>> {
         let (mut schedule, axes) = (Schedule::new(problem, needs), problem.view.axes);
         let workers = useful_workers::<F>(machine, problem, &schedule, needs);
-        schedule.coarsen(needs, workers);
+        schedule.fit(problem, needs, workers);
+        let workers = workers.min(schedule.tasks() * schedule.pieces);
         self.runner.prepare(workers, problem, &schedule, needs)?;
         if let Some(mask) = &problem.mask {
             bits::pack_mask(mask, axes.total_outer * axes.inner, &mut self.positions)?;
@@ -137,7 +138,7 @@ fn useful_workers<F>(
     let work =
         view.elements().saturating_mul(weight).saturating_add(rows.saturating_mul(WORK_A_ROW));
     let each = if machine.executor.spins() { WORK_TO_SHARE } else { WORK_TO_WAKE };
-    let useful = (work / each).min(schedule.tasks() * schedule.pieces);
+    let useful = work / each;
     if useful > 1 { useful.min(machine.executor.threads()).max(1) } else { 1 }
 }
 

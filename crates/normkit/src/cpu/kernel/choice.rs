@@ -57,7 +57,10 @@ impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
         let fastest = variant::fastest::<K, _>(&job);
         let is_wide = Pack::<S, T::Real, 1>::LANES >= 16;
         let longest = if is_wide || job.stream { MIDDLING_ROW } else { SHORT_ROW };
-        let short = job.width <= longest && (!job.stream || job.stream_is_aligned);
+        let is_packed = !K::REDUCES && job.width.is_multiple_of(Pack::<S, T::Real, 1>::LANES * 4);
+        let short = job.width <= longest
+            && !(is_packed && is_wide)
+            && (!job.stream || job.stream_is_aligned);
         macro_rules! run_if {
             ($compiled:expr, $applies:expr, $variant:ident, $pack:literal) => {
                 if const { $compiled } && $applies {

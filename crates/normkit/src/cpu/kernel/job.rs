@@ -216,6 +216,8 @@ pub const SUMS: usize = 3;
 pub struct Sums<F> {
     /// Whether the last sum is wanted: the count of live values, or the gradient of PReLU's slope.
     pub third: bool,
+    /// Whether a row of this tile, or of one beside it, may end within a vector.
+    pub have_edge: bool,
     /// Each sum for each row, and for each column. In a walk that crosses, those that are not
     /// wanted are absent.
     pub rows: [Memory<f64>; SUMS],

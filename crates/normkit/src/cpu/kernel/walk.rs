@@ -359,7 +359,7 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
         let (job, share, mut unused) = (self.job, self.job.rows / N, self.zeros());
         let whole = job.width / Self::LANES * Self::LANES;
         // The last columns of a row are summed one row at a time, so their chains grow faster.
-        let chain = if whole == job.width { CHAIN } else { CHAIN / 2 };
+        let chain = if job.sums.have_edge { CHAIN / 2 } else { CHAIN };
         for row in (0..share).chain(share * N..job.rows) {
             let (packed, rows) = if row < share { (whole, N) } else { (0, 1) };
             // SAFETY: the rows exist, each step ends inside them, and the job has column sums.
