@@ -257,14 +257,23 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
             };
             let [sums, squares, counts] = self.sums(tables, unit, piece, partials, total);
             let groups = || sums.iter().zip(&*squares).zip(&*counts);
+            let is_off = |sum: f64, square: f64, count: f64| {
+                (sum * sum > OFF_CENTRE * count * square) | (square == f64::INFINITY)
+            };
+            let any_off = || {
+                let each = groups().take(partials.len());
+                vectorized!(
+                    self.tiler.level,
+                    each.fold(false, |any, ((&sum, &square), &count)| any
+                        | is_off(sum, square, count))
+                )
+            };
             let mut settled = true;
-            if centred && sweep < MOST_SWEEPS {
+            if centred && sweep < MOST_SWEEPS && any_off() {
                 for (pivot, ((&sum, &square), &count)) in partials.iter_mut().zip(groups()) {
-                    if sum * sum > OFF_CENTRE * count * square || square == f64::INFINITY {
-                        let mean = rounded(pivot[0] + sum / count);
-                        if mean != pivot[0] && mean.is_finite() {
-                            (pivot[0], settled) = (mean, false);
-                        }
+                    let mean = rounded(pivot[0] + sum / count);
+                    if is_off(sum, square, count) && mean != pivot[0] && mean.is_finite() {
+                        (pivot[0], settled) = (mean, false);
                     }
                 }
             }
