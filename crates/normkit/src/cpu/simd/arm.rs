@@ -14,6 +14,7 @@ impl PartialVectors for Neon {}
 // Every such processor converts f16, but the intrinsics for it demand the optional f16 arithmetic.
 impl Isa for Neon {
     type Halves = uint16x4_t;
+    type HalfPair = uint16x8_t;
 
     #[inline(always)]
     fn widen(self, halves: uint16x4_t) -> Self::u32s {

@@ -40,6 +40,7 @@ const EVEN_WORDS: [u16; 32] = {
 
 impl Isa for Avx512 {
     type Halves = __m256i;
+    type HalfPair = __m512i;
 
     const VEX: bool = true;
     const PREFETCHES: bool = true;

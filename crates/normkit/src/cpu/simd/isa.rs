@@ -10,6 +10,9 @@ pub trait Isa: Simd + PartialVectors {
     /// As many 16-bit values as a vector has `f32` lanes.
     type Halves: Copy;
 
+    /// Twice as many, as a type that the optimiser stores in one piece.
+    type HalfPair: Copy + From<Self::u16s>;
+
     /// Whether instructions have the VEX encoding, which is slow to mix with the older one.
     #[cfg(target_arch = "x86_64")]
     const VEX: bool = false;
@@ -163,6 +166,7 @@ impl PartialVectors for fearless_simd::Fallback {}
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 impl Isa for fearless_simd::Fallback {
     type Halves = [u16; 4];
+    type HalfPair = Self::u16s;
 
     #[inline(always)]
     fn widen(self, halves: Self::Halves) -> Self::u32s {

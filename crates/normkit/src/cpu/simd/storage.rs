@@ -86,7 +86,7 @@ impl Storage for f16 {
 impl Storage for bf16 {
     type Real = f32;
     type Raw<S: Isa> = S::Halves;
-    type Pair<S: Isa> = S::u16s;
+    type Pair<S: Isa> = S::HalfPair;
 
     #[inline(always)]
     fn decode<S: Isa>(isa: S, raw: S::Halves) -> S::f32s {
@@ -99,8 +99,8 @@ impl Storage for bf16 {
     }
 
     #[inline(always)]
-    fn encode_pair<S: Isa>(isa: S, pair: [S::f32s; 2]) -> S::u16s {
-        isa.pair_to_bf16(pair)
+    fn encode_pair<S: Isa>(isa: S, pair: [S::f32s; 2]) -> S::HalfPair {
+        isa.pair_to_bf16(pair).into()
     }
 
     #[inline(always)]

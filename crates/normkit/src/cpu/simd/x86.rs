@@ -14,6 +14,7 @@ impl PartialVectors for Sse2 {}
 
 impl Isa for Sse2 {
     type Halves = i64;
+    type HalfPair = __m128i;
 
     const TUNED: bool = false;
 
@@ -37,6 +38,7 @@ impl Isa for Sse2 {
 
 impl Isa for Avx2 {
     type Halves = __m128i;
+    type HalfPair = __m256i;
 
     const VEX: bool = true;
 
