@@ -6,6 +6,7 @@
 #[cfg(target_arch = "x86_64")]
 use std::arch::{asm, x86_64::*};
 
+use std::hint::black_box;
 use std::mem::MaybeUninit;
 
 use fearless_simd::prelude::*;
@@ -107,25 +108,15 @@ pub unsafe fn store_first<S: Isa, T: Storage>(
         if bytes != whole && !stream {
             S::write_part(to, raw, bytes % whole);
         } else if bytes != whole {
-            stream_part(to, raw, bytes % whole);
+            // With a copy of its own, only this rare branch goes through the stack.
+            let copy = black_box(raw);
+            copy_short((&raw const copy).cast(), to, bytes % whole, true);
         } else if stream {
             stream_whole::<S, _>(to, raw);
         } else {
             to.cast::<T::Raw<S>>().write_unaligned(raw);
         }
     }
-}
-
-/// It is a call so that only the rare vector that needs it goes through the stack.
-///
-/// # Safety
-///
-/// As [`PartialVectors::write_part`].
-#[cold]
-#[inline(never)]
-unsafe fn stream_part<R: Copy>(to: *mut u8, raw: R, bytes: usize) {
-    // SAFETY: both ends have room for `bytes`.
-    unsafe { copy_short((&raw const raw).cast(), to, bytes, true) }
 }
 
 /// Converts as many values as both slices have to the type of their arithmetic.
