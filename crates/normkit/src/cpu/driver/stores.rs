@@ -37,6 +37,8 @@ pub const PREFETCH_BYTES: usize = 4096;
 
 /// A shorter row spends too much on its ends, where it streams only part of a line.
 const STREAMED_ROW_BYTES: usize = 512;
+/// The same where its ends cannot stream, and so wait for memory.
+const STREAMED_ODD_ROW_BYTES: usize = 8192;
 
 /// In place, the lines are in the cache already.
 pub fn is_fresh<F>(job: &Job<F>) -> bool {
@@ -59,10 +61,11 @@ pub fn plan_large_output<F>(job: &mut Job<F>, level: SimdLevel, size: usize, cac
     let seamless = phase(&output, vector) == [0; 3] && width == output.row_stride;
     let mut others = job.extras.outputs().into_iter().chain([&job.dresidual]);
     let alike = others.all(|at| !at.is_present() || phase(at, vector) == phase(&output, vector));
-    job.stream = is_fresh(job) && alike && (seamless || width * size >= STREAMED_ROW_BYTES);
-    job.stream_is_aligned = seamless && (width * size).is_multiple_of(vector);
     // No store of two bytes streams, and a line that gets stores of both kinds is very slow.
     job.stream_ends = phase(&output, 4) == [0; 3] && (width * size).is_multiple_of(4);
+    let shortest = if job.stream_ends { STREAMED_ROW_BYTES } else { STREAMED_ODD_ROW_BYTES };
+    job.stream = is_fresh(job) && alike && (seamless || width * size >= shortest);
+    job.stream_is_aligned = seamless && (width * size).is_multiple_of(vector);
 
     // Two inputs make two streams already, and data in cache needs none. Turns halved the rate of
     // Zen 5, where prefetching does their work.
