@@ -9,6 +9,7 @@ from pathlib import Path
 from . import environment, report
 from .cases import CASES, Case, quick, sweep
 from .results import ResultFile
+from .targets import Target
 
 
 def _positive(text: str) -> int:
@@ -32,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     form("--sweep", type=_positive, metavar="COUNT", help="random cases instead of the fixed ones")
     add("--seed", type=int, help="of the sweep (default: a fresh one)")
     add("--largest", type=_size, default=1e8, metavar="ELEMENTS", help="of the sweep's cases")
+    add("--worst", type=_positive, metavar="COUNT", help="the cases that did worst beside eager")
     add("--engines", default=".*", metavar="PATTERN", help="such as 'normkit.*|eager'")
     add("--threads", type=_positive, default=len(os.sched_getaffinity(0)))
     add("--allocator", choices=["warm", "default"], default="warm")
@@ -64,10 +66,23 @@ def _choose(options: argparse.Namespace) -> tuple[list[Case], Path]:
     return quick(cases) if options.quick else cases, options.output or Path(f"{path}{suffix}.json")
 
 
+def _worst(cases: list[Case], path: Path, count: int) -> tuple[list[Case], Path]:
+    """They get their own results, since a second try of the worst alone would flatter a run."""
+    results = ResultFile(path)
+    if not results.setup:
+        raise SystemExit(f"--worst: expected results in {path}, found none")
+    ratios = Target("", lambda row: row.case in cases, "normkit-torch", ("eager",)).ratios(
+        results.rows()
+    )
+    return sorted(ratios, key=ratios.__getitem__)[:count], path.with_stem(f"{path.stem}-worst")
+
+
 def main() -> None:
     options = _parser().parse_args()
     environment.enter(options.threads, options.allocator == "warm")
     cases, path = _choose(options)
+    if options.worst:
+        cases, path = _worst(cases, path, options.worst)
     if options.list:
         print(*(case.name for case in cases), sep="\n")
         return

@@ -197,7 +197,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
                 let raw = Self::split::<U>(pairs);
                 let _ = each!(part => stream_whole::<S, _>(to[part].cast(), raw[part]));
             } else if const { size_of::<U>() == 2 } && step == Self::LANES {
-                let _ = each!(part => if part % 2 == 0 {
+                let _ = each!(part => if part.is_multiple_of(2) {
                     to[part].cast::<U::Pair<S>>().write_unaligned(pairs[part / 2]);
                 });
             } else {

@@ -1,0 +1,148 @@
+//! How large to make the units, their rows and their chunks.
+
+use super::Needs;
+use crate::cpu::kernel::Walk;
+use crate::problem::{Problem, View};
+
+pub const KIB: usize = 1024;
+/// The size of unit to aim for: with its gradient it fits any core's second-level cache.
+const UNIT_BYTES: usize = 128 * KIB;
+const LEAST_UNIT_BYTES: usize = 16 * KIB;
+/// The largest unit that is likely to stay in the last-level cache.
+pub const CACHED_BYTES: usize = 2048 * KIB;
+/// Narrower strips of a matrix read memory slowly.
+const STRIP_BYTES: usize = KIB;
+/// Workers that would have nothing else to do take strips down to this width.
+pub const SPARE_STRIP_BYTES: usize = 256;
+/// The most columns or channels whose coefficients stay in the first-level cache.
+const TABLE_LEN: usize = 1024;
+/// The columns of a long row whose parameters and sums stay in the second-level cache.
+pub const TILE_WIDTH: usize = 4096;
+/// Planes shorter than this waste lanes, and are walked as columns if enough samples share them.
+/// Fewer are enough for the shortest.
+pub const SHORT_PLANE: usize = 128;
+pub const SHORT_PLANE_ROWS: usize = 8;
+/// Narrow rows are joined up to this many columns.
+const FOLDED_WIDTH: usize = 256;
+/// A multiple of every vector's lanes, and of the bits in a byte.
+pub const LANES: usize = 16;
+/// The fewest elements worth a task of their own.
+pub const PIECE_ELEMENTS: usize = 32 * KIB;
+/// In the columns walk, the rows that outweigh the scalar work that a piece does on every column.
+pub const PIECE_ROWS: usize = 512;
+/// The same two for a pass that keeps no sums.
+pub const APPLIED_ELEMENTS: usize = 4 * KIB;
+pub const APPLIED_ROWS: usize = 4;
+/// The values for each parameter that outweigh one thread's clearing and adding of a chunk's sums.
+const CHUNK_USES: usize = 64;
+/// Enough tasks to keep a large machine busy.
+pub const TASKS: usize = 64;
+/// Enough for a worker that starts late to be helped.
+pub const TASKS_A_WORKER: usize = 8;
+
+/// Small samples are joined into units of up to this many elements.
+const JOINED_ELEMENTS: usize = 8 * KIB;
+/// The most vectors in a channels-last sample that is joined. Rows that end within one count twice.
+const LAYER_VECTORS: usize = 128;
+
+pub fn unit_channels(problem: &Problem, walk: Walk, outer: usize, needs: Needs) -> usize {
+    let (view, axes, size) = (problem.view, problem.view.axes, needs.size);
+    if axes.strided_groups {
+        return axes.channels;
+    }
+    let channel_bytes = outer * axes.inner * size;
+    // Two threads can share a small input.
+    let cached = (view.elements() * size / 2).clamp(LEAST_UNIT_BYTES, UNIT_BYTES) / channel_bytes;
+    let mut step = view.group_size();
+    let most = match walk {
+        Walk::Planes => cached.min(TABLE_LEN),
+        // Several rows share the cost of fetching their parameters, and of moving their sums to f64.
+        Walk::Rows => (cached / 2).clamp(8, TABLE_LEN / 4),
+        Walk::Positions => {
+            step = LANES;
+            cached.clamp(STRIP_BYTES / size, TABLE_LEN / 2)
+        }
+        Walk::Columns => {
+            step = strip_step(problem);
+            let narrowest = (STRIP_BYTES / size).div_ceil(axes.inner);
+            // Strips pay only while they stay in the second-level cache for a second sweep. The
+            // layers around this one share their work out by rows, and so leave those in cache.
+            let by_rows = needs.only_applies && outer >= 4 * APPLIED_ROWS;
+            if narrowest * channel_bytes <= 2 * UNIT_BYTES && !by_rows {
+                cached.max(narrowest).min(TABLE_LEN / 2 / axes.inner)
+            } else {
+                2 * TABLE_LEN / axes.inner
+            }
+        }
+    };
+    if most >= axes.channels {
+        return axes.channels;
+    }
+    // An even number of units shares out better.
+    let units = axes.channels.div_ceil(most.max(1)).next_multiple_of(2);
+    axes.channels.div_ceil(units).next_multiple_of(step).min(axes.channels)
+}
+
+/// The fewest channels that are whole groups or slots, and whole vectors.
+pub fn strip_step(problem: &Problem) -> usize {
+    let step = problem.slot_dim.unwrap_or(problem.view.group_size());
+    step * (LANES >> (step * problem.view.axes.inner).trailing_zeros().min(LANES.ilog2()))
+}
+
+/// The samples to join, so that they outweigh the work of starting a unit.
+pub fn unit_samples(problem: &Problem, walk: Walk, needs: Needs) -> usize {
+    let (view, axes) = (problem.view, problem.view.axes);
+    let is_regular = view.offsets.is_none() && !axes.strided_groups && !problem.is_ragged();
+    if axes.samples == 1 || !is_regular || needs.modulated || walk.crosses() {
+        return 1;
+    }
+    let (outer, width) = (axes.total_outer / axes.samples, view.row_len());
+    let fold = layer_fold(width, outer, needs);
+    let weight = if (fold * width).is_multiple_of(LANES) { 1 } else { 2 };
+    let vectors = outer / fold * width.div_ceil(LANES);
+    let can_layer = walk == Walk::Columns && weight * vectors <= LAYER_VECTORS;
+    if !(can_layer || is_one_row(&view, walk, needs)) {
+        return 1;
+    }
+    (TABLE_LEN / 2 / axes.channels).min(JOINED_ELEMENTS / (outer * width)).clamp(1, axes.samples)
+}
+
+/// Whether neighbouring samples together are one longer row.
+pub fn is_one_row(view: &View, walk: Walk, needs: Needs) -> bool {
+    // In the columns walk, each sample's signs start on a byte of their own.
+    let continuous = needs.dense && !(needs.has_signs && walk == Walk::Columns);
+    view.axes.total_outer == view.axes.samples && continuous
+}
+
+pub fn chunks(view: &View, bands: usize, chunk_bytes: usize, budget: usize) -> usize {
+    let wanted = bands.min(4 * TASKS).min(view.elements().div_ceil(PIECE_ELEMENTS / 2));
+    let Some(affordable) = budget.checked_div(chunk_bytes) else { return wanted };
+    let uses = view.elements() / view.parameters();
+    // A few threads are worth more memory and more sums.
+    wanted.min(floor_power_of_two(affordable.min(uses / CHUNK_USES).max((uses / 16).min(4))))
+}
+
+/// The rows to join so that they fill whole packs, or else vectors, and outweigh the work of
+/// starting a row.
+pub fn fold(width: usize, rows: usize) -> usize {
+    let wanted = FOLDED_WIDTH.div_ceil(width).min(rows / 64).max(1);
+    let filling =
+        |lanes: usize| wanted.next_multiple_of(lanes >> width.trailing_zeros().min(lanes.ilog2()));
+    let [packs, vectors] = [filling(4 * LANES), filling(LANES)];
+    match () {
+        _ if packs * width <= TABLE_LEN * 2 / 3 && rows >= 64 * packs => packs,
+        _ if vectors * width <= 2 * TABLE_LEN && rows >= 4 * vectors => vectors,
+        _ => 1,
+    }
+}
+
+/// The same for samples that are layers, which can leave no row over: the most that fit in a vector.
+pub fn layer_fold(width: usize, rows: usize, needs: Needs) -> usize {
+    // Each row's signs must start on a byte.
+    let most = if needs.has_signs { 1 } else { LANES / width };
+    (2..=most).rfind(|&fold| rows.is_multiple_of(fold)).unwrap_or(1)
+}
+
+pub fn floor_power_of_two(value: usize) -> usize {
+    1 << value.max(1).ilog2()
+}
