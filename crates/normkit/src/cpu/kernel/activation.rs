@@ -35,7 +35,8 @@ pub fn linear_value<V: Variant, S: Isa, T: Storage, const N: usize>(
     z: Values<S, T, N>,
 ) -> Values<S, T, N> {
     let (zero, setting) = (z.like(0.0), at.splat(at.job.settings[0]));
-    if option!(matches!(at.job.activation, Activation::Relu), or V::RELU) {
+    let asks = const { V::GENERAL || V::WALK.crosses() };
+    if const { V::RELU } || (asks && matches!(at.job.activation, Activation::Relu)) {
         z.at_least(zero)
     } else if option!(matches!(at.job.activation, Activation::Identity)) {
         z

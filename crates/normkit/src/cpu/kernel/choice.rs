@@ -86,7 +86,7 @@ impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
         // Video autoencoders follow RMS norm with SiLU, and their second backward sweep is given `g`.
         specialize!(K::ACTIVATES && WALK == Walk::Rows as u8 && (K::REDUCES || !K::BACKWARD), pack: 1 => SILU);
         specialize!(K::ACTIVATES && Walk::ALL[WALK as usize].crosses() && (K::REDUCES || !K::BACKWARD), pack: 4 => SILU);
-        specialize!(K::ACTIVATES && WALK == Walk::Rows as u8, pack: 4 => BLOCK);
+        specialize!(K::ACTIVATES && WALK == Walk::Rows as u8, pack: 4 => BLOCK, OTHER_RELU);
         run_if!(
             !cfg!(unoptimized)
                 && K::ACTIVATES

@@ -18,7 +18,7 @@ pub const SMOOTH: u8 = 1;
 pub const IDENTITY: u8 = 2;
 pub const RELU: u8 = 3;
 pub const RESIDUAL_RELU: u8 = 4;
-/// Leaky or clamped.
+/// Leaky or clamped, and in the rows walk, which has no loop for that alone, plain too.
 pub const OTHER_RELU: u8 = 5;
 pub const SILU: u8 = 6;
 /// No activation, in a walk that crosses, with an add or with parameters as they are stored.
@@ -95,8 +95,8 @@ pub fn fastest<K: Kernel, F>(job: &Job<F>) -> u8 {
         _ if adds || job.coefficients.are_stored => general(job),
         (Activation::Relu, true) if whole_residual => RESIDUAL_RELU,
         (Activation::Identity, false) => IDENTITY,
-        (Activation::Relu, false) => RELU,
-        (Activation::LeakyRelu(_) | Activation::ClampedRelu(_), false) => OTHER_RELU,
+        (Activation::Relu, false) if job.walk != Walk::Rows => RELU,
+        (Activation::Relu | Activation::LeakyRelu(_) | Activation::ClampedRelu(_), false) => OTHER_RELU,
         (Activation::Silu, false) => SILU,
         _ => general(job),
     }
