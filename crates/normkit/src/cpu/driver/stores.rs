@@ -18,7 +18,7 @@ pub enum Stores {
 impl Stores {
     /// For a pass that touches this much. In training, other data takes more of the cache.
     pub fn of(bytes_touched: usize, is_training: bool) -> Self {
-        let [prefetched, streamed] = if is_training { [2, 8] } else { [7, 12] };
+        let [prefetched, streamed] = if is_training { [2, 8] } else { [6, 12] };
         let reaches = |sixteenths: usize| {
             let of = |cache: usize| bytes_touched >= cache / 16 * sixteenths;
             // A small pass does not even ask.
