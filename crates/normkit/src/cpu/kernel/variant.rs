@@ -96,7 +96,9 @@ pub fn fastest<K: Kernel, F>(job: &Job<F>) -> u8 {
         (Activation::Relu, true) if whole_residual => RESIDUAL_RELU,
         (Activation::Identity, false) => IDENTITY,
         (Activation::Relu, false) if job.walk != Walk::Rows => RELU,
-        (Activation::Relu | Activation::LeakyRelu(_) | Activation::ClampedRelu(_), false) => OTHER_RELU,
+        (Activation::Relu | Activation::LeakyRelu(_) | Activation::ClampedRelu(_), false) => {
+            OTHER_RELU
+        }
         (Activation::Silu, false) => SILU,
         _ => general(job),
     }

@@ -1,4 +1,4 @@
-//! How a problem is cut up: a pure function of its shape.
+//! How a problem is cut up. Every cut that could change a result depends on its shape alone.
 //!
 //! A *unit* is some whole groups of one sample, small enough to stay in cache between its two
 //! passes where the shape allows. A *piece* is a range of a unit's positions. Sums are taken piece
