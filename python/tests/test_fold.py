@@ -324,7 +324,7 @@ def test_gradients_flow_and_the_export_uses_the_folded_weights():
 
 
 @torch.no_grad()
-def test_a_plain_call_fuses_what_follows_and_keeps_no_copy_of_the_weights(engine_only):
+def test_a_plain_call_fuses_what_follows_and_folds_no_weights(engine_only):
     folded = folded_like(Paired())
     with operators() as counts:
         folded(image())
@@ -336,8 +336,9 @@ def test_weights_that_would_overflow_are_not_folded():
     model[0].weight.data *= 1000
     model[1].running_var.fill_(1e-6)
     with torch.no_grad():
-        exported = torch.export.export(nt.fold(copy.deepcopy(model)), (x,)).module()
-        assert_close(exported(x), model(x), rtol=1e-2, atol=1)
+        folded = nt.fold(copy.deepcopy(model))
+        for form in (folded, torch.export.export(folded, (x,)).module()):
+            assert_close(form(x), model(x), rtol=1e-2, atol=1)
 
 
 def test_a_library_saves_and_loads_a_folded_model(tmp_path):

@@ -110,7 +110,7 @@ pub fn call_layer<'py>(layer: &Layer, call: Call<'_, 'py>) -> PyResult<Object<'p
     }
     let y = run_linear(&module, helper, call.value)?;
     if torch.is_tensor(&y) {
-        Ok(Bound::new(py, Output::new(y.unbind(), true))?.into_any())
+        Ok(Bound::new(py, Output::new(y.unbind()))?.into_any())
     } else {
         Ok(y)
     }

@@ -94,8 +94,8 @@ pub struct Output;
 #[pymethods]
 impl Output {
     #[new]
-    pub fn new(value: Py<PyAny>, is_fresh: bool) -> PyClassInitializer<Self> {
-        PyClassInitializer::from(Waiting { value: Some(value), is_fresh }).add_subclass(Self)
+    pub fn new(value: Py<PyAny>) -> PyClassInitializer<Self> {
+        PyClassInitializer::from(Waiting { value: Some(value), is_fresh: true }).add_subclass(Self)
     }
 }
 

@@ -25,7 +25,7 @@ def call_function(found: known.Known, step: Any, value: Any) -> Any:
         is_own = type(value) in (list, tuple) and set(map(type, value)) == _ONLY_TENSORS
         if is_own and "out" not in kwargs and is_unobserved():
             # A concatenation is as fresh as a convolution's output.
-            return Output(function(value, *args, **kwargs), True)
+            return Output(function(value, *args, **kwargs))
     elif not found.places.are_trusted():
         pass
     elif found.role == "activation":
