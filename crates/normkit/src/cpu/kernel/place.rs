@@ -81,9 +81,8 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         // SAFETY: the pack lies inside each of the job's grids and tables.
         unsafe {
             if const { N == 1 } {
-                return Pack(
-                    [load_first::<S, U>(self.isa, memory.at(first, self.count), self.count); N],
-                );
+                let from = memory.at(first, self.count);
+                return Pack(each!(_ => load_first::<S, U>(self.isa, from, self.count)));
             }
             Pack(each!(part => load::<S, U>(self.isa, memory.at(first + part * step, Self::LANES))))
         }
@@ -99,7 +98,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     #[inline(always)]
     pub fn round_into(&self, grid: &Grid, values: Values<S, T, N>) -> Values<S, T, N> {
         if const { N == 1 } {
-            let rounded = Pack([T::decode(self.isa, T::encode(self.isa, values.0[0])); N]);
+            let rounded = Pack(each!(_ => T::decode(self.isa, T::encode(self.isa, values.0[0]))));
             if grid.is_present() {
                 self.store(grid, values);
             }
@@ -356,7 +355,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     pub fn summed<V: Variant>(&self, values: Values<S, T, N>) -> Values<S, T, N> {
         let values = self.masked::<V>(values);
         if const { N == 1 } && self.count < Self::LANES {
-            PackMask::from_bits(self.isa, [(1 << self.count) - 1; N]).keep(values)
+            PackMask::from_bits(self.isa, each!(_ => (1 << self.count) - 1)).keep(values)
         } else {
             values
         }

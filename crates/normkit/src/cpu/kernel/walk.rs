@@ -85,7 +85,8 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
 
     #[inline(always)]
     fn zeros(&self) -> RowSums<S, T::Real> {
-        [Pack::splat(self.isa, Default::default()); SUMS]
+        let zero = Pack::splat(self.isa, Default::default());
+        [zero, zero, zero]
     }
 
     /// # Safety

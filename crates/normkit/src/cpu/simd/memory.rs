@@ -44,6 +44,16 @@ pub trait PartialVectors: Copy {
     }
 }
 
+/// The same array, where the types cannot show that the lengths agree.
+#[inline(always)]
+pub fn same_length<T: Copy, const M: usize, const N: usize>(values: [T; M]) -> [T; N] {
+    if const { M != N } {
+        unreachable!("the lengths differ");
+    }
+    // SAFETY: the two types are one.
+    unsafe { *(&raw const values).cast() }
+}
+
 /// Loads a whole vector.
 ///
 /// # Safety

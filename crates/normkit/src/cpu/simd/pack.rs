@@ -15,31 +15,25 @@ pub type Vector<S, F> = <F as SimdFloatElement>::Native<S>;
 pub type Mask<S, F> = <Vector<S, F> as SimdBase<S>>::Mask;
 
 /// An array of the expression at each `$part` in `0..N`, for an `N` of 1, 2 or 4 that is in scope.
-/// It has no loop and no closure for the optimiser to remove.
+///
+/// It has no closure and no loop for the optimiser to remove. `[value; N]` compiles to a loop, and
+/// unrolling those took a third of the build.
 macro_rules! each {
-    ($part:pat => $value:expr) => {{
-        let mut parts = [{
-            let $part = 0usize;
+    ($part:pat => $value:expr) => {
+        if const { N == 1 } {
+            each!($part => $value, at 0)
+        } else if const { N == 2 } {
+            each!($part => $value, at 0 1)
+        } else {
+            each!($part => $value, at 0 1 2 3)
+        }
+    };
+    ($part:pat => $value:expr, at $($index:literal)*) => {
+        $crate::cpu::simd::same_length::<_, _, N>([$({
+            let $part: usize = $index % N;
             $value
-        }; N];
-        if const { N > 1 } {
-            parts[1 % N] = {
-                let $part = 1 % N;
-                $value
-            };
-        }
-        if const { N > 2 } {
-            parts[2 % N] = {
-                let $part = 2 % N;
-                $value
-            };
-            parts[3 % N] = {
-                let $part = 3 % N;
-                $value
-            };
-        }
-        parts
-    }};
+        }),*])
+    };
 }
 pub(in crate::cpu) use each;
 
@@ -70,7 +64,8 @@ impl<S: Isa, F: Real, const N: usize> Pack<S, F, N> {
 
     #[inline(always)]
     pub fn splat(isa: S, value: F) -> Self {
-        Self([Vector::<S, F>::splat(isa, value); N])
+        let vector = Vector::<S, F>::splat(isa, value);
+        Self(each!(_ => vector))
     }
 
     /// A pack like this one that holds `value` everywhere.
