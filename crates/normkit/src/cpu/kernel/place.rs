@@ -7,7 +7,7 @@ use super::variant::Variant;
 use super::{Kernel, RowSums};
 use crate::cpu::simd::{
     CACHE_LINE, Isa, Pack, PackMask, Storage, each, load, load_first, prefetch, store, store_first,
-    stream_whole,
+    stream_whole, vectorized,
 };
 
 /// The pack that `T` is computed in.
@@ -55,7 +55,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     }
 
     /// The index of the first vector in a grid, and the distance to each next one.
-    #[inline(always)]
+    #[inline]
     fn locate(&self, grid: &Grid) -> (usize, usize) {
         let first = grid.origin + grid.distance([self.layer, self.row, self.column]);
         (first, grid.distance(self.spacing))
@@ -69,10 +69,10 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     /// Loads from a grid that is present.
     #[inline(always)]
     pub fn load(&self, grid: &Grid) -> Values<S, T, N> {
-        self.load_from::<T, u8>(&grid.memory, self.locate(grid))
+        vectorized!(self.isa, self.load_from::<T, u8>(&grid.memory, self.locate(grid)))
     }
 
-    #[cfg_attr(not(unoptimized), inline(always))]
+    #[inline(always)]
     fn load_from<U: Storage<Real = T::Real>, M>(
         &self,
         memory: &Memory<M>,
@@ -91,7 +91,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     /// Loads from a grid of the arithmetic type that is present.
     #[inline(always)]
     pub fn load_unrounded(&self, grid: &Grid) -> Values<S, T, N> {
-        self.load_from::<T::Real, u8>(&grid.memory, self.locate(grid))
+        vectorized!(self.isa, self.load_from::<T::Real, u8>(&grid.memory, self.locate(grid)))
     }
 
     /// The values as they would come back from memory. They go to `grid` if that is present.
@@ -109,11 +109,11 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
             self.store_pairs::<T>(grid, pairs, self.stream);
         }
         let raw = Self::split::<T>(pairs);
-        Pack(each!(part => T::decode(self.isa, raw[part])))
+        Pack(each!(on self.isa, part => T::decode(self.isa, raw[part])))
     }
 
     /// For a pack of two vectors, only the first pair counts.
-    #[cfg_attr(not(unoptimized), inline(always))]
+    #[inline(always)]
     fn encode<U: Storage<Real = T::Real>>(
         &self,
         Pack(vectors): Values<S, T, N>,
@@ -137,7 +137,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     }
 
     /// Asks for as much of `grid` as the pack covers, from [`Job::ahead`] further on.
-    #[inline(always)]
+    #[inline]
     pub fn prefetch(&self, grid: &Grid) {
         if self.job.ahead != 0 {
             let index = self.locate(grid).0 + self.job.ahead;
@@ -149,7 +149,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     }
 
     /// Asks for each vector of the pack from [`Job::near`] further on in `grid`.
-    #[inline(always)]
+    #[inline]
     pub fn prefetch_near<K: Kernel>(&self, grid: &Grid) {
         let (first, step) = self.locate(grid);
         let start = grid.memory.start().cast::<T>().wrapping_add(first + self.job.near);
@@ -162,16 +162,16 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     /// Stores to a grid that is present.
     #[inline(always)]
     pub fn store(&self, grid: &Grid, values: Values<S, T, N>) {
-        self.store_as::<T>(grid, values, self.stream);
+        vectorized!(self.isa, self.store_as::<T>(grid, values, self.stream));
     }
 
     /// Likewise in the arithmetic type, and into the cache.
     #[inline(always)]
     pub fn store_unrounded(&self, grid: &Grid, values: Values<S, T, N>) {
-        self.store_as::<T::Real>(grid, values, false);
+        vectorized!(self.isa, self.store_as::<T::Real>(grid, values, false));
     }
 
-    #[cfg_attr(not(unoptimized), inline(always))]
+    #[inline(always)]
     fn store_as<U: Storage<Real = T::Real>>(
         &self,
         grid: &Grid,
@@ -186,7 +186,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         self.store_pairs::<U>(grid, self.encode::<U>(values), stream);
     }
 
-    #[cfg_attr(not(unoptimized), inline(always))]
+    #[inline(always)]
     fn store_pairs<U: Storage>(&self, grid: &Grid, pairs: [U::Pair<S>; 2], stream: bool) {
         let (first, step) = self.locate(grid);
         let to = each!(part => grid.memory.at::<U>(first + part * step, Self::LANES));
@@ -232,7 +232,10 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         if const { V::ADDS && matches!(V::WALK, Walk::Rows) && size_of::<T>() == 2 }
             && self.job.coefficients.are_stored
         {
-            return self.load_from::<T, _>(table, (self.column, self.spacing[2]));
+            return vectorized!(
+                self.isa,
+                self.load_from::<T, _>(table, (self.column, self.spacing[2]))
+            );
         }
         self.parameter::<V>(table)
     }
@@ -251,17 +254,26 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     fn by_row(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
         // SAFETY: the table has an entry for each row.
         let entry = |part: usize| unsafe { *table.at(self.row + part * self.spacing[1], 1) };
-        Pack(each!(part => Values::<S, T, 1>::splat(self.isa, entry(part)).0[0]))
+        Pack(each!(on self.isa, part => Values::<S, T, 1>::splat(self.isa, entry(part)).0[0]))
     }
 
     #[inline(always)]
     fn by_column<V: Variant>(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
-        let first = if const { matches!(V::WALK, Walk::Columns) } {
-            self.layer * self.job.width
-        } else {
-            0
-        };
-        self.load_from::<T::Real, _>(table, (first + self.column, self.spacing[2]))
+        self.by_column_of(
+            table,
+            if const { matches!(V::WALK, Walk::Columns) } { self.layer } else { 0 },
+        )
+    }
+
+    #[inline(always)]
+    fn by_column_of(&self, table: &Memory<T::Real>, layer: usize) -> Values<S, T, N> {
+        vectorized!(
+            self.isa,
+            self.load_from::<T::Real, _>(
+                table,
+                (layer * self.job.width + self.column, self.spacing[2])
+            )
+        )
     }
 
     /// Adds each term to one of its statistic's sums.
@@ -327,7 +339,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     /// For a pack that lies along a row.
     #[inline(always)]
     fn add_to_columns(&self, which: usize, terms: Values<S, T, N>) {
-        let _ = each!(part => self.add_to_recent(which, part, Pack([terms.0[part]])));
+        let _ = each!(on self.isa, part => self.add_to_recent(which, part, Pack([terms.0[part]])));
     }
 
     #[inline(always)]
@@ -362,7 +374,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     }
 
     /// Each vector's bits from a bit map that is present, lowest first; others may follow them.
-    #[inline(always)]
+    #[inline]
     pub fn read_bits(&self, grid: &Grid) -> [u32; N] {
         let (first, step) = self.locate(grid);
         each!(part => {
@@ -374,7 +386,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     }
 
     /// Writes each vector's bits to a bit map that is present. A row is written from left to right.
-    #[inline(always)]
+    #[inline]
     pub fn write_bits(&self, grid: &Grid, bits: [u32; N]) {
         let (first, step) = self.locate(grid);
         let _ = each!(part => {

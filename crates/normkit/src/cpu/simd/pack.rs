@@ -7,7 +7,7 @@ use std::ops::{Add, BitOr, Div, Mul, Sub};
 
 use fearless_simd::prelude::*;
 
-use super::{Isa, Real};
+use super::{Isa, Real, vectorized};
 
 /// One register of `F`.
 pub type Vector<S, F> = <F as SimdFloatElement>::Native<S>;
@@ -19,6 +19,9 @@ pub type Mask<S, F> = <Vector<S, F> as SimdBase<S>>::Mask;
 /// It has no closure and no loop for the optimiser to remove. `[value; N]` compiles to a loop, and
 /// unrolling those took a third of the build.
 macro_rules! each {
+    (on $isa:expr, $part:pat => $value:expr) => {
+        $crate::cpu::simd::vectorized!($isa, each!($part => $value))
+    };
     ($part:pat => $value:expr) => {
         if const { N == 1 } {
             each!($part => $value, at 0)
@@ -48,9 +51,9 @@ macro_rules! operators {
         impl<S: Isa, F: Real, const N: usize> $trait for Pack<S, F, N> {
             type Output = Self;
 
-            #[cfg_attr(not(unoptimized), inline(always))]
+            #[inline(always)]
             fn $method(self, other: Self) -> Self {
-                Self(each!(part => self.0[part].$method(other.0[part])))
+                Self(each!(on self.isa(), part => self.0[part].$method(other.0[part])))
             }
         }
     )*};
@@ -64,58 +67,62 @@ impl<S: Isa, F: Real, const N: usize> Pack<S, F, N> {
 
     #[inline(always)]
     pub fn splat(isa: S, value: F) -> Self {
-        let vector = Vector::<S, F>::splat(isa, value);
-        Self(each!(_ => vector))
+        Self(each!(on isa, _ => Vector::<S, F>::splat(isa, value)))
+    }
+
+    #[inline(always)]
+    fn isa(&self) -> S {
+        self.0[0].token()
     }
 
     /// A pack like this one that holds `value` everywhere.
-    #[cfg_attr(not(unoptimized), inline(always))]
+    #[inline(always)]
     pub fn like(self, value: f64) -> Self {
-        Self::splat(self.0[0].token(), F::from_f64(value))
+        vectorized!(self.isa(), Self::splat(self.isa(), F::from_f64(value)))
     }
 
     /// `self * factor + addend`.
-    #[cfg_attr(not(unoptimized), inline(always))]
+    #[inline(always)]
     pub fn mul_add(self, factor: Self, addend: Self) -> Self {
-        Self(each!(part => self.0[part].mul_add(factor.0[part], addend.0[part])))
+        Self(each!(on self.isa(), part => self.0[part].mul_add(factor.0[part], addend.0[part])))
     }
 
     /// The magnitudes of `self` with the signs of `signs`.
-    #[cfg_attr(not(unoptimized), inline(always))]
+    #[inline(always)]
     pub fn with_sign(self, signs: Self) -> Self {
-        Self(each!(part => self.0[part].copysign(signs.0[part])))
+        Self(each!(on self.isa(), part => self.0[part].copysign(signs.0[part])))
     }
 
     /// The larger of the two, and NaN where `self` is.
-    #[cfg_attr(not(unoptimized), inline(always))]
+    #[inline(always)]
     pub fn at_least(self, bound: Self) -> Self {
         // x86 returns its second operand if either is NaN, and Arm returns the NaN.
         if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
-            Self(each!(part => bound.0[part].max(self.0[part])))
+            Self(each!(on self.isa(), part => bound.0[part].max(self.0[part])))
         } else {
             self.le(bound).select(bound, self)
         }
     }
 
     /// The smaller of the two, and NaN where `self` is.
-    #[cfg_attr(not(unoptimized), inline(always))]
+    #[inline(always)]
     pub fn at_most(self, bound: Self) -> Self {
         if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
-            Self(each!(part => bound.0[part].min(self.0[part])))
+            Self(each!(on self.isa(), part => bound.0[part].min(self.0[part])))
         } else {
             bound.le(self).select(bound, self)
         }
     }
 
-    #[cfg_attr(not(unoptimized), inline(always))]
+    #[inline(always)]
     pub fn le(self, other: Self) -> PackMask<S, F, N> {
-        PackMask(each!(part => self.0[part].simd_le(other.0[part])))
+        PackMask(each!(on self.isa(), part => self.0[part].simd_le(other.0[part])))
     }
 
     /// See [`Real::exponent_from`].
     #[inline(always)]
     pub fn into_exponent(self) -> Self {
-        Self(each!(part => F::exponent_from(self.0[part])))
+        Self(each!(on self.isa(), part => F::exponent_from(self.0[part])))
     }
 
     /// Whether [`power_of_two`](Self::power_of_two) is there.
@@ -124,8 +131,8 @@ impl<S: Isa, F: Real, const N: usize> Pack<S, F, N> {
     /// Two factors of `2^self`, within 5e-7. A caller's next step can often multiply them.
     #[inline(always)]
     pub fn power_of_two(self) -> [Self; 2] {
-        let rest = Self(each!(part => F::past_sixteenths(self.0[part])));
-        let power = Self(each!(part => F::power_of_sixteenths(self.0[part])));
+        let rest = Self(each!(on self.isa(), part => F::past_sixteenths(self.0[part])));
+        let power = Self(each!(on self.isa(), part => F::power_of_sixteenths(self.0[part])));
         [power, rest.polynomial(&[0.24510146, 0.693052987, 1.0])]
     }
 
@@ -142,33 +149,38 @@ impl<S: Isa, F: Real, const N: usize> Pack<S, F, N> {
     /// The sum of its vectors.
     #[inline(always)]
     pub fn fold(self) -> Pack<S, F, 1> {
-        let part = self.0;
-        Pack([match N {
-            1 => part[0],
-            2 => part[0] + part[1 % N],
-            _ => (part[0] + part[1 % N]) + (part[2 % N] + part[3 % N]),
-        }])
+        let part = &self.0;
+        Pack([vectorized!(
+            self.isa(),
+            match N {
+                1 => part[0],
+                2 => part[0] + part[1 % N],
+                _ => (part[0] + part[1 % N]) + (part[2 % N] + part[3 % N]),
+            }
+        )])
     }
 
     /// `(self * other).fold()`, in fewer instructions.
     #[inline(always)]
     pub fn fold_products(self, other: Self) -> Pack<S, F, 1> {
-        let (first, second) = (self.0, other.0);
-        let mut sum = first[0] * second[0];
-        if const { N > 1 } {
-            sum = first[1 % N].mul_add(second[1 % N], sum);
-        }
-        if const { N > 2 } {
-            sum = first[2 % N].mul_add(second[2 % N], sum);
-            sum = first[3 % N].mul_add(second[3 % N], sum);
-        }
-        Pack([sum])
+        let (first, second) = (&self.0, &other.0);
+        vectorized!(self.isa(), {
+            let mut sum = first[0] * second[0];
+            if const { N > 1 } {
+                sum = first[1 % N].mul_add(second[1 % N], sum);
+            }
+            if const { N > 2 } {
+                sum = first[2 % N].mul_add(second[2 % N], sum);
+                sum = first[3 % N].mul_add(second[3 % N], sum);
+            }
+            Pack([sum])
+        })
     }
 
     /// The sum of all its lanes.
     #[inline(always)]
     pub fn total(self) -> F {
-        self.fold().0[0].reduce_sum()
+        vectorized!(self.isa(), self.fold().0[0].reduce_sum())
     }
 }
 
@@ -176,7 +188,7 @@ impl<S: Isa, F: Real, const N: usize> PackMask<S, F, N> {
     /// Lane `i` of each vector is bit `i` of its number.
     #[inline(always)]
     pub fn from_bits(isa: S, bits: [u32; N]) -> Self {
-        Self(each!(part => Mask::<S, F>::from_bitmask(isa, bits[part].into())))
+        Self(each!(on isa, part => Mask::<S, F>::from_bitmask(isa, bits[part].into())))
     }
 
     #[inline(always)]
@@ -185,20 +197,20 @@ impl<S: Isa, F: Real, const N: usize> PackMask<S, F, N> {
     }
 
     /// `values` where set, and 0 elsewhere.
-    #[cfg_attr(not(unoptimized), inline(always))]
+    #[inline(always)]
     pub fn keep(self, values: Pack<S, F, N>) -> Pack<S, F, N> {
-        Pack(each!(part => F::keep(self.0[part], values.0[part])))
+        Pack(each!(on values.isa(), part => F::keep(self.0[part], values.0[part])))
     }
 
     /// 0 where set, and `values` elsewhere.
     #[inline(always)]
     pub fn clear(self, values: Pack<S, F, N>) -> Pack<S, F, N> {
-        Self(each!(part => !self.0[part])).keep(values)
+        Pack(each!(on values.isa(), part => F::keep(!self.0[part], values.0[part])))
     }
 
-    #[cfg_attr(not(unoptimized), inline(always))]
+    #[inline(always)]
     pub fn select(self, set: Pack<S, F, N>, clear: Pack<S, F, N>) -> Pack<S, F, N> {
-        Pack(each!(part => self.0[part].select(set.0[part], clear.0[part])))
+        Pack(each!(on set.isa(), part => self.0[part].select(set.0[part], clear.0[part])))
     }
 }
 
