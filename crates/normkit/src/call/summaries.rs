@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::cpu::{Engine, vectorized};
+use crate::cpu::{Engine, MOST_PARTS, vectorized};
 use crate::math::{Counting, Moments, Summary};
 use crate::problem::Result;
 
@@ -10,7 +10,7 @@ use crate::problem::Result;
 const PART_COLUMNS: usize = 4096;
 
 fn part_len(columns: usize) -> usize {
-    columns.div_ceil(Engine::MOST_PARTS).max(PART_COLUMNS)
+    columns.div_ceil(MOST_PARTS).max(PART_COLUMNS)
 }
 
 fn parts(summary: Summary<&[f64]>) -> impl ExactSizeIterator<Item = Summary<&[f64]>> {

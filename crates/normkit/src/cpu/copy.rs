@@ -1,9 +1,9 @@
 //! The yardstick: copying memory as fast as this engine's threads can.
 
-use super::Engine;
 use super::driver::Stores;
 use super::kernel::{STREAMS, TURN_BYTES};
 use super::simd::{CACHE_LINE, Isa, OnIsa, dispatch, stream_lines};
+use super::{Engine, MOST_PARTS};
 use crate::problem::{Result, ensure};
 
 const TASK_BYTES: usize = 128 * 1024;
@@ -21,7 +21,7 @@ impl Engine {
     pub fn copy(&mut self, from: &[u8], to: &mut [u8]) -> Result<()> {
         let (len, found) = (from.len(), to.len());
         ensure!(found == len, "to", "{len} bytes", "{found}");
-        let step = len.div_ceil(Self::MOST_PARTS).next_multiple_of(CACHE_LINE).max(TASK_BYTES);
+        let step = len.div_ceil(MOST_PARTS).next_multiple_of(CACHE_LINE).max(TASK_BYTES);
         let level = self.level;
         self.for_each(from.chunks(step).zip(to.chunks_mut(step)), |(from, to)| {
             if Stores::of(len.saturating_mul(2), false) == Stores::Streamed {

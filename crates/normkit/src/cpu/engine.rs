@@ -1,12 +1,9 @@
 //! The value that runs calls: an instruction set, threads and scratch memory.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
-
-use smallvec::SmallVec;
+use std::sync::Arc;
 
 use super::driver::Scratch;
-use super::parallel::Order;
 use super::{Executor, Serial, SimdLevel};
 use crate::call::Spare;
 use crate::problem::{Error, Result};
@@ -78,9 +75,6 @@ impl Engine {
         self.single.bytes() + self.double.bytes() + self.spare.bytes()
     }
 
-    /// Up to this many parts, [`for_each`](Self::for_each) allocates nothing.
-    pub(crate) const MOST_PARTS: usize = 64;
-
     /// Shares out parts of some work that needs no scratch memory.
     #[inline]
     pub(crate) fn for_each<P: Send>(
@@ -88,21 +82,8 @@ impl Engine {
         parts: impl ExactSizeIterator<Item = P>,
         work: impl Fn(P) + Sync,
     ) {
-        if parts.len() <= 1 {
-            return parts.for_each(work);
-        }
-        let parts: SmallVec<[_; Self::MOST_PARTS]> =
-            parts.map(|part| Mutex::new(Some(part))).collect();
-        let threads = self.threads();
-        self.single.workers(threads).share(
-            &*self.executor,
-            parts.len(),
-            Order::Forward,
-            &|_, task| {
-                let part = parts[task].lock().unwrap_or_else(PoisonError::into_inner).take();
-                work(part.expect("each task runs once"));
-            },
-        );
+        let threads = if parts.len() > 1 { self.threads() } else { 1 };
+        self.single.workers(threads).for_each(&*self.executor, parts, work);
     }
 }
 

@@ -21,4 +21,5 @@ pub use short::Short;
 pub use simd::SimdLevel;
 
 pub(crate) use driver::{BackwardTensors, Flow, ForwardTensors, Gradients, Normalizer, Signs};
+pub(crate) use parallel::MOST_PARTS;
 pub(crate) use simd::{Real, vectorized};

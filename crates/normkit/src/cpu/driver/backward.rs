@@ -16,10 +16,14 @@ use super::tiles::{Keeping, Sweep, Tiler};
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{GradientApply, GradientSums, LateSums, Memory, SUMS, is_smooth};
+use crate::cpu::parallel::MOST_PARTS;
 use crate::cpu::schedule::{Needs, Piece, Unit};
 use crate::cpu::simd::{Real, vectorized};
 use crate::math::Estimator;
 use crate::problem::{Activation, DType, Input, Output, Problem, Result, Span};
+
+/// The fewest samples whose sums outweigh the totals that they are gathered into.
+const SAMPLES_A_RUN: usize = 16;
 
 /// Tensors that have been checked against the problem.
 #[derive(Clone, Copy, Debug)]
@@ -137,11 +141,16 @@ impl<F: Real> Scratch<F> {
         let (count, chunks) = (view.parameters(), schedule.chunks / schedule.batches);
         let chunk_len = kept.all() * schedule.parameters();
         let gathers = needs.modulated && kept.all() > 0;
-        let gathered_len = if gathers { (kept.early + 4) * count } else { 0 };
+        // Runs of samples gather their sums apart, so that threads can share that work.
+        let run = schedule.batches_at_once.div_ceil(MOST_PARTS).max(SAMPLES_A_RUN);
+        let runs = if gathers { schedule.batches_at_once.div_ceil(run) } else { 0 };
+        let run_len = (kept.early + 4) * count;
+        let gathered_len = runs * run_len;
         let sums_len = schedule.batches_at_once * chunks * chunk_len;
         grow(&mut self.parameter_sums, sums_len + gathered_len)?;
         let (sums, gathered) =
             self.parameter_sums[..sums_len + gathered_len].split_at_mut(sums_len);
+        sums.fill(0.0);
         gathered.fill(0.0);
 
         let bytes_touched = (view.elements() * dtype.size()).saturating_mul(operands.count());
@@ -173,7 +182,6 @@ impl<F: Real> Scratch<F> {
         let applies_to_x = slope_needs_x || flows || dscale.is_some();
         for first in (0..schedule.batches).step_by(schedule.batches_at_once) {
             let batches = first..schedule.batches.min(first + schedule.batches_at_once);
-            sums.fill(0.0);
             let pass = BackwardPass {
                 tiler,
                 normalizer,
@@ -189,18 +197,28 @@ impl<F: Real> Scratch<F> {
             if chunk_len == 0 {
                 return Ok(());
             }
-            for (sample, sums) in batches.zip(sums.chunks_mut(chunks * chunk_len)) {
+            if !gathers {
                 vectorized!(level, add_repeats(sums, chunk_len));
-                if gathers {
-                    let (totals, spare) = gathered.split_at_mut(gathered_len - count);
-                    let sums = &mut sums[..chunk_len];
-                    gradients.add_sample(problem, parameters, sample, kept, sums, [totals, spare]);
-                }
+                break;
             }
+            let batch_len = chunks * chunk_len;
+            let parts = batches.clone().step_by(run).zip(sums.chunks_mut(run * batch_len));
+            let parts = parts.zip(gathered.chunks_mut(run_len));
+            self.runner.workers.for_each(machine.executor, parts, |((first, sums), gathered)| {
+                for (sample, sums) in (first..batches.end).zip(sums.chunks_mut(batch_len)) {
+                    vectorized!(level, {
+                        add_repeats(sums, chunk_len);
+                        let own = &mut sums[..chunk_len];
+                        gradients.add_sample(problem, parameters, sample, kept, own, gathered);
+                    });
+                    sums.fill(0.0);
+                }
+            });
         }
 
         let (sums, copied) = (if gathers { gathered } else { sums }, schedule.parameters());
         if gathers {
+            add_repeats(sums, run_len);
             let shared = array::from_fn(|which| &sums[(kept.early + which) * count..][..count]);
             gradients.write_modulations(problem, Span::Shared, 0, shared);
         }

@@ -79,35 +79,37 @@ impl<'a> Gradients<'a> {
         }
     }
 
-    /// Writes one row of the gradient of each modulation that has this span.
+    /// Writes one row of the gradient of each modulation that has this span. No other thread has it.
     pub(super) fn write_modulations(
-        &mut self,
+        &self,
         problem: &Problem,
         span: Span,
         row: usize,
         sums: [&[f64]; 3],
     ) {
-        let gradients = [&mut self.dscale, &mut self.dshift, &mut self.dgate];
+        let gradients = [&self.dscale, &self.dshift, &self.dgate];
         for ((gradient, of), sums) in gradients.into_iter().zip(modulations(problem)).zip(sums) {
-            if let Some((gradient, of)) = gradient.as_mut().zip(of.filter(|of| of.span == span)) {
+            if let Some((gradient, of)) = gradient.as_ref().zip(of.filter(|of| of.span == span)) {
                 gradient.row(&of.view(&problem.view), row).copy_from(sums);
             }
         }
     }
 
     /// Takes the `sums` of one sample, or of all if they share their modulations, to those
-    /// modulations' gradients. `totals` gathers the early sums as the weight and the bias need
-    /// them, and then the gradients of a shared scale, shift and gate.
+    /// modulations' gradients. `gathered` has the early sums as the weight and the bias need them,
+    /// the gradients of a shared scale, shift and gate, and a spare row.
+    #[inline(always)]
     pub(super) fn add_sample<F: Real>(
-        &mut self,
+        &self,
         problem: &Problem,
         parameters: Parameters<F>,
         sample: usize,
         kept: Kept,
         sums: &mut [f64],
-        [totals, dscale]: [&mut [f64]; 2],
+        gathered: &mut [f64],
     ) {
         let count = problem.view.parameters();
+        let (totals, dscale) = gathered.split_at_mut(gathered.len() - count);
         let (early, late) = sums.split_at_mut(kept.early * count);
         let (dgate, late_shift) = late.split_at(late.len() / 2);
         let (affine, _) = early.split_at(early.len().min(2 * count));
@@ -121,7 +123,14 @@ impl<'a> Gradients<'a> {
         let own = [&*dscale, if has_late_shift(problem) { late_shift } else { plain }, dgate];
         self.write_modulations(problem, Span::Sample, sample, own);
         let (totals, shared) = totals.split_at_mut(kept.early * count);
-        shared.chunks_mut(count).zip(own).for_each(|(totals, sums)| add(totals, sums));
+        for ((totals, sums), of) in shared.chunks_mut(count).zip(own).zip(modulations(problem)) {
+            if of.is_some_and(|of| of.span == Span::Shared) {
+                add(totals, sums);
+            }
+        }
+        if self.dweight.is_none() && self.dbias.is_none() && self.dslopes.is_none() {
+            return;
+        }
 
         if let Some(scale) = in_rows(problem.scale) {
             for sums in early.chunks_mut(count).take(2) {
@@ -156,6 +165,7 @@ impl<'a> Gradients<'a> {
     }
 }
 
+#[inline(always)]
 fn add(totals: &mut [f64], sums: &[f64]) {
     totals.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
 }

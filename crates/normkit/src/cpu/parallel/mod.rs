@@ -7,4 +7,5 @@ mod workers;
 pub use executor::Rayon;
 pub use executor::{Executor, Serial};
 
+pub(crate) use workers::MOST_PARTS;
 pub(super) use workers::{Order, Workers, even_part};

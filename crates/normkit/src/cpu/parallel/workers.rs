@@ -4,8 +4,13 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
+use smallvec::SmallVec;
+
 use super::Executor;
 use crate::cpu::simd::finish_streaming;
+
+/// Up to this many parts, [`Workers::for_each`] allocates nothing.
+pub const MOST_PARTS: usize = 64;
 
 /// Part `index` of `0..len` cut into `parts` that differ by at most one.
 #[inline]
@@ -95,6 +100,24 @@ impl<W: Default + Send> Workers<W> {
         if done.load(Ordering::Acquire) < tasks {
             work(0);
         }
+    }
+
+    /// Shares out parts of some work that needs none of the workers' memory.
+    #[inline]
+    pub fn for_each<P: Send>(
+        &mut self,
+        executor: &dyn Executor,
+        parts: impl ExactSizeIterator<Item = P>,
+        work: impl Fn(P) + Sync,
+    ) {
+        if parts.len().min(self.active) <= 1 {
+            return parts.for_each(work);
+        }
+        let parts: SmallVec<[_; MOST_PARTS]> = parts.map(|part| Mutex::new(Some(part))).collect();
+        self.share(executor, parts.len(), Order::Forward, &|_, task| {
+            let part = parts[task].lock().unwrap_or_else(PoisonError::into_inner).take();
+            work(part.expect("each task runs once"));
+        });
     }
 }
 

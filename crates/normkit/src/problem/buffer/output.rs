@@ -136,8 +136,8 @@ impl<'a> Output<'a> {
         })
     }
 
-    /// As [`Input::row`].
-    pub(crate) fn row(&mut self, view: &View, row: usize) -> Output<'_> {
+    /// As [`Input::row`], for a row that nothing else has.
+    pub(crate) fn row(&self, view: &View, row: usize) -> Output<'_> {
         Output::over(self.memory.row(view, row))
     }
 }
