@@ -17,7 +17,7 @@ class Architecture(NamedTuple):
     inputs: Callable[[], Inputs]
 
 
-def _make(path: str, *args: Any, **options: Any) -> Any:
+def make(path: str, *args: Any, **options: Any) -> Any:
     module, _, name = path.rpartition(".")
     return getattr(importlib.import_module(module), name)(*args, **options)
 
@@ -31,13 +31,13 @@ def _first(*shape: int) -> Callable[[], Inputs]:
 
 
 def _torchvision(name: str, size: int = 64, **options: Any) -> Architecture:
-    build = partial(_make, "torchvision.models.get_model", name, **options)
+    build = partial(make, "torchvision.models.get_model", name, **options)
     return Architecture(build, _first(4, 3, size, size))
 
 
 def _timm(name: str, size: int = 64, **options: Any) -> Architecture:
     return Architecture(
-        partial(_make, "timm.create_model", name, **options), _first(4, 3, size, size)
+        partial(make, "timm.create_model", name, **options), _first(4, 3, size, size)
     )
 
 
@@ -45,8 +45,8 @@ def _transformers(
     name: str, inputs: Callable[[], Inputs], config: str = "", **sizes: Any
 ) -> Architecture:
     def build() -> Any:
-        settings = _make(f"transformers.{config or name}Config", **sizes)
-        return _make(f"transformers.{name}Model", settings)
+        settings = make(f"transformers.{config or name}Config", **sizes)
+        return make(f"transformers.{name}Model", settings)
 
     return Architecture(build, inputs)
 
@@ -61,23 +61,23 @@ def _text(name: str, **sizes: Any) -> Architecture:
 
 
 def _diffusers(name: str, inputs: Callable[[], Inputs], **sizes: Any) -> Architecture:
-    return Architecture(partial(_make, f"diffusers.{name}", **sizes), inputs)
+    return Architecture(partial(make, f"diffusers.{name}", **sizes), inputs)
 
 
 def _monai(name: str, size: int = 16, **sizes: Any) -> Architecture:
     # MONAI cannot be imported without this, which PyTorch has dropped.
     vars(torch.jit).setdefault("interface", lambda kind: kind)
-    build = partial(_make, f"monai.networks.nets.{name}", spatial_dims=3, in_channels=1, **sizes)
+    build = partial(make, f"monai.networks.nets.{name}", spatial_dims=3, in_channels=1, **sizes)
     return Architecture(build, _first(2, 1, size, size, size))
 
 
 def _yolo(name: str) -> Architecture:
-    build = partial(_make, "ultralytics.nn.tasks.DetectionModel", f"{name}.yaml", verbose=False)
+    build = partial(make, "ultralytics.nn.tasks.DetectionModel", f"{name}.yaml", verbose=False)
     return Architecture(build, _first(4, 3, 64, 64))
 
 
 def frozen_detector_backbone(name: str = "resnet50") -> Any:
-    return _make(
+    return make(
         "torchvision.models.detection.backbone_utils.resnet_fpn_backbone",
         backbone_name=name,
         weights=None,
@@ -86,7 +86,7 @@ def frozen_detector_backbone(name: str = "resnet50") -> Any:
 
 def wan_vae(width: int = 8) -> Any:
     sizes = {"dim_mult": [1, 2, 2], "temperal_downsample": [False, True], "num_res_blocks": 1}
-    return _make("diffusers.AutoencoderKLWan", base_dim=width, z_dim=4, **sizes)
+    return make("diffusers.AutoencoderKLWan", base_dim=width, z_dim=4, **sizes)
 
 
 _IMAGE = _first(4, 3, 64, 64)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .architectures import frozen_detector_backbone, wan_vae
+from .architectures import frozen_detector_backbone, make, wan_vae
 
 
 class Network(NamedTuple):
@@ -27,39 +27,22 @@ class Network(NamedTuple):
         )
 
 
-def _torchvision(name: str) -> nn.Module:
-    import torchvision
-
-    return torchvision.models.get_model(name)
-
-
-def _timm(name: str) -> nn.Module:
-    import timm
-
-    return timm.create_model(name)
-
-
-def _vae() -> nn.Module:
-    from diffusers import AutoencoderKL
-
-    return AutoencoderKL(
-        down_block_types=("DownEncoderBlock2D",) * 2,
-        up_block_types=("UpDecoderBlock2D",) * 2,
-        block_out_channels=(32, 64),
-        norm_num_groups=16,
-    )
-
-
-def _unet() -> nn.Module:
-    from diffusers import UNet2DModel
-
-    return UNet2DModel(
-        down_block_types=("DownBlock2D", "DownBlock2D"),
-        up_block_types=("UpBlock2D", "UpBlock2D"),
-        block_out_channels=(32, 64),
-        layers_per_block=1,
-        norm_num_groups=16,
-    )
+_torchvision = partial(make, "torchvision.models.get_model")
+_timm = partial(make, "timm.create_model")
+_diffuser = partial(make, block_out_channels=(32, 64), norm_num_groups=16)
+_vae = partial(
+    _diffuser,
+    "diffusers.AutoencoderKL",
+    down_block_types=("DownEncoderBlock2D",) * 2,
+    up_block_types=("UpDecoderBlock2D",) * 2,
+)
+_unet = partial(
+    _diffuser,
+    "diffusers.UNet2DModel",
+    down_block_types=("DownBlock2D",) * 2,
+    up_block_types=("UpBlock2D",) * 2,
+    layers_per_block=1,
+)
 
 
 def _stage(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:

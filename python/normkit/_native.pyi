@@ -32,10 +32,8 @@ class Spec:
     axis: int | None
     channel_axis: int
     slot_dim: int | None
-    per_step: bool
     weight_offset: float
     eps_is_floor: bool
-    noise: tuple[float, int] | None
 
     def __new__(
         cls,
@@ -55,16 +53,12 @@ class Spec:
         eps_is_floor: bool = False,  # rms
         noise: tuple[float, int] | None = None,
     ) -> Spec: ...
-    def replace(self, **changes: Any) -> Spec: ...
     def check(self, **operands: tuple[Sequence[int], Any] | None) -> None:
         """Raises what a forward pass would, for operands given as (sizes, dtype).
 
         Sizes are plain ints (pass hints for symbolic ones). A dtype is anything whose `str` ends in
         float16, bfloat16, float32, float64, bool, int32 or int64. Devices and values are not seen.
         """
-
-    def strides(self, shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-        """The strides of y, total and dx for such an x."""
 
 @final
 class Record:

@@ -1,8 +1,8 @@
 //! The core's `Spec` as a Python class, with what a call does to its state.
 
-use normkit::backend::{Stored, check_decay};
+use normkit::backend::{Stored, check_decay, ensure};
 use normkit::{
-    Activation, DType, Error, Estimator, Kind, Momentum, Noise, Operand, Plan, Summary, Update,
+    Activation, Error, Estimator, Kind, Momentum, Noise, Operand, Plan, Summary, Update,
 };
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
@@ -40,18 +40,13 @@ pub struct Spec {
     channel_axis: isize,
     #[pyo3(get)]
     slot_dim: Option<usize>,
-    #[pyo3(get)]
     per_step: bool,
     #[pyo3(get)]
     weight_offset: f64,
     #[pyo3(get)]
     eps_is_floor: bool,
-    #[pyo3(get)]
     noise: Option<(f64, u64)>,
 }
-
-const ARGUMENTS: &str = "kind eps activation training momentum num_groups normalized_shape axis \
-                         channel_axis slot_dim per_step weight_offset eps_is_floor noise";
 
 #[pymethods]
 impl Spec {
@@ -115,59 +110,12 @@ impl Spec {
         (!self.sizes.is_empty()).then(|| PyTuple::new(py, &self.sizes)).transpose()
     }
 
-    /// A spec with these arguments changed.
-    #[pyo3(signature = (**changes))]
-    fn replace<'py>(
-        this: &Bound<'py, Self>,
-        changes: Option<&Bound<'py, PyDict>>,
-    ) -> PyResult<Object<'py>> {
-        let arguments = arguments(this)?;
-        changes.into_iter().try_for_each(|changes| arguments.update(changes.as_mapping()))?;
-        this.get_type().call((), Some(&arguments))
-    }
-
     /// Raises what a forward pass would, for operands given as their sizes and type.
     #[pyo3(signature = (**operands))]
     fn check<'py>(this: &Bound<'py, Self>, operands: Option<&Bound<'py, PyDict>>) -> PyResult<()> {
         let given = Given::new(std::iter::empty(), operands)?;
         or_none(forward(&Outline::default(), this, &given)).map(drop)
     }
-
-    /// The strides of the outputs that are like an x of this shape and these strides.
-    fn strides<'py>(
-        &self,
-        py: Python<'py>,
-        shape: Vec<usize>,
-        strides: Vec<isize>,
-    ) -> Result<Bound<'py, PyTuple>> {
-        let plan = self.plan_for(&shape, &strides, DType::F32)?;
-        let dense = plan.strides(Operand::Y, &shape);
-        Ok(PyTuple::new(py, if plan.is_dense(&strides) { &strides[..] } else { &dense })?)
-    }
-
-    fn __getnewargs_ex__<'py>(
-        this: &Bound<'py, Self>,
-    ) -> PyResult<(Bound<'py, PyTuple>, Bound<'py, PyDict>)> {
-        Ok((PyTuple::empty(this.py()), arguments(this)?))
-    }
-
-    fn __eq__(this: &Bound<Self>, other: &Bound<Self>) -> PyResult<bool> {
-        arguments(this)?.eq(arguments(other)?)
-    }
-
-    fn __hash__(this: &Bound<Self>) -> PyResult<isize> {
-        arguments(this)?.values().to_tuple().hash()
-    }
-
-    fn __repr__(this: &Bound<Self>) -> PyResult<String> {
-        Ok(format!("Spec(**{})", arguments(this)?))
-    }
-}
-
-fn arguments<'py>(spec: &Bound<'py, Spec>) -> PyResult<Bound<'py, PyDict>> {
-    let all = PyDict::new(spec.py());
-    ARGUMENTS.split_whitespace().try_for_each(|name| all.set_item(name, spec.getattr(name)?))?;
-    Ok(all)
 }
 
 impl Spec {
@@ -213,13 +161,7 @@ impl Spec {
             ("slot_dim", slot_dim.is_some(), name == "data"),
             ("per_step", per_step, name == "data"),
         ] {
-            if is_given && !applies {
-                return Err(bad_value(
-                    option,
-                    format!("its default for {name} norm"),
-                    "another value",
-                ));
-            }
+            ensure!(applies || !is_given, option, "its default for {name} norm", "another value");
         }
         let mut core = normkit::Spec::new(kind);
         (core.eps, core.remove_mean) = (self.eps.unwrap_or(core.eps), name != "rms");
@@ -235,11 +177,7 @@ impl Spec {
         let Some(Stored::Float(dtype)) = x.stored else {
             return Err(x.wrong_type("x", Operand::X.types()));
         };
-        self.plan_for(&x.shape, &x.strides, dtype)
-    }
-
-    fn plan_for(&self, shape: &[usize], strides: &[isize], dtype: DType) -> Result<Plan> {
-        let (mut core, sizes) = (self.core, &self.sizes);
+        let (mut core, sizes, shape) = (self.core, &self.sizes, &x.shape[..]);
         if self.eps.is_none() && !core.remove_mean {
             core.eps = normkit::Spec::rms_eps(dtype);
         }
@@ -253,7 +191,7 @@ impl Spec {
         if self.is_sparse && shape.len() != 2 {
             return Err(bad_value("x", "2 axes", format!("the shape {shape:?}")));
         }
-        let plan = Plan::new(core, shape, strides).map_err(|error| match error {
+        let plan = Plan::new(core, shape, &x.strides).map_err(|error| match error {
             Error::Invalid { argument: "groups", expected, found } => {
                 bad_value("num_groups", expected, found)
             }

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char};
 use std::ptr;
 
+use normkit::backend::ensure;
 use normkit::{Activation, Error, Estimator, Kind, Momentum, Noise, Result, Spec, Summary, Update};
 
 /// Which values share a statistic.
@@ -139,13 +140,13 @@ impl NormkitSpec {
             ("slot_dim", slot_dim == 0, data),
             ("per_step", !per_step, data),
         ] {
-            if !is_default && spec.kind != owner {
-                return Err(Error::invalid(
-                    option,
-                    format!("its default for {:?}", spec.kind),
-                    "another value",
-                ));
-            }
+            let kind = spec.kind;
+            ensure!(
+                is_default || kind == owner,
+                option,
+                "its default for {kind:?}",
+                "another value"
+            );
         }
         (spec.channel_axis, spec.eps) = (self.channel_axis as isize, self.eps);
         (spec.remove_mean, spec.unbiased) = (self.remove_mean, self.unbiased);

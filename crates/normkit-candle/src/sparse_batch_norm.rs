@@ -61,12 +61,7 @@ pub fn sparse_batch_norm<C: Into<SparseBatchNormConfig>>(
     let SparseBatchNormConfig { eps, momentum, affine, leakiness, noise, seed } = config.into();
     let mut recipe = Recipe::new(Kind::Batch, planes, eps).checked(momentum)?;
     recipe.fusion = Activation::from_leakiness(leakiness).candle()?.into();
-    require!(
-        noise >= 0.0 && noise.is_finite(),
-        "noise",
-        "a finite number of at least 0",
-        "{noise}"
-    );
+    Noise { strength: noise, seed: 0 }.check().candle()?;
     let names =
         [["runningMean", "running_mean"], ["runningVar", "running_var"]].map(|[old, new]| {
             if vb.contains_tensor(old) && !vb.contains_tensor(new) { old } else { new }

@@ -1,5 +1,6 @@
 //! The operands that the CPU's builders take as slices.
 
+use normkit::backend::ensure;
 use normkit::{Input, Operand, Operands, Output, Result, Update};
 
 /// The arguments that the CPU interface takes as slices, for a call whose memory is on a device.
@@ -69,9 +70,7 @@ impl<'a> Extras<'a> {
         if let Some(counter) =
             self.counter.filter(|_| matches!(operands.update, Update::Running(..)))
         {
-            if counter.owner().is_none() {
-                return Err(normkit::Error::invalid("counter", "a GPU's memory", "the CPU's"));
-            }
+            ensure!(counter.owner().is_some(), "counter", "a GPU's memory", "the CPU's");
             // SAFETY: only the device touches it, in the order of its calls, and the check refuses
             // any type but that of a counter.
             operands.write(Operand::Counter, unsafe { Output::from_input(counter) });

@@ -71,7 +71,9 @@ pub trait Launcher {
     fn limits(&self) -> Limits;
 
     /// Whether its kernels are WGSL.
-    fn is_portable(&self) -> bool;
+    fn is_portable(&self) -> bool {
+        false
+    }
 
     /// Tells one device from another.
     fn identity(&self) -> usize;
@@ -80,7 +82,9 @@ pub trait Launcher {
     fn owns(&self, owner: &Owner) -> bool;
 
     /// Whether kernels can read and write tensors of this type.
-    fn computes_with(&self, stored: Stored) -> bool;
+    fn computes_with(&self, _: Stored) -> bool {
+        true
+    }
 
     /// Compiles a kernel, unless it has been.
     fn load(&self, variant: &Variant) -> Result<KernelId>;

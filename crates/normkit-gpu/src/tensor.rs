@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::ptr;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use normkit::backend::Stored;
+use normkit::backend::{Stored, ensure};
 use normkit::{DType, Error, Input, Output, Result, bf16, f16};
 
 use crate::Gpu;
@@ -68,13 +68,13 @@ impl Tensor {
 
     /// Some of the values, to be read.
     pub fn slice(&self, range: Range<usize>) -> Result<Input<'_>> {
-        if range.start > range.end || range.end > self.len {
-            return Err(Error::invalid(
-                "range",
-                format!("one within 0..{}", self.len),
-                format!("{range:?}"),
-            ));
-        }
+        let len = self.len;
+        ensure!(
+            range.start <= range.end && range.end <= len,
+            "range",
+            "one within 0..{len}",
+            "{range:?}"
+        );
         let address = self.block.address + range.start * self.dtype.size();
         // SAFETY: the range lies within the block, which `self` keeps alive.
         Ok(unsafe {
@@ -180,13 +180,8 @@ impl Gpu<'_> {
     /// Waits for what is queued, and returns a tensor's values.
     pub fn download<T: Value>(&self, tensor: &Tensor) -> Result<Vec<T>> {
         self.require_own("tensor", &tensor.block)?;
-        if tensor.dtype != T::DTYPE {
-            return Err(Error::invalid(
-                "tensor",
-                format!("values of type {}", T::DTYPE),
-                tensor.dtype,
-            ));
-        }
+        let (expected, found) = (T::DTYPE, tensor.dtype);
+        ensure!(found == expected, "tensor", "values of type {expected}", "{found}");
         let mut values = vec![T::default(); tensor.len];
         self.launcher.read(&tensor.block, cast_slice_mut(&mut values))?;
         for value in values.iter_mut().filter(|_| self.holds_pairs(T::DTYPE)) {
@@ -199,9 +194,7 @@ impl Gpu<'_> {
     /// Waits for what is queued, and returns offsets or a counter.
     pub fn download_integers(&self, integers: &Integers) -> Result<Vec<i64>> {
         self.require_own("integers", &integers.block)?;
-        if integers.stored != Stored::Int64 {
-            return Err(Error::invalid("integers", "offsets or a counter", "a mask"));
-        }
+        ensure!(integers.stored == Stored::Int64, "integers", "offsets or a counter", "a mask");
         let mut values = vec![0; integers.len];
         self.launcher.read(&integers.block, cast_slice_mut(&mut values)).map(|()| values)
     }

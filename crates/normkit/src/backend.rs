@@ -9,7 +9,9 @@ use crate::cpu::Real;
 pub use crate::cpu::Short;
 pub use crate::layers::ExtrasOf;
 pub use crate::math::{Counting, check_decay};
-pub use crate::problem::{Axes, Mask, Modulation, Owner, Problem, Span, Stored, Strides, View};
+pub use crate::problem::{
+    Axes, Mask, Modulation, Owner, Problem, Span, Stored, Strides, View, ensure,
+};
 
 /// The `rate` and the polynomial `P`, highest power first, for arithmetic in `f64` or in `f32`. The
 /// normal distribution's tail beyond `a` is `exp(-a^2 / 2) * u * P(u)` at `u = 1 / (1 + rate * a)`.

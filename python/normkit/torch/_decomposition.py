@@ -48,8 +48,9 @@ def decompose(call: Call) -> Any:
     values = _keep(live, x.to(wide))
 
     weight, bias = (None if p is None else p.to(wide) for p in (call.weight, call.bias))
-    if weight is not None and settings.weight_offset:
-        weight = weight + settings.weight_offset
+    if settings.weight_offset:
+        ones = torch.ones(settings.size, dtype=wide, device=x.device)
+        weight = (ones if weight is None else weight) + settings.weight_offset
     if settings.kind == "layer" and x.is_nested:
         # `nn.TransformerEncoder` makes these, and they have neither reductions nor broadcasting.
         ones = torch.ones(settings.size, dtype=wide, device=x.device)

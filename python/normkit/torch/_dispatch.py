@@ -22,6 +22,7 @@ from normkit.torch._checkpoint import (
 from normkit.torch._checks import check, check_tensors
 from normkit.torch._decomposition import absorb, autocast_widens, decompose, finish, prelu
 from normkit.torch._description import INPUTS, Call, describe
+from normkit.torch._exchange import is_distributed
 from normkit.torch._operators import compiled_noise, has_operator, run_compiled
 from normkit.torch._private import base_of, without_dispatch_modes
 
@@ -183,9 +184,7 @@ def run_data(
             "call_function", run_data, (settings, inputs, summary, sync_stats), {}
         )
     first = recall_summary(x, summary, training)
-    is_shared = (
-        training and sync_stats and distributed.is_available() and distributed.is_initialized()
-    )
+    is_shared = training and sync_stats and is_distributed()
     if not (first or is_shared or is_dynamo_compiling()):
         result = run_directly(settings, inputs, dict(zip(SUMMARY, summary, strict=True)))
         if result is not None:

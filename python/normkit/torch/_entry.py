@@ -6,7 +6,7 @@ nothing and returns `None`.
 
 from typing import Any
 
-from torch import Tensor, distributed, is_grad_enabled, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.nn import functional as F
 
 from normkit._native import Reader
@@ -33,10 +33,6 @@ LAYERS: dict[type, Reader] = {
         (nn.RMSNorm, "rms", (1, _MOST_AXES)),
     )
 }
-
-
-def is_distributed() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
 
 
 def _batch_norm(

@@ -15,6 +15,10 @@ from torch.autograd import Function
 Table = tuple[Tensor, int, bool]
 
 
+def is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def resident(table: Table) -> Tensor:
     """A flat view of the table."""
     memory, values, is_double = table

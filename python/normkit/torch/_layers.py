@@ -56,17 +56,8 @@ class _FusedBatchNorm(FusedNorm, BatchNormBase):
         activation: Activation = None,
         **options: Any,
     ) -> None:
-        super().__init__(
-            num_features,
-            eps,
-            momentum,
-            affine,
-            track_running_stats,
-            device,
-            dtype,
-            activation=activation,
-            **options,
-        )
+        settings = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(*settings, activation=activation, **options)
 
     def forward(
         self,
@@ -151,17 +142,8 @@ class _FusedInstanceNorm(FusedNorm, InstanceNormBase):
         activation: Activation = None,
         **options: Any,
     ) -> None:
-        super().__init__(
-            num_features,
-            eps,
-            momentum,
-            affine,
-            track_running_stats,
-            device,
-            dtype,
-            activation=activation,
-            **options,
-        )
+        settings = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(*settings, activation=activation, **options)
 
     def forward(
         self,

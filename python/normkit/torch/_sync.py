@@ -11,7 +11,7 @@ from normkit._call import bad_value
 from normkit.torch._activation import Activation, resolve
 from normkit.torch._description import DIFFERENTIABLE, Call, describe
 from normkit.torch._dispatch import run_call
-from normkit.torch._exchange import Exchange
+from normkit.torch._exchange import Exchange, is_distributed
 from normkit.torch._layers import _FusedBatchNorm
 from normkit.torch._memory.recording import note_layer
 
@@ -55,7 +55,7 @@ class SyncBatchNorm(_FusedBatchNorm):
         activation: Activation = None,
     ) -> Tensor:
         traced = isinstance(input, Proxy)
-        if not (self.training and (traced or _has_peers(self.process_group))):
+        if not (self.training and (traced or has_peers(self.process_group))):
             return super().forward(input, residual=residual, mask=mask, activation=activation)
         fused, slopes = resolve(activation or self.activation)
         names = ("running_mean", "running_var", "num_batches_tracked")
@@ -78,8 +78,8 @@ class SyncBatchNorm(_FusedBatchNorm):
         return twin
 
 
-def _has_peers(group: Any) -> bool:
-    if not (distributed.is_available() and distributed.is_initialized()):
+def has_peers(group: Any) -> bool:
+    if not is_distributed():
         return False
     ranks = distributed.get_world_size(group)
     if ranks < 0:
@@ -105,7 +105,7 @@ def _run_recorded(call: Call, group: Any) -> Any:
     """A graph of `torch.fx` may run with or without the group that it was traced in."""
     return (
         _run_shared(call, group)
-        if isinstance(call.x, Proxy) or _has_peers(group)
+        if isinstance(call.x, Proxy) or has_peers(group)
         else run_call(call)
     )
 

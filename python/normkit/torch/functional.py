@@ -292,18 +292,7 @@ def data_norm(
     See `normkit.torch.DataNorm` for the settings.
     """
     fused, slopes = resolve(activation)
-    settings = (
-        "data",
-        eps,
-        fused,
-        slot_size(slot_dim),
-        training,
-        decay,
-        None,
-        0.0,
-        False,
-        per_step,
-    )
+    settings = ("data", eps, fused, slot_size(slot_dim), training, decay, None, 0, False, per_step)
     summary = (batch_size, batch_sum, batch_square_sum)
     y: Tensor = run_data(settings, (input, weight, bias, residual, slopes), summary, sync_stats)
     return y

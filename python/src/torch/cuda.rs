@@ -140,7 +140,7 @@ impl<'py> Cuda<'py> {
             |compile: &mut (dyn FnMut() + Send)| Python::attach(|py| py.detach(compile));
         // SAFETY: the stream is this device's, and PyTorch aligns memory to 512 bytes and reuses it
         // only in the order of that stream.
-        match pass(&unsafe { self.device.on_stream_with(stream, &allocate, &compiling) }) {
+        match pass(&unsafe { self.device.on_stream(stream, &allocate, &compiling) }) {
             Ok(()) => Ok(()),
             Err(error) => Err(PyErr::take(py).map_or_else(|| error.into(), Stop::from)),
         }

@@ -137,7 +137,7 @@ impl Layer {
         } else if !training {
             training = state[0].is_none() && state[1].is_none();
         } else if self.is_synchronised
-            && python!(py, "_entry", "is_distributed").call0()?.is_truthy()?
+            && python!(py, "_exchange", "is_distributed").call0()?.is_truthy()?
         {
             return Ok(None);
         } else if tracks()? {

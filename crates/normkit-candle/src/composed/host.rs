@@ -1,11 +1,11 @@
-//! What the CPU engine does for a call on another device: checks, noise and DataNorm's increment.
+//! What the CPU engine does for a call on another device: checks and DataNorm's increment.
 
 use candle_core::{DType, Device, Result};
-use normkit::{Error, Forward, Noise, Norm, Operand, Operands, Summary};
+use normkit::{Error, Operand, Operands, Summary};
 
 use crate::call::{Call, Statistics, stored};
 use crate::error::IntoCandle;
-use crate::fused::{self, with_engine};
+use crate::fused;
 use crate::recipe::Recipe;
 
 /// Makes the engine's own checks, on the call's shapes and types.
@@ -31,19 +31,6 @@ pub fn check(call: &Call) -> Result<()> {
         Ok(_) | Err(Error::Unsupported(_)) => Ok(()),
         Err(error) => Err(error).candle(),
     }
-}
-
-/// Each channel's gain and shift of `xh`, which are read from the outputs for 0 and for 1.
-pub fn noise(channels: usize, Noise { strength, seed }: Noise) -> Result<[Vec<f64>; 2]> {
-    let (zeros, ones) = (vec![0.0; channels], vec![1.0; channels]);
-    let mut shifts = [&zeros[..], &ones].concat();
-    with_engine(|engine| {
-        let probe = Norm::sparse(2, channels)?.eps(0.0).noise(strength, seed);
-        probe.forward(engine, Forward::in_place(&mut shifts).given(&zeros, &ones))
-    })?;
-    let gains =
-        shifts.split_off(channels).iter().zip(&shifts).map(|(at_1, at_0)| at_1 - at_0).collect();
-    Ok([gains, shifts])
 }
 
 /// Makes the increment from a copy of `x`, since its sums need f64.

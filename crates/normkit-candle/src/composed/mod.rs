@@ -121,7 +121,7 @@ pub fn run(mut call: Call) -> Result<Tensor> {
 
     let mut z = normalize(&call, &view, read(call.x)?, live.as_ref())?;
     if let Some(noise) = spec.noise {
-        let [gains, shifts] = host::noise(call.features(), noise)?;
+        let (gains, shifts): (Vec<_>, Vec<_>) = noise.draws().take(call.features()).unzip();
         z = z.broadcast_mul(&view.upload(gains)?)?.broadcast_add(&view.upload(shifts)?)?;
     }
     if let Some(weight) = vector(Operand::Weight)? {

@@ -2,11 +2,8 @@
 
 use std::cell::RefCell;
 
-use candle_core::Result;
 use candle_core::utils::barrier_pool;
 use normkit::{Engine, Executor};
-
-use crate::error::IntoCandle;
 
 /// The pool of candle's element-wise operations, whose threads still spin when a norm follows one.
 struct CandleThreads;
@@ -23,8 +20,4 @@ impl Executor for CandleThreads {
 
 thread_local! {
     pub static ENGINE: RefCell<Engine> = RefCell::new(Engine::new().with_executor(CandleThreads));
-}
-
-pub fn with_engine(pass: impl FnOnce(&mut Engine) -> normkit::Result<()>) -> Result<()> {
-    ENGINE.with_borrow_mut(pass).candle()
 }

@@ -47,5 +47,7 @@ pub fn on_stream<T>(device: &CudaDevice, pass: impl FnOnce(&Gpu) -> T) -> Result
         Ok(Block { address: address(&memory), owner: Arc::new(memory) })
     };
     // SAFETY: the stream is the device's, and its allocations are aligned and freed in its order.
-    Ok(pass(&unsafe { open(device)?.on_stream(stream.cu_stream().cast(), &allocate) }))
+    Ok(pass(&unsafe {
+        open(device)?.on_stream(stream.cu_stream().cast(), &allocate, &|compile| compile())
+    }))
 }

@@ -11,7 +11,6 @@ mod storage;
 use candle_core::{DType, Result, Tensor};
 use normkit::{Error, Operand, Saved, Summary};
 
-pub use cpu::with_engine;
 pub use pass::has_kernels;
 pub use short::run_short;
 

@@ -1,8 +1,8 @@
 //! The CUDA launcher: kernels are compiled by NVRTC, and run in the device's primary context.
 //!
 //! [`Gpu::cuda`] manages its own memory. A framework runs calls on its own pointers and stream
-//! through [`Device::region`] and [`Device::on_stream`]; such a call neither waits, nor copies to
-//! the host, nor allocates from CUDA, so a graph can capture it.
+//! through [`Input::on`](normkit::Input::on) and [`Device::on_stream`]; such a call neither waits,
+//! nor copies to the host, nor allocates from CUDA, so a graph can capture it.
 
 pub(crate) mod cache;
 mod device;
@@ -14,9 +14,7 @@ mod stream;
 
 use std::ffi::c_void;
 
-use normkit::Input;
 use normkit::Result;
-use normkit::backend::Stored;
 
 pub use self::device::Device;
 pub use self::search::{add_search_path, prefer_version};
@@ -39,42 +37,14 @@ impl Gpu<'static> {
 }
 
 impl Device {
-    /// Describes the caller's memory.
-    ///
-    /// # Safety
-    ///
-    /// `address` must be that of `len` aligned values on this device. They must stay valid until
-    /// the calls that are given them have run.
-    pub unsafe fn region(
-        &'static self,
-        address: usize,
-        len: usize,
-        stored: Stored,
-    ) -> Input<'static> {
-        // SAFETY: the caller's promise.
-        unsafe { Input::on(Some(self), std::ptr::without_provenance(address), len, stored) }
-    }
-
-    /// Queues calls on the caller's stream, with working memory from `allocator`.
+    /// Queues calls on the caller's stream, with working memory from `allocator`. Any kernel is
+    /// compiled within `compiling`.
     ///
     /// # Safety
     ///
     /// `stream` must be a `CUstream` of this device's primary context, and the allocator must keep
     /// [its promises](Allocator). A [`Tensor`](crate::Tensor) belongs to the default stream.
     pub unsafe fn on_stream<'a>(
-        &'static self,
-        stream: *mut c_void,
-        allocator: &'a Allocator<'a>,
-    ) -> Gpu<'a> {
-        Gpu::new(Stream::new(self, stream.expose_provenance(), Some(allocator)))
-    }
-
-    /// The same, and any kernel is compiled within `compiling`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`on_stream`](Self::on_stream).
-    pub unsafe fn on_stream_with<'a>(
         &'static self,
         stream: *mut c_void,
         allocator: &'a Allocator<'a>,

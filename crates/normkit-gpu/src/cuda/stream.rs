@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
-use normkit::backend::{Owner, Stored};
+use normkit::backend::Owner;
 use normkit::{Error, Result};
 
 use super::device::{Device, Function};
@@ -61,10 +61,6 @@ impl Launcher for Stream<'_> {
         Limits::new(self.device.processors, usize::MAX)
     }
 
-    fn is_portable(&self) -> bool {
-        false
-    }
-
     fn identity(&self) -> usize {
         ptr::from_ref(self.device).addr()
     }
@@ -72,10 +68,6 @@ impl Launcher for Stream<'_> {
     fn owns(&self, owner: &Owner) -> bool {
         let allocated = || owner.downcast_ref::<Allocation>().map(|allocation| allocation.device);
         owner.downcast_ref::<Device>().or_else(allocated).is_some_and(|at| ptr::eq(at, self.device))
-    }
-
-    fn computes_with(&self, _: Stored) -> bool {
-        true
     }
 
     fn load(&self, variant: &Variant) -> Result<KernelId> {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use normkit::Result;
-use normkit::backend::{Owner, Stored};
+use normkit::backend::Owner;
 
 use crate::kernel::Variant;
 use crate::launch::{Block, KernelId, Launch, Launcher, Limits};
@@ -35,20 +35,12 @@ where
         Limits::new(PROCESSORS, usize::MAX)
     }
 
-    fn is_portable(&self) -> bool {
-        false
-    }
-
     fn identity(&self) -> usize {
         0
     }
 
     fn owns(&self, owner: &Owner) -> bool {
         owner.is::<NoMemory>()
-    }
-
-    fn computes_with(&self, _: Stored) -> bool {
-        true
     }
 
     fn load(&self, variant: &Variant) -> Result<KernelId> {

@@ -157,7 +157,7 @@ impl Operands<'_> {
     fn check_later(&self, pass: Pass, saved: &Saved, on_device: bool) -> Result<Checked<'_>> {
         let record = saved.record()?;
         let place = |on_device| if on_device { "a GPU" } else { "the CPU" };
-        let (ours, theirs) = (place(on_device), place(saved.is_on_device()));
+        let (ours, theirs) = (place(on_device), place(saved.device.is_some()));
         ensure!(ours == theirs, "saved", "the record of a pass on {ours}", "one on {theirs}");
         let settings = |spec| Spec { channel_axis: 1, ..spec };
         let ours = (settings(self.plan.spec), self.plan.axes);
@@ -200,13 +200,30 @@ impl Operands<'_> {
         let needed = needed | if spec.kind == Kind::Folded { bits!(Weight Bias) } else { 0 };
         self.check_presence(pass, needed, on_device)?;
         let dtype = self.x().expect("a needed operand").dtype();
-        let mut problem = Problem::new(plan.view(), dtype, spec.eps);
-        (problem.remove_mean, problem.unbiased) = (spec.remove_mean, spec.unbiased);
-        (problem.activation, problem.noise) = (spec.activation, spec.noise);
-        (problem.slot_dim, problem.per_sample) = (spec.kind.slot_dim(), spec.kind.is_per_sample());
-        (problem.weight, problem.bias) = (self.get(Operand::Weight), self.get(Operand::Bias));
-        (problem.slopes, problem.weight_offset) = (self.get(Operand::Slopes), spec.weight_offset);
-        problem.eps_is_floor = spec.eps_is_floor;
+        let Spec {
+            eps, remove_mean, unbiased, activation, noise, weight_offset, eps_is_floor, ..
+        } = *spec;
+        let mut problem = Problem {
+            view: plan.view(),
+            dtype,
+            per_sample: spec.kind.is_per_sample(),
+            eps,
+            remove_mean,
+            unbiased,
+            activation,
+            weight: self.get(Operand::Weight),
+            bias: self.get(Operand::Bias),
+            slopes: self.get(Operand::Slopes),
+            noise,
+            mask: None,
+            offsets: None,
+            slot_dim: spec.kind.slot_dim(),
+            eps_is_floor,
+            weight_offset,
+            scale: None,
+            shift: None,
+            gate: None,
+        };
         if self.present & bits!(Mask Offsets) != 0 {
             self.add_ragged(&mut problem, on_device)?;
         }

@@ -138,9 +138,18 @@ impl<'a> Operands<'a> {
             }
     }
 
-    /// An operand, if it was named.
+    /// An operand, if it was named. No pass can write it while it is held:
+    ///
+    /// ```compile_fail,E0502
+    /// # use normkit::{Engine, Operand, Operands};
+    /// fn race(mut operands: Operands) {
+    ///     let y = operands.get(Operand::Y);
+    ///     operands.forward(&mut Engine::new(), None);
+    ///     drop(y);
+    /// }
+    /// ```
     #[inline]
-    pub fn get(&self, operand: Operand) -> Option<Input<'a>> {
+    pub fn get(&self, operand: Operand) -> Option<Input<'_>> {
         self.slots[operand as usize]
     }
 

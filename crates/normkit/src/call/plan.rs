@@ -5,7 +5,10 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::{Kind, Operand, Spec};
-use crate::problem::{Axes, Input, Layout, Result, Shape, View, checked_product, ensure};
+use crate::problem::{
+    Axes, Input, Layout, Result, Shape, View, broadcasts, checked_product, ensure,
+    ensure_broadcasts,
+};
 
 /// A [`Spec`] for inputs of one shape and layout.
 ///
@@ -275,15 +278,4 @@ impl Plan {
 
 fn least_rank(kind: Kind) -> usize {
     if matches!(kind, Kind::Layer { .. } | Kind::Channel) { 1 } else { 2 }
-}
-
-/// A bit an axis records where an operand is shared, so there can be 64.
-fn broadcasts(shape: &[usize], full: &[usize]) -> bool {
-    let fits = |(&size, &full)| size == full || size == 1;
-    shape.len() == full.len() && shape.len() <= 64 && shape.iter().zip(full).all(fits)
-}
-
-fn ensure_broadcasts(name: &'static str, shape: &[usize], full: &[usize]) -> Result<()> {
-    ensure!(broadcasts(shape, full), name, "a shape that broadcasts to {full:?}", "{shape:?}");
-    Ok(())
 }

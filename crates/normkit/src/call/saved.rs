@@ -72,11 +72,6 @@ impl Saved {
         })
     }
 
-    /// Whether the pass ran on another device than the CPU.
-    pub fn is_on_device(&self) -> bool {
-        self.device.is_some()
-    }
-
     /// For a back end: makes this the record of its forward pass, with what it keeps of that.
     ///
     /// Only code that can name `T` can make or read one. So a back end whose `T` is private can

@@ -48,17 +48,9 @@ impl<'a, T, M, B> ExtrasOf<'a, T, M, B> {
 
     /// Whether there is nothing extra.
     pub fn is_empty(&self) -> bool {
-        matches!(
-            self,
-            Self {
-                residual: None,
-                mask: None,
-                offsets: None,
-                scale: None,
-                shift: None,
-                gate: None
-            }
-        )
+        let Self { residual, mask, offsets, scale, shift, gate } = self;
+        let is_modulated = scale.is_some() || shift.is_some() || gate.is_some();
+        residual.is_none() && mask.is_none() && offsets.is_none() && !is_modulated
     }
 
     /// Adds a tensor of the input's shape and type before the activation.

@@ -14,7 +14,8 @@ pub struct Noise {
 }
 
 impl Noise {
-    pub(crate) fn check(self) -> Result<()> {
+    /// Refuses a strength that is negative or not finite.
+    pub fn check(self) -> Result<()> {
         let noise = self.strength;
         ensure!(
             noise >= 0.0 && noise.is_finite(),

@@ -145,9 +145,8 @@ impl<S: AsRef<[f64]>> Summary<S> {
             let valid = values.iter().filter(|value| is_valid(value)).count();
             if valid < columns {
                 let column = values.iter().take_while(|value| is_valid(value)).count();
-                let (expected, found) =
-                    (expected.into(), format!("{} in column {column}", values[column]));
-                return Err(Error::Invalid { argument: name, expected, found });
+                let found = format!("{} in column {column}", values[column]);
+                return Err(Error::invalid(name, expected, found));
             }
         }
         Ok(())

@@ -13,11 +13,11 @@ fn extent(shape: &[usize], strides: &[isize], standard: bool) -> Result<(usize, 
         {
             Ok(((rows - 1) * stride as usize + width, Some(stride as usize)))
         }
-        _ => Err(Error::Invalid {
-            argument: "array",
-            expected: "the standard layout, or some columns of a matrix in it".into(),
-            found: format!("the shape {shape:?} with the strides {strides:?}"),
-        }),
+        _ => Err(Error::invalid(
+            "array",
+            "the standard layout, or some columns of a matrix in it",
+            format!("the shape {shape:?} with the strides {strides:?}"),
+        )),
     }
 }
 

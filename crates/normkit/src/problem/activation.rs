@@ -134,10 +134,12 @@ impl FromStr for Activation {
         let letters = |name: &str| name.trim().replace(['_', '-'], "").to_ascii_lowercase();
         let wanted = letters(name);
         let known = Self::NAMED.iter().find(|(name, _)| letters(name) == wanted);
-        known.map(|&(_, activation)| activation).ok_or_else(|| Error::Invalid {
-            argument: "activation",
-            expected: format!("one of {}", Self::NAMED.map(|(name, _)| name).join(", ")),
-            found: format!("{name:?}"),
+        known.map(|&(_, activation)| activation).ok_or_else(|| {
+            Error::invalid(
+                "activation",
+                format!("one of {}", Self::NAMED.map(|(name, _)| name).join(", ")),
+                format!("{name:?}"),
+            )
         })
     }
 }

@@ -86,11 +86,7 @@ impl FromStr for DType {
             "f64" | "fp64" | "float64" => Ok(Self::F64),
             "f16" | "fp16" | "float16" => Ok(Self::F16),
             "bf16" | "bfloat16" => Ok(Self::BF16),
-            _ => Err(Error::Invalid {
-                argument: "dtype",
-                expected: "f32, f64, f16 or bf16".into(),
-                found: format!("{name:?}"),
-            }),
+            _ => Err(Error::invalid("dtype", "f32, f64, f16 or bf16", format!("{name:?}"))),
         }
     }
 }

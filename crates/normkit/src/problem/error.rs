@@ -52,16 +52,18 @@ impl Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Returns [`Error::Invalid`] unless the condition holds. The last two arguments are format strings.
-macro_rules! ensure {
+#[doc(hidden)]
+#[macro_export]
+macro_rules! ensure_argument {
     ($holds:expr, $argument:expr, $expected:literal, $found:literal) => {
         let holds: bool = $holds;
         if !holds {
             let (expected, found) = (format_args!($expected), format_args!($found));
-            return Err($crate::Error::invalid($argument, expected, found));
+            Err($crate::Error::invalid($argument, expected, found))?;
         }
     };
 }
-pub(crate) use ensure;
+pub use ensure_argument as ensure;
 
 /// `Vec::resize` that reports a failed allocation instead of aborting.
 pub(crate) fn try_resize<T: Clone + Default>(values: &mut Vec<T>, len: usize) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Which positions of a padded input count.
 
-use super::{Result, Shape, ensure};
+use super::{Result, Shape, ensure, ensure_broadcasts};
 
 /// Booleans over every axis but the channels, possibly broadcast.
 #[derive(Clone, Debug)]
@@ -27,13 +27,7 @@ impl<'a> Mask<'a> {
     ) -> Result<Self> {
         let mut full = Shape::from_slice(input);
         full[channel_axis] = 1;
-        ensure!(
-            shape.len() == full.len()
-                && shape.iter().zip(&full).all(|(&size, &full)| size == full || size == 1),
-            "mask",
-            "a shape that broadcasts to {full:?}",
-            "{shape:?}"
-        );
+        ensure_broadcasts("mask", shape, &full)?;
         let expected = shape.iter().product::<usize>();
         ensure!(found == expected, "mask", "{expected} values for the shape {shape:?}", "{found}");
 

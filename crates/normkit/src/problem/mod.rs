@@ -11,14 +11,14 @@ mod view;
 pub use activation::Activation;
 pub use buffer::{Input, Output, Owner};
 pub use element::{DType, Element, Stored};
-pub use error::{Error, Result};
+pub use error::{Error, Result, ensure};
 pub use mask::Mask;
 pub use modulation::{Modulation, Span};
 pub use view::{Axes, Layout, Strides, View};
 
 pub(crate) use element::with_element;
-pub(crate) use error::{ensure, try_resize};
-pub(crate) use view::{Shape, checked_product};
+pub(crate) use error::try_resize;
+pub(crate) use view::{Shape, broadcasts, checked_product, ensure_broadcasts};
 
 use crate::math::{Estimator, Noise};
 
@@ -55,31 +55,7 @@ pub struct Problem<'a> {
     pub gate: Option<Modulation<'a>>,
 }
 
-impl<'a> Problem<'a> {
-    pub(crate) fn new(view: View<'a>, dtype: DType, eps: f64) -> Self {
-        Self {
-            view,
-            dtype,
-            per_sample: false,
-            eps,
-            remove_mean: true,
-            unbiased: false,
-            activation: Activation::Identity,
-            weight: None,
-            bias: None,
-            slopes: None,
-            noise: None,
-            mask: None,
-            offsets: None,
-            slot_dim: None,
-            eps_is_floor: false,
-            weight_offset: 0.0,
-            scale: None,
-            shift: None,
-            gate: None,
-        }
-    }
-
+impl Problem<'_> {
     /// Whether some values may be left out, by a mask or by a dead slot.
     pub fn is_ragged(&self) -> bool {
         self.mask.is_some() || self.slot_dim.is_some()

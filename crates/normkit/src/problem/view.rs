@@ -35,11 +35,9 @@ pub(crate) fn checked_product(shape: &[usize]) -> Result<usize> {
     let bound = shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size.max(1)));
     match bound {
         Some(0..=LIMIT) => Ok(shape.iter().product()),
-        _ => Err(Error::Invalid {
-            argument: "shape",
-            expected: format!("at most {LIMIT} elements"),
-            found: format!("{shape:?}"),
-        }),
+        _ => {
+            Err(Error::invalid("shape", format!("at most {LIMIT} elements"), format!("{shape:?}")))
+        }
     }
 }
 
@@ -263,4 +261,15 @@ impl<'a> View<'a> {
             }
         }
     }
+}
+
+/// A bit an axis records where an operand is shared, so there can be 64.
+pub fn broadcasts(shape: &[usize], full: &[usize]) -> bool {
+    let fits = |(&size, &full)| size == full || size == 1;
+    shape.len() == full.len() && shape.len() <= 64 && shape.iter().zip(full).all(fits)
+}
+
+pub fn ensure_broadcasts(name: &'static str, shape: &[usize], full: &[usize]) -> Result<()> {
+    ensure!(broadcasts(shape, full), name, "a shape that broadcasts to {full:?}", "{shape:?}");
+    Ok(())
 }

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
 from normkit._call import bad_value
 from normkit.torch import _layers
 from normkit.torch._private import BatchNormBase
-from normkit.torch._sync import SyncBatchNorm
+from normkit.torch._sync import SyncBatchNorm, has_peers
 
 FORMER_CLASS = "unsynchronised_class"
 _OUR_FORWARD = _layers.BatchNorm1d.forward
@@ -51,11 +51,7 @@ def adopt_synchronised(modules: list[nn.Module]) -> None:
 
     Ours sends other messages, so a layer cannot leave some calls to PyTorch as other norms do.
     """
-    if (
-        distributed.is_available()
-        and distributed.is_initialized()
-        and distributed.get_world_size() > 1
-    ):
+    if has_peers(None):
         for module in modules:
             if type(module) is nn.SyncBatchNorm and "forward" not in vars(module):
                 _become(module, SyncBatchNorm)

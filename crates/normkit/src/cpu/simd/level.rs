@@ -89,10 +89,12 @@ impl FromStr for SimdLevel {
 
     fn from_str(name: &str) -> Result<Self, Error> {
         let wanted = name.trim().replace('-', "").to_ascii_lowercase();
-        Self::ALL.into_iter().find(|level| level.name() == wanted).ok_or_else(|| Error::Invalid {
-            argument: "level",
-            expected: format!("one of {}", Self::ALL.map(Self::name).join(", ")),
-            found: format!("{name:?}"),
+        Self::ALL.into_iter().find(|level| level.name() == wanted).ok_or_else(|| {
+            Error::invalid(
+                "level",
+                format!("one of {}", Self::ALL.map(Self::name).join(", ")),
+                format!("{name:?}"),
+            )
         })
     }
 }
