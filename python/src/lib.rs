@@ -42,7 +42,7 @@ mod _native {
     #[pymodule_export]
     use crate::torch::{
         direct::run_directly,
-        entry::prepare,
+        layout::{misleads, prepare},
         module::{child, is_plain, own_attributes},
         observers::{is_intercepted, is_watched, may_repeat},
         reader::Reader,

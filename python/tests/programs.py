@@ -36,6 +36,11 @@ class Wrapped(nn.Module):
         return F.silu(x)
 
 
+class Changing(nn.Module):
+    def forward(self, x, mask):
+        return x.mul_(0.5)
+
+
 def modulate(x, shift, scale):
     return x * (1 + scale) + shift
 
@@ -48,7 +53,7 @@ class Layers(nn.Module):
         self.group, self.layer = nn.GroupNorm(2, 4, 0.1), nn.LayerNorm(4, 0.1)
         self.rms, self.frozen = RMS(), Frozen()
         self.relu, self.gelu, self.wrapped = nn.ReLU(inplace=True), nn.GELU(), Wrapped()
-        self.identity, self.drop = nn.Identity(), nn.Dropout(0.3)
+        self.identity, self.drop, self.changing = nn.Identity(), nn.Dropout(0.3), Changing()
         self.pair = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4, 0.1))
         self.tail = nn.Sequential(nn.BatchNorm2d(4, 0.1), nn.Identity(), nn.Tanh())
         self.several = nn.ModuleList([nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4, 0.1), nn.SiLU()])
@@ -64,6 +69,8 @@ FOLLOWERS = (
     *("{} * (1 + self.scale) + self.shift", "modulate({}, self.shift, self.scale)"),
     *("{}.transpose(2, 3).sigmoid().transpose(2, 3)", "{}.type_as($)", "{}.contiguous()"),
     *("$ + self.scale * {}", "{} * 2", "self.identity({})", "F.layer_norm({}, (4,), eps=0.1)"),
+    *("self.scale * {} + self.changing($, None)", "{}.add(self.relu($))", "{}.add(self.bn($))"),
+    *("{} * (1 + self.scale) + $", "{}.add($).relu()", "self.layer({} + $)"),
 )
 CHANGES = ("{} += $", "{} += self.pair($)", "self.relu({})", "{}.relu_()", "{}.add_($)")
 TESTS = ("self.training", "self.flag", "self.absent is not None", "self.bn.training")

@@ -394,3 +394,49 @@ def test_training_mode_is_refused():
     assert type(model[1]) is nn.BatchNorm2d
     with pytest.raises(RuntimeError, match="for inference only"):
         nt.fold(model.eval()).train()(image().float())
+
+
+class Broadcasting(nn.Module):
+    """A BatchNorm for one rank of input, which the shape decides."""
+
+    def __init__(self, *shape):
+        super().__init__()
+        self.shape = shape
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            self.register_buffer(name, torch.rand(4) + 0.5)
+
+    def forward(self, x):
+        scale = self.weight / (self.running_var + 0.1).sqrt()
+        return x * scale.view(self.shape) + (self.bias - self.running_mean * scale).view(self.shape)
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 1), (4, 1, 1)], ids=str)
+def test_a_written_batch_norm_folds_only_for_inputs_on_which_it_is_one(shape):
+    inputs = [image(*[4] * rank) for rank in range(len(shape), 5)]
+    folded = folded_like(nn.Sequential(nn.Linear(4, 4), Broadcasting(*shape)), *inputs)
+    assert type(folded[1]).__name__ == "FoldedBatchNorm"
+    assert vars(nt.revert(folded)[1]).keys() == vars(Broadcasting(*shape)).keys()
+
+
+def test_a_script_refuses_a_rank_on_which_it_is_none():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
+    original, x = nn.Sequential(Broadcasting(4)).eval(), torch.randn(4, 4, 4)
+    script = torch.jit.script(nt.fold(copy.deepcopy(original)))
+    assert_close(script(x[0]), original(x[0]))
+    with pytest.raises(torch.jit.Error, match="no BatchNorm for an input of that rank"):
+        script(x)
+
+
+def test_written_statistics_keep_their_gradients():
+    model = nn.Sequential(nn.Linear(4, 4), Broadcasting(4))
+    model[1].running_mean = nn.Parameter(model[1].running_mean)
+    folded_like(model, image(3, 4))
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, BaseTorchFunctionMode])
+def test_a_written_batch_norm_keeps_its_type_under_autocast(context):
+    original, x = nn.Sequential(nn.Conv2d(4, 4, 1), FrozenBatchNorm2d(4)).eval(), image().float()
+    folded = nt.fold(copy.deepcopy(original))
+    with torch.autocast("cpu"), context():
+        assert_close(folded(x), original(x))

@@ -22,6 +22,7 @@ class Tensors(nn.Module):
         self.weight, self.bias = (nn.Parameter(torch.rand(6) + 0.5) for _ in range(2))
         self.register_buffer("mean", torch.randn(6))
         self.register_buffer("variance", torch.rand(6) + 0.5)
+        self.cube = nn.Parameter(torch.rand(SHAPE[1:]))
         self.eps, self.size = 0.01, 6
 
     def whiten(self, x):
@@ -104,6 +105,12 @@ def branch_on_the_mode(self, x):
 def frozen(self, x):
     scale = self.weight.reshape(1, -1, 1, 1) * (self.variance.reshape(1, -1, 1, 1) + 1e-5).rsqrt()
     return x * scale + (self.bias.reshape(1, -1, 1, 1) - self.mean.reshape(1, -1, 1, 1) * scale)
+
+
+@missed
+def weight_over_swapped_axes(self, x):
+    x = x.transpose(1, 3)
+    return (x * torch.rsqrt(x.square().mean((1, 2, 3), True) + 1) * self.cube).transpose(1, 3)
 
 
 @missed

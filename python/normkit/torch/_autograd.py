@@ -196,15 +196,19 @@ def _differentiate(
             call = call._replace(residual=torch.zeros_like(call.x, requires_grad=True))
         of_total = wanted[0] or wanted[_BRANCH] or wanted[_GATE]
         found = differentiate(call, dy, (of_total, *wanted[1:_BRANCH]), create_graph)
-    dx, dbranch, dgate = found[0], None, None
-    if of_total and dtotal is not None:
-        dx = dx + dtotal
-    if wanted[_BRANCH]:
-        dbranch = dx if saved.gate is None else (dx * saved.gate).to(dx.dtype)
-    if wanted[_GATE]:
-        wide = torch.promote_types(dx.dtype, torch.float32)
-        dgate = (dx.to(wide) * saved.branch).sum_to_size(saved.gate.shape).to(saved.gate.dtype)
-    return dx if wanted[0] else None, *found[1:], dbranch, dgate
+    dx = found[0] + dtotal if of_total and dtotal is not None else found[0]
+    terms = (wanted[0], wanted[_BRANCH], wanted[_GATE])
+    dx, dbranch, dgate = add_gradients(dx, saved.branch, saved.gate, terms)
+    return dx, *found[1:], dbranch, dgate
+
+
+def add_gradients(dtotal: Any, branch: Any, gate: Any, wanted: tuple[bool, ...]) -> _Gradients:
+    """Those of `x + gate * branch`. Autograd sums and casts each as its tensor needs."""
+    return (
+        dtotal if wanted[0] else None,
+        (dtotal if gate is None else dtotal * gate) if wanted[1] else None,
+        dtotal.to(torch.promote_types(dtotal.dtype, torch.float32)) * branch if wanted[2] else None,
+    )
 
 
 def differentiate(call: Call, dy: Tensor, wanted: tuple[bool, ...], create_graph: bool) -> Any:

@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 from normkit._call import SUMMARY, bad_value
 from normkit._native import is_intercepted, run_directly, spec_of, torch_forward
-from normkit.torch._autograd import NormalizeIntoColumns, attach
+from normkit.torch._autograd import NormalizeIntoColumns
+from normkit.torch._autograd import attach as attach_own
 from normkit.torch._checkpoint import (
     is_repeat,
     recall_noise,
@@ -26,6 +27,7 @@ from normkit.torch._exchange import is_distributed
 from normkit.torch._operators import compiled_noise, has_operator, run_compiled
 from normkit.torch._private import base_of, without_dispatch_modes
 
+Attach = Callable[[tuple[Any, ...], tuple[Any, ...]], Any]
 NO_STATE: dict[str, Any] = {}
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -38,8 +40,8 @@ def run(
     return run_call(describe(settings, inputs, state)) if result is None else result
 
 
-def run_call(call: Call, engine_only: bool = False) -> Any:
-    """Any call. With `engine_only`, one that the engine declines gives `None`."""
+def run_call(call: Call, attach: Attach = attach_own) -> Any:
+    """Any call. With a converted model's `attach`, one that the engine declines gives `None`."""
     if isinstance(call.x, Proxy):
         return _record(run_call, call)
     check_tensors(call)
@@ -47,15 +49,15 @@ def run_call(call: Call, engine_only: bool = False) -> Any:
     if counter is not None and counter.dtype != torch.int64:
         # Casting a model may have cast its counter.
         whole = counter.detach().to(torch.int64)
-        result = run_call(call._replace(num_batches_tracked=whole), engine_only)
+        result = run_call(call._replace(num_batches_tracked=whole), attach)
         counter.detach().add_((whole - counter.detach().to(torch.int64)).to(counter.dtype))
         return result
     if not _may_mix(call):
         call = _with_common_type(call)
-    return (_run_any if call.slopes is None else _run_prelu)(call, engine_only)
+    return (_run_any if call.slopes is None else _run_prelu)(call, attach)
 
 
-def _run_any(call: Call, engine_only: bool = False) -> Any:
+def _run_any(call: Call, attach: Attach = attach_own) -> Any:
     if is_dynamo_compiling():
         result = run_compiled(call) if has_operator(call) else decompose(call)
         return result if call.out is None else call.out.copy_(result)
@@ -64,20 +66,20 @@ def _run_any(call: Call, engine_only: bool = False) -> Any:
     result, intercepted = None, is_intercepted()
     if same_route(not intercepted, "engine"):
         with without_dispatch_modes() if intercepted else contextlib.nullcontext():
-            result = _run_engine(call)
+            result = _run_engine(call, attach)
             if result is None and _may_mix(call):
                 call = _with_common_type(call)
-                result = _run_engine(call)
+                result = _run_engine(call, attach)
             if result is None and (expanded := _with_whole_modulation(call)) is not None:
-                result = _run_engine(expanded)
-    if result is not None or engine_only:
+                result = _run_engine(expanded, attach)
+    if result is not None or attach is not attach_own:
         return result
     call = _with_common_type(call) if _may_mix(call) else call
     result = _run_namesake(call) if _has_own_functions(call) else decompose(call)
     return result if call.out is None else call.out.copy_(result)
 
 
-def _run_engine(call: Call) -> Any:
+def _run_engine(call: Call, attach: Attach) -> Any:
     inputs, operands = call[:INPUTS], call.named_operands()
     spec = spec_of(*call.settings)
     result = torch_forward(
@@ -206,7 +208,7 @@ def _record(function: Callable[..., Any], call: Call, *arguments: Any) -> Any:
     return result if call.branch is None else (result[0], result[1])
 
 
-def _run_prelu(call: Call, engine_only: bool) -> Any:
+def _run_prelu(call: Call, attach: Attach) -> Any:
     x, slopes = call.x, call.slopes
     channels = x.size(1) if x.dim() > 1 else 1
     # Dynamo of PyTorch 2.11 gets `in` wrong for a symbolic size.
@@ -216,7 +218,7 @@ def _run_prelu(call: Call, engine_only: bool) -> Any:
     along_weight = call.settings.kind not in ("layer", "rms") or slopes.numel() == 1
     is_fused = along_weight or call.normalized_axes() == (1 - x.dim(),)
     first = call if is_fused else call._replace(slopes=None).having(activation=None)
-    result = _run_any(first, engine_only)
+    result = _run_any(first, attach)
     if result is None:
         return None
     y, *total = result if call.branch is not None else (result,)

@@ -6,13 +6,14 @@ nothing and returns `None`.
 
 from typing import Any
 
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from normkit._native import Reader
+from normkit.torch import _as_written  # noqa: F401, since the native module needs it
 from normkit.torch._activation import Resolved
 from normkit.torch._description import describe
-from normkit.torch._dispatch import run_call
+from normkit.torch._dispatch import Attach, run_call
 
 _PLAIN = (Tensor, nn.Parameter)
 _MOST_AXES = 64
@@ -100,18 +101,17 @@ def run_frozen(
     overwrite: bool = False,
 ) -> Any:
     """A hand-written BatchNorm with fixed statistics. The output has the type of x."""
-    if is_grad_enabled() and type(x) in _PLAIN and x.requires_grad and not overwrite:
-        # The original code keeps no x for its backward pass, so the model is free to change it.
-        x = x.clone()
-    norm = ("batch", weight, bias, eps, None, False, 0.0, mean, variance)
+    norm = ("batch", weight, bias, eps, None, False, 0.0, mean, variance, False)
     return run_described(norm, x, activation, residual, overwrite=overwrite)
 
 
-def run_generally(settings: tuple[Any, ...], inputs: tuple[Any, ...], state: dict[str, Any]) -> Any:
+def run_generally(
+    settings: tuple[Any, ...], inputs: tuple[Any, ...], state: dict[str, Any], attach: Attach
+) -> Any:
     """A call that the engine may take once it has been prepared, or that a checkpoint must log."""
     if not all(part is None or type(part) in _PLAIN for part in (*inputs, *state.values())):
         return None
     try:
-        return run_call(describe(settings, inputs, state), engine_only=True)
+        return run_call(describe(settings, inputs, state), attach)
     except (TypeError, ValueError):
         return None

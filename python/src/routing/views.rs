@@ -44,6 +44,9 @@ impl Viewed {
         }
         let inner = this.borrow().inner.bind(py).clone();
         let y = this.borrow().view(inner.call_method1(intern!(py, "run"), (activation, step))?)?;
+        // An activation's output is no view, and autograd restricts one that was made without it.
+        let is_recorded = y.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
+        let y = if is_recorded { y } else { y.call_method0(intern!(py, "detach"))? };
         this.as_super().borrow_mut().value = Some(y.clone().unbind());
         Ok(y)
     }

@@ -36,15 +36,17 @@ pub fn run_directly<'py>(
         return Ok(None);
     }
     let mut given = Given::new(inputs.iter_borrowed(), Some(state))?;
-    run(settings, inputs, &mut given, is_grad_enabled(py)?)
+    run(settings, inputs, &mut given, is_grad_enabled(py)?, python!(py, "_autograd", "attach"))
 }
 
-/// The same, once nothing is known to be watching. `given` has the inputs and the state.
+/// The same, once nothing is known to be watching. `given` has the inputs and the state, and
+/// `attach` gives a finished pass its node.
 pub fn run<'py>(
     settings: &Bound<'py, PyTuple>,
     inputs: &Bound<'py, PyTuple>,
     given: &mut Given<'py>,
     grad_enabled: bool,
+    attach: &Object<'py>,
 ) -> PyResult<Option<Object<'py>>> {
     let (py, torch) = (settings.py(), Torch::get(settings.py())?);
     let x = inputs.get_borrowed_item(0)?;
@@ -62,8 +64,6 @@ pub fn run<'py>(
         None => return Ok(None),
         Some((y, None, None)) => y,
         Some((y, None, Some(total))) => PyTuple::new(py, [y, total])?.into_any(),
-        Some(outputs) => {
-            python!(py, "_autograd", "attach").call1((super::packed(outputs)?, inputs))?
-        }
+        Some(outputs) => attach.call1((super::packed(outputs)?, inputs))?,
     }))
 }

@@ -5,51 +5,18 @@
 //! the caller runs the original code. The caller has seen that nothing observes it.
 
 use normkit::{DType, Operand};
-use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyString, PyTuple};
+use pyo3::types::{IntoPyDict, PyTuple};
 use smallvec::SmallVec;
 
 use super::api::python;
-use super::direct::{self, unless_refused};
+use super::direct;
+use super::kind::Kind;
+use super::layout::{self, Format};
 use super::observers::is_grad_enabled;
-use super::settings::spec_of;
 use super::sketch::Sketch;
 use crate::array::Object;
 use crate::passes::Given;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    Batch,
-    Instance,
-    Group,
-    Layer,
-    Rms,
-}
-
-impl Kind {
-    fn name(self, py: Python<'_>) -> &Bound<'_, PyString> {
-        match self {
-            Self::Batch => intern!(py, "batch"),
-            Self::Instance => intern!(py, "instance"),
-            Self::Group => intern!(py, "group"),
-            Self::Layer => intern!(py, "layer"),
-            Self::Rms => intern!(py, "rms"),
-        }
-    }
-}
-
-impl FromPyObject<'_, '_> for Kind {
-    type Error = PyErr;
-
-    fn extract(name: Borrowed<PyAny>) -> PyResult<Self> {
-        let (py, name) = (name.py(), name.cast::<PyString>()?);
-        let kinds = [Self::Layer, Self::Rms, Self::Batch, Self::Group, Self::Instance];
-        let found = kinds.into_iter().find(|kind| kind.name(py).as_any().eq(name).unwrap_or(false));
-        found.ok_or_else(|| PyValueError::new_err("kind: expected one of PyTorch's norms"))
-    }
-}
 
 /// A norm as PyTorch's functions take it.
 pub struct Described<'py> {
@@ -62,6 +29,8 @@ pub struct Described<'py> {
     pub tracking: Option<Tracking<'py>>,
     /// The `axis`, `weight_offset` and `eps_is_floor` of a hand-written layer or RMS norm.
     pub rows: Option<[Object<'py>; 3]>,
+    /// Whether a hand-written norm saves an x that has a gradient.
+    pub keeps_x: Option<bool>,
 }
 
 pub struct Tracking<'py> {
@@ -94,6 +63,17 @@ impl<'py> Fused<'py> {
         [(Scale, &self.scale), (Shift, &self.shift), (Branch, &self.branch), (Gate, &self.gate)]
     }
 
+    /// Whether PyTorch's operators for these would leave a norm's output in its `format`.
+    fn keeps_format(&self, x: &Sketch, format: Option<Format>) -> PyResult<bool> {
+        if !layout::is_ambiguous(x) {
+            return Ok(true);
+        }
+        let residual = self.residual.as_ref().map(Sketch::of).transpose()?.flatten();
+        let is_bare = self.activation.is_none() && self.scale.is_none() && residual.is_none();
+        let is_contiguous = residual.is_none_or(|residual| residual.is_contiguous());
+        Ok(is_bare || (format == Some(Format::Contiguous) && is_contiguous))
+    }
+
     /// Whether the result would have the type and the shape of x.
     fn suits(&self, x: &Sketch) -> PyResult<bool> {
         let residual = (Operand::Residual, &self.residual);
@@ -123,29 +103,14 @@ impl<'py> Described<'py> {
         if !(self.takes(sketch)? && fused.suits(sketch)?) {
             return Ok(None);
         }
-        // Over one axis, the output keeps x's layout.
-        let has_axis = self.rows.as_ref().is_some_and(|[axis, ..]| !axis.is_none());
-        let Some(x) = (if has_axis { Some(x.clone()) } else { laid_out(x, sketch, self.kind)? })
-        else {
-            return Ok(None);
-        };
+        let Some(laid_out) = self.laid_out(x, sketch, fused)? else { return Ok(None) };
+        let spent = fused.spent.or((!laid_out.is(x)).then_some(Operand::X));
         let (activation, slopes) = fused.activation.clone().unzip();
-        let (settings, grad_enabled) = (self.settings(activation)?, is_grad_enabled(py)?);
-        let mut residual = fused.residual.clone();
-        if let Some(residual) = residual.as_mut().filter(|_| grad_enabled) {
-            let spec = unless_refused(py, spec_of(&settings))?;
-            if spec.is_none_or(|spec| spec.get().core.activation.backward_needs_residual()) {
-                // The backward pass keeps the residual, which the model is free to change.
-                *residual = residual.call_method0(intern!(py, "clone"))?;
-            }
-        }
-        let first = [
-            Some(x),
-            Some(self.weight.clone()),
-            Some(self.bias.clone()),
-            residual,
-            slopes.flatten(),
-        ];
+        let settings = self.settings(activation)?;
+        let attach = self.attach(sketch, spent == Some(Operand::X) && fused.branch.is_none())?;
+        let vectors = [&self.weight, &self.bias].map(|vector| Some(vector.clone()));
+        let first = [Some(laid_out)].into_iter().chain(vectors);
+        let first = first.chain([fused.residual.clone(), slopes.flatten()]);
         let mut inputs = SmallVec::<[_; 9]>::from_iter(first);
         if fused.parts().iter().any(|(_, part)| part.is_some()) {
             inputs.extend(fused.parts().map(|(_, part)| part.clone()));
@@ -159,15 +124,50 @@ impl<'py> Described<'py> {
         given.arrays.extend(
             state.clone().filter(|(_, at)| !at.is_none()).map(|(name, at)| (name, at.clone())),
         );
-        given.spent = fused.spent;
-        if let Some(result) = direct::run(&settings, &inputs, &mut given, grad_enabled)? {
+        given.spent = spent;
+        if let Some(result) =
+            direct::run(&settings, &inputs, &mut given, is_grad_enabled(py)?, attach)?
+        {
             return Ok(Some(result));
         }
         let state = state.map(|(operand, tensor)| (operand.name(), tensor)).into_py_dict(py)?;
         python!(py, "_entry", "run_generally")
-            .call1((settings, inputs, state))?
+            .call1((settings, inputs, state, attach))?
             .extract()
             .map_err(Into::into)
+    }
+
+    /// The function of `_as_written` for when the model's own code saves x. It cannot change one
+    /// that `is_unseen`.
+    fn attach(&self, x: &Sketch, is_unseen: bool) -> PyResult<&'py Object<'py>> {
+        let py = self.eps.py();
+        // On the CPU, PyTorch's RMS norm is arithmetic on a float32 x.
+        let is_arithmetic = self.kind == Kind::Rms && x.is_on_cpu();
+        Ok(match self.keeps_x.or(is_arithmetic.then_some(x.dtype.size() > 2)) {
+            Some(true) if !is_unseen => python!(py, "_as_written", "with_gradient"),
+            Some(false) if !is_unseen => python!(py, "_as_written", "never"),
+            _ => python!(py, "_as_written", "always"),
+        })
+    }
+
+    /// x in the layout that the output must have, unless the engine cannot give that.
+    fn laid_out(
+        &self,
+        x: &Object<'py>,
+        sketch: &Sketch,
+        fused: &Fused,
+    ) -> PyResult<Option<Object<'py>>> {
+        let is_arithmetic = self.kind == Kind::Rms || self.keeps_x.is_some();
+        let format = layout::of_output(sketch, self.kind);
+        if (is_arithmetic && layout::is_misleading(sketch))
+            || !fused.keeps_format(sketch, format)?
+        {
+            return Ok(None);
+        }
+        if self.rows.is_some() {
+            return Ok(Some(x.clone()));
+        }
+        format.map(|format| layout::convert(x, sketch, format)).transpose()
     }
 
     /// Whether PyTorch would take such an x beside these tensors.
@@ -213,35 +213,4 @@ impl<'py> Described<'py> {
             _ => (kind, eps, activation, size).into_pyobject(py),
         }
     }
-}
-
-/// x in the layout that PyTorch's output would have, unless the engine cannot give that.
-///
-/// Later code may depend on that layout, through `view` or through dropout's draws.
-fn laid_out<'py>(x: &Object<'py>, sketch: &Sketch, kind: Kind) -> PyResult<Option<Object<'py>>> {
-    let (py, rank) = (x.py(), sketch.shape.len());
-    let may_be_last = matches!(rank, 4 | 5);
-    let keeps_last =
-        may_be_last && (kind == Kind::Batch || (kind == Kind::Group && sketch.is_on_cpu()));
-    if sketch.is_contiguous() || (keeps_last && sketch.is_channels_last()) {
-        return Ok(Some(x.clone()));
-    }
-    let is_last = may_be_last && sketch.is_ordered_channels_last();
-    if kind == Kind::Rms && (is_last || !sketch.is_on_cpu()) {
-        return Ok(None);
-    }
-    let format = match (keeps_last && is_last, rank) {
-        (true, 4) => "channels_last",
-        (true, _) => "channels_last_3d",
-        _ => "contiguous_format",
-    };
-    let format = [("memory_format", py.import("torch")?.getattr(format)?)].into_py_dict(py)?;
-    x.call_method(intern!(py, "contiguous"), (), Some(&format)).map(Some)
-}
-
-/// x in the layout of the output of PyTorch's norm, if it is a tensor that the engine can take.
-#[pyfunction]
-pub fn prepare<'py>(x: Object<'py>, kind: Kind) -> PyResult<Object<'py>> {
-    let prepared = Sketch::of(&x)?.map(|sketch| laid_out(&x, &sketch, kind)).transpose()?;
-    Ok(prepared.flatten().unwrap_or(x))
 }

@@ -5,6 +5,8 @@ pub mod api;
 mod cuda;
 pub mod direct;
 pub mod entry;
+mod kind;
+pub mod layout;
 pub mod module;
 pub mod observers;
 mod pool;

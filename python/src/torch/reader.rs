@@ -8,7 +8,8 @@ use pyo3::types::{PyBool, PyDict, PyFloat, PyTuple};
 
 use super::api::python;
 use super::direct::unless_refused;
-use super::entry::{Activation, Described, Fused, Kind, Tracking};
+use super::entry::{Activation, Described, Fused, Tracking};
+use super::kind::Kind;
 use super::module::{Module, Table};
 use super::sketch::Sketch;
 use crate::array::Object;
@@ -115,7 +116,7 @@ impl Layer {
         let weight = parameter(intern!(py, "weight"))?;
         let bias = if kind == Kind::Rms { none() } else { parameter(intern!(py, "bias"))? };
         let eps = module.setting(intern!(py, "eps"))?;
-        Ok(Some(Described { kind, weight, bias, eps, size, tracking, rows: None }))
+        Ok(Some(Described { kind, weight, bias, eps, size, tracking, rows: None, keeps_x: None }))
     }
 
     fn tracking<'py>(
@@ -181,7 +182,7 @@ fn read_names<'py>(
 }
 
 /// The tuple has the first five fields of `Described`. Then come whether it trains, the momentum
-/// and the running statistics; or else, perhaps, its `rows`.
+/// and the running statistics; or else, perhaps, its `rows`. A hand-written norm ends with `keeps_x`.
 fn read_tuple<'py>(norm: &Bound<'py, PyTuple>) -> PyResult<Option<Described<'py>>> {
     let (py, item) = (norm.py(), |index| norm.get_item(index));
     let (kind, mut tracking, mut rows) = (item(0)?.extract()?, None, None);
@@ -197,7 +198,9 @@ fn read_tuple<'py>(norm: &Bound<'py, PyTuple>) -> PyResult<Option<Described<'py>
     } else if norm.len() > 5 {
         rows = Some([item(5)?, item(6)?, item(7)?]);
     }
+    let keeps_x = norm.len() > if tracking.is_some() { 9 } else { 8 };
     Ok(Some(Described {
+        keeps_x: keeps_x.then(|| item(norm.len() - 1)?.is_truthy()).transpose()?,
         kind,
         weight: item(1)?,
         bias: item(2)?,

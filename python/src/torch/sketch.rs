@@ -62,11 +62,21 @@ impl Sketch {
     }
 
     pub fn is_contiguous(&self) -> bool {
+        self.is_dense_along((0..self.shape.len()).rev().filter(|&axis| self.shape[axis] != 1))
+    }
+
+    /// The same, down to the strides of axes of size 1.
+    pub fn has_contiguous_strides(&self) -> bool {
         self.is_dense_along((0..self.shape.len()).rev())
     }
 
     pub fn is_channels_last(&self) -> bool {
-        self.shape.len() >= 2 && self.is_dense_along(self.axes_from_channels())
+        let axes = self.axes_from_channels().filter(|&axis| self.shape[axis] != 1);
+        self.shape.len() >= 2 && self.is_dense_along(axes)
+    }
+
+    pub fn has_channels_last_strides(&self) -> bool {
+        self.is_dense_along(self.axes_from_channels())
     }
 
     /// PyTorch's test: each axis, from the channels through the last to the batch, steps further.
@@ -86,10 +96,10 @@ impl Sketch {
     }
 
     /// `axes` start with the one that steps least.
-    fn is_dense_along(&self, axes: impl Iterator<Item = usize>) -> bool {
+    fn is_dense_along(&self, mut axes: impl Iterator<Item = usize>) -> bool {
         let mut expected = 1;
         self.len() == 0
-            || axes.filter(|&axis| self.shape[axis] != 1).all(|axis| {
+            || axes.all(|axis| {
                 let fits = self.strides[axis] == expected;
                 expected *= self.shape[axis] as isize;
                 fits

@@ -41,8 +41,10 @@ def fold(model: M) -> M:
         is_new = is_foldable(module) and not isinstance(module, folded.CLASSES)
         if is_new and obstacle(module, tested) is None:
             has_children = is_timms(module) or type(module) is SyncBatchNormAct
-            written: Any = module if isinstance(module, BatchNormBase) else _frozen(module)
-            folded.become(module, has_children, written.eps)
+            found_for = {} if isinstance(module, BatchNormBase) else _frozen_ranks(module)
+            written: Any = next(iter(found_for.values()), module)
+            ranks = sum(1 << rank for rank in found_for) or folded.ANY
+            folded.become(module, has_children, written.eps, ranks)
     return convert(model)
 
 
@@ -54,6 +56,17 @@ def is_foldable(module: Any) -> bool:
 def _frozen(module: nn.Module) -> _written.Formula | None:
     found = _written.guess(module) if _written.may_be_norm(type(module)) else None
     return found if isinstance(found, _written.Formula) and found.mean else None
+
+
+def _frozen_ranks(module: nn.Module) -> dict[int, _written.Formula]:
+    """The ranks of input for which a frozen BatchNorm is that very one, with its tensors' type."""
+    usual: Any = _frozen(module)
+    dtype = getattr(module, usual.mean).dtype
+    return {
+        rank: usual
+        for rank, found in _written.by_rank(module)
+        if found == usual and usual.dtype == dtype
+    }
 
 
 def tested_classes(modules: list[nn.Module]) -> list[Any]:
@@ -87,6 +100,10 @@ def _frozen_obstacle(norm: Any) -> str | None:
     extra = {name for name, _ in own_methods(type(norm)) if not name.startswith("_")}
     is_usual = (formula.mean, formula.variance, formula.weight, formula.bias) == _TENSORS
     is_usual = is_usual and getattr(norm, "eps", formula.eps) == formula.eps
+    is_usual = is_usual and all(getattr(norm, name).dim() == 1 for name in _TENSORS)
+    is_usual = is_usual and not hasattr(norm, "ranks") and bool(_frozen_ranks(norm))
     if not is_usual or formula.following or extra - {"forward", "extra_repr"}:
         return "its class does more than a BatchNorm"
+    if norm.running_mean.requires_grad or norm.running_var.requires_grad:
+        return "its statistics have gradients"
     return None

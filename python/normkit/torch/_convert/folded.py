@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit._native import (
+    Output,
     Places,
     Reader,
     Viewed,
@@ -31,6 +32,8 @@ MARK = "normkit_folds"
 """The key in the `__dict__` of a folded model, and of each layer in it that may fold."""
 FORMER_CLASS = "normkit_unfolded_class"
 _GIVEN_EPS = "normkit_gave_eps"
+ANY = -1
+"""The ranks of one of PyTorch's BatchNorms, as opposed to a hand-written one."""
 
 
 class Linear(Waiting):
@@ -56,7 +59,11 @@ def call_marked(layer: Any, places: Places, x: Any) -> Any:
 class FoldedBatchNorm(nn.Module):
     """What `fold` makes of a BatchNorm: the same tensors, for inference only."""
 
+    __constants__ = ("ranks",)
+
     following: tuple[str, ...] = ()
+    ranks = ANY
+    """A bit for each rank of input on which its former class is a BatchNorm."""
     eps: float
     running_mean: Tensor
     running_var: Tensor
@@ -69,7 +76,13 @@ class FoldedBatchNorm(nn.Module):
     def normalize(self, input: Tensor) -> Tensor:
         if self.training:
             raise RuntimeError("a folded model is for inference only: call model.eval()")
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            if not self.ranks >> input.dim() & 1:
+                raise RuntimeError("this folded layer is no BatchNorm for an input of that rank")
+        elif not _takes(self, input):
+            written: Tensor = twin_of(self, vars(self)[FORMER_CLASS]).forward(input)
+            return written
+        else:
             y: Tensor | None = None if is_observed() else _run(self, input, None, None)
             if y is not None:
                 return y
@@ -100,8 +113,10 @@ class FoldedBatchNormAct(FoldedBatchNorm):
 CLASSES = (FoldedBatchNorm, FoldedBatchNormAct)
 
 
-def become(norm: nn.Module, has_children: bool, eps: float) -> None:
+def become(norm: nn.Module, has_children: bool, eps: float, ranks: int) -> None:
     vars(norm)[FORMER_CLASS] = type(norm)
+    if ranks != ANY:
+        vars(norm)["ranks"] = ranks
     if "eps" not in vars(norm):
         vars(norm).update({"eps": eps, _GIVEN_EPS: True})
     norm.__class__ = FoldedBatchNormAct if has_children else FoldedBatchNorm
@@ -110,7 +125,18 @@ def become(norm: nn.Module, has_children: bool, eps: float) -> None:
 def unfold(norm: nn.Module) -> None:
     if vars(norm).pop(_GIVEN_EPS, False):
         del vars(norm)["eps"]
+    if norm.ranks != ANY:
+        del vars(norm)["ranks"]
     norm.__class__ = vars(norm).pop(FORMER_CLASS)
+
+
+def _takes(norm: Any, x: Any) -> bool:
+    """Whether a BatchNorm gives what the former class would. Arithmetic promotes and broadcasts."""
+    if norm.ranks == ANY:
+        return True
+    if not (isinstance(x, Tensor) and norm.ranks >> x.dim() & 1):
+        return False
+    return bool(x.dtype == norm.running_mean.dtype and x.size(1) == norm.running_mean.numel())
 
 
 def through(norm: Any, value: Any) -> tuple[Any, tuple[str, ...]]:
@@ -122,6 +148,10 @@ def through(norm: Any, value: Any) -> tuple[Any, tuple[str, ...]]:
         y = None if pair is None else _run_folded(*pair, norm)
         return norm.normalize(force(value)) if y is None else y, norm.following
     is_reported = Norm.journal is not None and _pair(norm, value) is not None
+    if norm.ranks != ANY and not _takes(
+        norm, value.value if type(value) is Output else force(value)
+    ):
+        return norm.normalize(force(value)), norm.following
     waiting = (_Recorded if torch.is_grad_enabled() else _OnOutput)(norm, value)
     if is_reported:
         Norm.journal.folded(waiting)
@@ -158,6 +188,10 @@ def _pair(norm: Any, value: Any) -> tuple[Linear, list[Viewed]] | None:
     layer, rank = value.layer, value.x.dim()
     axis = rank - 1 - (0 if type(layer) is nn.Linear else len(layer.kernel_size))
     fits = _channel_axis(rank, axis, views) == 1 and channels_of(layer) == norm.running_mean.numel()
+    if norm.ranks != ANY:
+        keeps_type = not torch.is_autocast_enabled(value.x.device.type)
+        fits = fits and not views and keeps_type and norm.ranks >> rank & 1
+        fits = fits and value.x.dtype == norm.running_mean.dtype
     return (value, views) if fits else None
 
 

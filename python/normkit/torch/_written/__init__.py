@@ -5,7 +5,7 @@ algebra of `polynomial`, and `formula` compares the result with the norms that t
 """
 
 from normkit.torch._written.formula import Formula
-from normkit.torch._written.matching import guess, match, may_be_norm, names
+from normkit.torch._written.matching import by_rank, guess, match, may_be_norm, names
 from normkit.torch._written.polynomial import Mismatch
 
-__all__ = ["Formula", "Mismatch", "guess", "match", "may_be_norm", "names"]
+__all__ = ["Formula", "Mismatch", "by_rank", "guess", "match", "may_be_norm", "names"]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normkit._native import Reader, own_attributes
+from normkit._native import Reader, misleads, own_attributes
 from normkit.torch._entry import run_described, run_frozen
 from normkit.torch._written.interpreter import Output
 from normkit.torch._written.operations import Algebra
@@ -56,8 +56,7 @@ class Formula(NamedTuple):
 
     def engine_for(self, x: Tensor) -> Any:
         """`run`, or what does the same sooner."""
-        is_ready = x.is_contiguous() and (self.keeps_input or not torch.is_grad_enabled())
-        return self.reader if self.reader and is_ready else self.run
+        return self.reader if self.reader and x.is_contiguous() else self.run
 
     def _size(self, x: Tensor) -> tuple[int, ...]:
         return tuple(x.shape[self.axes[0] : self.axes[-1] + 1])
@@ -65,7 +64,8 @@ class Formula(NamedTuple):
     def _described(self, x: Tensor, weight: Any, bias: Any, offset: float) -> tuple[Any, ...]:
         axis = None if self.axes[-1] == x.dim() - 1 else self.axes[0]
         kind = "layer" if self.remove_mean else "rms"
-        return kind, weight, bias, self.eps, self._size(x), axis, offset, self.eps_is_floor
+        rows = (axis, offset, self.eps_is_floor)
+        return kind, weight, bias, self.eps, self._size(x), *rows, self.keeps_input
 
     def run(self, module: nn.Module, x: Any, activation: Any, residual: Any, **more: Any) -> Any:
         """As a `Reader` is called."""
@@ -82,16 +82,6 @@ class Formula(NamedTuple):
             return self._run_frozen(module, x, activation, residual, more)
         if not x.is_contiguous():
             return self._run_in_memory_order(module, x, activation, residual, more)
-        if (
-            not self.keeps_input
-            and torch.is_grad_enabled()
-            and (x.requires_grad or "branch" in more)
-        ):
-            # The model is free to change what its own code does not save.
-            if "branch" in more:
-                both = self._replace(keeps_input=True).run(module, x, activation, residual, **more)
-                return both and (both[0], both[1].clone())
-            x = x if more.get("overwrite") else x.clone()
         size = self._size(x)
         weight, bias = _vectors(module, (self.weight, self.bias), size, x)
         offset = self.weight_offset
@@ -110,11 +100,17 @@ class Formula(NamedTuple):
         has_slopes = activation is not None and activation.slopes is not None
         if len(self.axes) > 1 or 0 in x.stride() or has_slopes or more.keys() - {"overwrite"}:
             return None
+        if misleads(x):
+            return None
         order = sorted(range(x.dim()), key=lambda axis: (-x.stride()[axis], -x.shape[axis]))
         residual = None if residual is None else residual.permute(order)
         ordered = self._replace(axes=(order.index(self.axes[0]),))
         y = ordered.run(module, x.permute(order).contiguous(), activation, residual, **more)
-        return None if y is None else y.permute([order.index(axis) for axis in range(x.dim())])
+        if y is None:
+            return None
+        y = y.permute([order.index(axis) for axis in range(x.dim())])
+        # Autograd restricts a view that was made without it.
+        return y if y.requires_grad else y.detach()
 
     def _run_frozen(
         self, module: nn.Module, x: Tensor, activation: Any, residual: Any, more: dict[str, Any]
@@ -160,7 +156,7 @@ def read(output: Output, algebra: Algebra) -> Formula:
     whole = (_X - centre) * Polynomial.of(divisor, -1) * factor + tensors.get(bias, Polynomial({}))
     is_whole = value.is_close(whole) and divisor.of.is_close(variance + Polynomial.of(eps))
     names = filter(None, (weight, bias, found.mean, found.variance))
-    is_placed = all(algebra.places.get(name) == frozenset(found.axes) for name in names)
+    is_placed = all(algebra.places.get(name) == found.axes for name in names)
     is_plain = gain == 1 and not offset
     if not (is_whole and is_placed and eps >= 0 and (is_plain or not found.mean)):
         raise Mismatch(_NOT_A_NORM)

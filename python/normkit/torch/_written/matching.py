@@ -1,6 +1,7 @@
 """What a module computes for an input, proved once and checked cheaply at each call."""
 
 import dis
+from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -121,16 +122,18 @@ def match(module: nn.Module, x: Tensor) -> Formula | str:
     return slot[0].results.get(slot[0].key(module, x)) or slot[0].prove(module, x)
 
 
-def guess(module: nn.Module) -> Formula | str:
-    """The same for the kinds of input that the module's tensors and settings suggest."""
+def by_rank(module: nn.Module) -> Iterator[tuple[int, Formula | str]]:
+    """The same for the kinds of input that the module's tensors suggest, the likeliest first."""
     tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     tensors = [tensor for tensor in tensors if tensor.is_floating_point()]
     shape = [size for size in tensors[0].shape if size != 1] if tensors else []
     dtype = tensors[0].dtype if tensors else torch.float32
-    results = []
     for rank in (4, 3, 5, 2):
         sizes = ([shape[0] if shape else 2] * rank + shape)[-rank:]
-        results.append(match(module, torch.empty(sizes, dtype=dtype, device="meta")))
-        if isinstance(results[-1], Formula):
-            return results[-1]
-    return results[0]
+        yield rank, match(module, torch.empty(sizes, dtype=dtype, device="meta"))
+
+
+def guess(module: nn.Module) -> Formula | str:
+    """The first of those that is a norm."""
+    norms = (found for _, found in by_rank(module) if isinstance(found, Formula))
+    return next(norms, None) or next(by_rank(module))[1]

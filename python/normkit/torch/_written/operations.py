@@ -39,8 +39,9 @@ class Algebra:
         self.input = Term(Polynomial.of(INPUT), tuple(range(x.dim())), x.dtype, INPUT)
         self.sized_axes: set[int] = set()
         """The axes whose sizes the result depends on."""
-        self.places: dict[str, frozenset[int]] = {}
-        """The axes that each of the module's tensors runs along."""
+        self.places: dict[str, tuple[int, ...]] = {}
+        """The axes that each of the module's tensors runs along, in its own order."""
+        self._ranks: dict[str, int] = {}
         self.keeps_input = False
         """Whether autograd saves the input itself, so that the model cannot change it."""
         self._types = {torch.float32, torch.float64, x.dtype}
@@ -48,7 +49,7 @@ class Algebra:
     def tensor(self, name: str, tensor: Tensor) -> Term:
         self._types.add(tensor.dtype)
         axes = tuple(None if size == 1 else Free(size) for size in tensor.shape)
-        atom = Atom("tensor", name)
+        atom, self._ranks[name] = Atom("tensor", name), len(axes) - axes.count(None)
         return Term(Polynomial.of(atom), axes, tensor.dtype, atom)
 
     def length(self, axis: Axis) -> int:
@@ -81,7 +82,7 @@ class Algebra:
         if any(isinstance(axis, int) for axis in axes) and Free in map(type, axes):
             raise Mismatch("it mixes a parameter into a statistic")
         for term, own in zip(terms, padded, strict=True):
-            place = frozenset(a for a, was in zip(axes, own, strict=True) if type(was) is Free)
+            place = tuple(a for a, was in zip(axes, own, strict=True) if type(was) is Free)
             if place and all(isinstance(axis, int) for axis in place):
                 self._place(term.value, place)  # type: ignore[arg-type]
         values = [
@@ -96,11 +97,13 @@ class Algebra:
             raise Mismatch("it broadcasts across different axes")
         return bound[0] if bound else next(iter(axes), None)
 
-    def _place(self, value: Polynomial, axes: frozenset[int]) -> None:
+    def _place(self, value: Polynomial, axes: tuple[int, ...]) -> None:
         for atom in value.atoms():
             if atom.kind == "root":
                 self._place(atom.of, axes)
-            elif atom.kind == "tensor" and self.places.setdefault(atom.of, axes) != axes:
+            elif atom.kind == "tensor" and (
+                self.places.setdefault(atom.of, axes) != axes or self._ranks[atom.of] != len(axes)
+            ):
                 raise Mismatch(f"it uses `{atom.of}` along different axes")
 
     def op_add(self, input: Any, other: Any) -> Term:

@@ -170,15 +170,15 @@ class Router:
         self._note(effect)
         return node
 
-    def _beside(self, first: Flow, others: list[Any], kinds: Yield) -> ast.expr:
-        """`first`, taken if it can wait while `others` are evaluated."""
+    def _beside(self, first: Flow, others: list[Any], kinds: Yield) -> Flow:
+        """`first`, taken if it can wait while `others` are evaluated. If not, it has no sources."""
         effect = max(map(self.effects.total, others), default=Effect.NONE)
         if effect == Effect.ACTS:
-            return self._forced(first)
+            return Flow(self._forced(first), [])
         take(first.sources, kinds)
         if effect == Effect.READS and first.sources:
-            return self._guarded("stateless", first)
-        return first.node
+            return Flow(self._guarded("stateless", first), first.sources)
+        return first
 
     def _guarded(self, name: str, flow: Flow, *more: ast.expr) -> ast.expr:
         routed = runtime(name, flow.node, flow.node, *more)
@@ -197,11 +197,11 @@ class Router:
                 return callee if is_layer and not self._is_held(x) else None
         return None
 
-    def operands(self, first: Flow, right: ast.expr) -> tuple[ast.expr, Flow]:
+    def operands(self, first: Flow, right: ast.expr) -> tuple[Flow, Flow]:
         """The two sides of an add."""
         if first.sources and (callee := self.side_callee(right)) is not None:
             take(first.sources, Yield.LAYER)
-            left = self._guarded("before", first, callee)
+            left = Flow(self._guarded("before", first, callee), first.sources)
         else:
             left = self._beside(first, [right], Yield.LAYER)
         second = self.flow(right)
@@ -224,10 +224,9 @@ class Router:
             self._note(Effect.ACTS)
             take(second.sources, Yield.LAYER)
             return self._added(node, node.left, second, self.held.sources)
-        first = self.flow(node.left)
-        left, second = self.operands(first, node.right)
+        first, second = self.operands(self.flow(node.left), node.right)
         self._note(Effect.READS)
-        return self._added(node, left, second, first.sources)
+        return self._added(node, first.node, second, first.sources)
 
     def _added(self, node: ast.BinOp, left: ast.expr, second: Flow, sources: list[Source]) -> Flow:
         inputs = [*sources, *second.sources]
@@ -240,7 +239,7 @@ class Router:
     def _product(self, node: ast.BinOp) -> Flow:
         first, factor = self.flow(node.left), _one_plus(node.right)
         if factor and first.sources and self.effects.total(node.right) < Effect.ACTS:
-            left = self._beside(first, [node.right], Yield.LAYER)
+            left = self._beside(first, [node.right], Yield.LAYER).node
             scale, *rest = factor
             routed = runtime("modulate", node, left, self.value(scale), *map(self.value, rest))
             return choice(routed, None, Source(Yield.LAYER, first.sources))
@@ -253,8 +252,8 @@ class Router:
         callee, effect = node.func, self.effects.own(node)
         if self.is_method(node):
             assert isinstance(callee, ast.Attribute)
-            owner = self.flow(callee.value)
-            callee.value = self._beside(owner, [*node.args, *node.keywords], Yield.LAYER)
+            owner = self._beside(self.flow(callee.value), [*node.args, *node.keywords], Yield.LAYER)
+            callee.value = owner.node
             self._arguments(node, 0)
             self._note(effect)
             if not owner.sources:
@@ -270,7 +269,7 @@ class Router:
         if not isinstance(first.node, ast.Starred):
             first = self.flow(first.node)
             others = [*node.args[1:], *node.keywords]
-            node.args[0] = self._beside(first, others, VALUES)
+            node.args[0] = self._beside(first, others, VALUES).node
         self._arguments(node, int(not isinstance(first.node, ast.Starred)))
         self._note(Effect.ACTS)
         routed = runtime("call", node, node.func, *node.args, keywords=node.keywords)

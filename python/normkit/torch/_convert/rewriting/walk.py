@@ -271,7 +271,7 @@ class _Walker:
                 if self.effects.total(other) == Effect.ACTS and not router.side_callee(other):
                     return None
                 left, right = router.operands(value, other)
-                routed = runtime("add_in_place", node, left, right.node)
+                routed = runtime("add_in_place", node, left.node, right.node)
             case ast.Expr(ast.Call(callee, args, keywords) as call):
                 is_method = router.is_method(call)
                 first = callee.value if is_method else args[0] if args else None  # type: ignore[attr-defined]

@@ -32,8 +32,7 @@ def modulate(value: Any, scale: Any, one: Any, is_one_first: bool, *index: Any) 
         part = scale[index[0]] if index else scale
         if broadcasts(part, x):
             step: Any = _modulated, (scale, one, is_one_first, *index), {}
-            # The original keeps `1 + scale` for its backward pass, and so may change `scale`.
-            value.absorb_scale(step, part.clone() if torch.is_grad_enabled() else part)
+            value.absorb_scale(step, part)
             return value
     return _modulated(force(value), scale, one, is_one_first, *index)
 
