@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import normkit.torch as nt
-from comparing import image, step
+from comparing import image, randomized, step
 from programs import generate
 
 PROGRAMS = int(os.environ.get("NORMKIT_PROGRAMS", "12"))
@@ -106,7 +106,8 @@ def programs(tool, folder, count=PROGRAMS):
     first = sum(tool.encode()) * 1000
     for seed in range(first, first + count):
         torch.manual_seed(seed)
-        yield f"program {seed}", generate(seed, folder), image(3, 4, 4, 4)
+        # With a bias of 0, a row that dropout has cleared would sit on a ReLU's kink.
+        yield f"program {seed}", randomized(generate(seed, folder)), image(3, 4, 4, 4)
 
 
 def assert_same_outputs(converted, original, x, name):
