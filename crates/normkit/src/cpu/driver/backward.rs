@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::bits::Signs;
 use super::gradients::{Gradients, Kept};
-use super::operands::{Operand, Operands, extras};
+use super::operands::{Operand, Operands, crossing};
 use super::parameters::{differs_by_sample, has_rows};
 use super::pass::{Partial, Pass, SharedSlice, Sweeps};
 use super::pattern::add_repeats;
@@ -108,7 +108,7 @@ impl<F: Real> Scratch<F> {
             output: Operand::tensor(dx, view),
             dresidual: Operand::tensor(dresidual, view),
             signs: tensors.signs.map_or(Operand::ABSENT, Operand::signs),
-            extras: extras(
+            crossing: crossing(
                 problem,
                 [branch, None],
                 [tensors.dtotal, dscale, dshift, dgate, dbranch],
@@ -116,7 +116,9 @@ impl<F: Real> Scratch<F> {
         };
         let flows = dx.or(dbranch).or(dgate).is_some() && !frozen;
         let writes = dx.or(dresidual).is_some()
-            || operands.extras.is_some_and(|at| at.outputs().into_iter().any(Operand::is_present));
+            || operands
+                .crossing
+                .is_some_and(|at| at.outputs().into_iter().any(Operand::is_present));
         let sweeps = match (kept.early > 0, writes || kept.late > 0) {
             _ if flows && given.is_none() => Sweeps::ReduceThenApply,
             (true, true) => Sweeps::SideBySide,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::bits::Signs;
-use super::operands::{Operand, Operands, extras};
+use super::operands::{Operand, Operands, crossing};
 use super::parameters::has_rows;
 use super::pass::{Partial, Pass, SharedSlice, Sweeps};
 use super::scratch::{Scratch, Tables};
@@ -83,7 +83,7 @@ impl<F: Real> Scratch<F> {
             output: Operand::tensor(tensors.y.map(Output::as_input), view),
             dresidual: Operand::ABSENT,
             signs: Operand::ABSENT,
-            extras: extras(
+            crossing: crossing(
                 problem,
                 [tensors.branch, tensors.total.map(Output::as_input)],
                 [None; 5],

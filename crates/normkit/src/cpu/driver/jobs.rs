@@ -6,7 +6,7 @@ use super::scratch::Tables;
 use super::stores::{PREFETCH_BYTES, Stores};
 use super::tables::Table;
 use super::tiles::{Keeping, Sweep, Tiler, Total};
-use crate::cpu::kernel::{Coefficients, Extras, Grid, Job, Memory, SUMS, Walk};
+use crate::cpu::kernel::{Coefficients, Crossing, Grid, Job, Memory, SUMS, Walk};
 use crate::cpu::schedule::{LANES, Piece, Unit};
 use crate::cpu::simd::Real;
 
@@ -85,8 +85,8 @@ impl<F: Real> Tiler<'_, F> {
             job.signs.origin +=
                 bits::sample_shift(unit.sample, first_row, operands.signs.outer_stride);
         }
-        if let Some(extras) = &operands.extras {
-            lay_extras(job, &frame, extras, sweep.total);
+        if let Some(crossing) = &operands.crossing {
+            lay_crossing(job, &frame, crossing, sweep.total);
         }
         match self.keeping {
             Keeping::No => {}
@@ -191,15 +191,15 @@ impl<F: Real> Tiler<'_, F> {
 }
 
 #[inline(never)]
-fn lay_extras<F>(job: &mut Job<F>, frame: &Frame, operands: &Extras<Operand>, total: Total) {
-    let extras = &mut job.extras;
-    for (grid, operand) in extras.each_mut().into_iter().zip(operands.each()) {
+fn lay_crossing<F>(job: &mut Job<F>, frame: &Frame, operands: &Crossing<Operand>, total: Total) {
+    let crossing = &mut job.crossing;
+    for (grid, operand) in crossing.each_mut().into_iter().zip(operands.each()) {
         frame.lay_if_present(grid, operand);
     }
-    if total == Total::Read && extras.total.is_present() {
-        (job.x, extras.branch) = (extras.total, Grid::ABSENT);
+    if total == Total::Read && crossing.total.is_present() {
+        (job.x, crossing.branch) = (crossing.total, Grid::ABSENT);
     }
     if total != Total::Written {
-        extras.total = Grid::ABSENT;
+        crossing.total = Grid::ABSENT;
     }
 }

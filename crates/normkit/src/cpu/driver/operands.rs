@@ -2,7 +2,7 @@
 
 use super::bits::Signs;
 use super::gradients::{in_elements, modulations};
-use crate::cpu::kernel::{Extras, Memory};
+use crate::cpu::kernel::{Crossing, Memory};
 use crate::problem::{Axes, Input, Problem, Strides, View};
 
 /// A tensor or bit map: `(outer, channel, inner)` is at `outer * outer_stride + channel *
@@ -63,28 +63,29 @@ pub struct Operands {
     pub output: Operand,
     pub dresidual: Operand,
     pub signs: Operand,
-    pub extras: Option<Extras<Operand>>,
+    pub crossing: Option<Crossing<Operand>>,
 }
 
-/// The extras that are given, in their own order, with the problem's modulations that are tensors.
+/// The tensors of a walk that crosses: those given, in their own order, with the problem's modulations that are tensors.
 #[inline]
-pub fn extras(
+pub fn crossing(
     problem: &Problem,
     [branch, total]: [Option<Input>; 2],
     [dtotal, dscale, dshift, dgate, dbranch]: [Option<Input>; 5],
-) -> Option<Extras<Operand>> {
+) -> Option<Crossing<Operand>> {
     if branch.or(dtotal).or(dbranch).is_none() && modulations(problem).iter().all(Option::is_none) {
         return None;
     }
     let [scale, shift, gate] = modulations(problem).map(|of| in_elements(of).map(|of| of.values));
     let [dscale, dshift, dgate] = [scale.and(dscale), shift.and(dshift), gate.and(dgate)];
     let all = [scale, shift, gate, branch, total, dtotal, dscale, dshift, dgate, dbranch];
-    let operands = || Extras::from_array(all.map(|tensor| Operand::tensor(tensor, &problem.view)));
+    let operands =
+        || Crossing::from_array(all.map(|tensor| Operand::tensor(tensor, &problem.view)));
     all.iter().any(Option::is_some).then(operands)
 }
 
 impl Operands {
-    /// All but the signs and the extras.
+    /// All but the signs and those of a walk that crosses.
     pub fn tensors(&self) -> [&Operand; 5] {
         [&self.x, &self.dy, &self.residual, &self.output, &self.dresidual]
     }
@@ -92,9 +93,10 @@ impl Operands {
     /// How many tensors there are.
     #[inline]
     pub fn count(&self) -> usize {
-        let extras = |all: &Extras<Operand>| all.each().iter().filter(|at| at.is_present()).count();
+        let crossing =
+            |all: &Crossing<Operand>| all.each().iter().filter(|at| at.is_present()).count();
         self.tensors().iter().filter(|at| at.is_present()).count()
-            + self.extras.as_ref().map_or(0, extras)
+            + self.crossing.as_ref().map_or(0, crossing)
     }
 
     pub fn are_dense(&self, view: &View) -> bool {

@@ -59,7 +59,7 @@ pub fn plan_large_output<F>(job: &mut Job<F>, level: SimdLevel, size: usize, cac
     // A vector of `f32` is stored in half the bytes as a half type.
     let vector = level.vector_bytes() * size / size_of::<F>();
     let seamless = phase(&output, vector) == [0; 3] && width == output.row_stride;
-    let mut others = job.extras.outputs().into_iter().chain([&job.dresidual]);
+    let mut others = job.crossing.outputs().into_iter().chain([&job.dresidual]);
     let alike = others.all(|at| !at.is_present() || phase(at, vector) == phase(&output, vector));
     // No store of two bytes streams, and a line that gets stores of both kinds is very slow.
     job.stream_ends = phase(&output, 4) == [0; 3] && (width * size).is_multiple_of(4);

@@ -12,8 +12,8 @@ use crate::cpu::simd::{Isa, Storage};
 pub fn total<V: Variant, S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
 ) -> Values<S, T, N> {
-    let (x, branch) = (at.load(&at.job.x), at.load(&at.job.extras.branch));
-    at.round_into(&at.job.extras.total, branch.mul_add(gate::<V, S, T, N>(at), x))
+    let (x, branch) = (at.load(&at.job.x), at.load(&at.job.crossing.branch));
+    at.round_into(&at.job.crossing.total, branch.mul_add(gate::<V, S, T, N>(at), x))
 }
 
 /// For each parameter, sums the gradient of the gate, and that of a shift which follows a scale
@@ -34,8 +34,8 @@ impl Kernel for LateSums {
     ) {
         let (job, c) = (at.job, centre::<V, S, T, N>(at, at.load(&at.job.x)));
         let g = gradient::<V, S, T, N>(at, c, at.load(&job.dy));
-        if job.extras.branch.is_present() {
-            let terms = input_gradient::<V, S, T, N>(at, c, g) * at.load(&job.extras.branch);
+        if job.crossing.branch.is_present() {
+            let terms = input_gradient::<V, S, T, N>(at, c, g) * at.load(&job.crossing.branch);
             at.add_to_parameter::<V>(sums, 0, at.summed::<V>(terms));
         }
         if job.coefficients.shift.is_present() {
@@ -51,8 +51,8 @@ pub fn gate<V: Variant, S: Isa, T: Storage, const N: usize>(
     let job = at.job;
     if job.coefficients.gate.is_present() {
         at.across_statistics::<V>(&job.coefficients.gate)
-    } else if job.extras.gate.is_present() {
-        at.load(&job.extras.gate)
+    } else if job.crossing.gate.is_present() {
+        at.load(&job.crossing.gate)
     } else {
         at.splat(1u8.into())
     }

@@ -47,7 +47,7 @@ impl Kernel for Apply {
         _: &mut RowSums<S, T::Real>,
     ) {
         let job = at.job;
-        let x = if const { V::ADDS } && job.extras.branch.is_present() {
+        let x = if const { V::ADDS } && job.crossing.branch.is_present() {
             total::<V, S, T, N>(at)
         } else {
             at.load(&job.x)
@@ -92,8 +92,8 @@ pub fn activation_input<V: Variant, S: Isa, T: Storage, const N: usize>(
 ) -> Values<S, T, N> {
     let job = at.job;
     let mut z = scaled::<V, S, T, N>(at, affine::<V, S, T, N>(at, c));
-    if crossing_option!(job.extras.shift) {
-        z = z + at.load(&job.extras.shift);
+    if crossing_option!(job.crossing.shift) {
+        z = z + at.load(&job.crossing.shift);
     } else if crossing_option!(job.coefficients.shift) {
         z = z + at.parameter::<V>(&job.coefficients.shift);
     }
@@ -115,6 +115,6 @@ pub fn scaled<V: Variant, S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
     values: Values<S, T, N>,
 ) -> Values<S, T, N> {
-    let scale = &at.job.extras.scale;
+    let scale = &at.job.crossing.scale;
     if crossing_option!(scale) { values * (at.load(scale) + values.like(1.0)) } else { values }
 }

@@ -34,26 +34,26 @@ impl Kernel for GradientApply {
         if option!(job.dresidual.is_present(), or V::RESIDUAL) {
             at.store(&job.dresidual, at.masked::<V>(g));
         }
-        let extras = &job.extras;
-        if crossing_option!(extras.dshift) {
-            at.store(&extras.dshift, g);
+        let crossing = &job.crossing;
+        if crossing_option!(crossing.dshift) {
+            at.store(&crossing.dshift, g);
         }
-        if crossing_option!(extras.dscale) {
-            at.store(&extras.dscale, g * affine::<V, S, T, N>(at, c));
+        if crossing_option!(crossing.dscale) {
+            at.store(&crossing.dscale, g * affine::<V, S, T, N>(at, c));
         }
         let has_dx = option!(job.output.is_present(), or true);
-        if !(has_dx || crossing_option!(extras.dbranch) || crossing_option!(extras.dgate)) {
+        if !(has_dx || crossing_option!(crossing.dbranch) || crossing_option!(crossing.dgate)) {
             return;
         }
         let dx = input_gradient::<V, S, T, N>(at, c, g);
         if has_dx {
             at.store(&job.output, at.masked::<V>(dx));
         }
-        if const { V::ADDS } && extras.dbranch.is_present() {
-            at.store(&extras.dbranch, dx * gate::<V, S, T, N>(at));
+        if const { V::ADDS } && crossing.dbranch.is_present() {
+            at.store(&crossing.dbranch, dx * gate::<V, S, T, N>(at));
         }
-        if crossing_option!(extras.dgate) {
-            at.store(&extras.dgate, dx * at.load(&extras.branch));
+        if crossing_option!(crossing.dgate) {
+            at.store(&crossing.dgate, dx * at.load(&crossing.branch));
         }
     }
 }
@@ -65,7 +65,7 @@ pub fn input_gradient<V: Variant, S: Isa, T: Storage, const N: usize>(
     c: Values<S, T, N>,
     g: Values<S, T, N>,
 ) -> Values<S, T, N> {
-    let (table, dtotal) = (&at.job.coefficients, &at.job.extras.dtotal);
+    let (table, dtotal) = (&at.job.coefficients, &at.job.crossing.dtotal);
     let weight = at.affine::<V>(&table.weight);
     if const { !V::WALK.crosses() } && option!(at.job.frozen) {
         return g * weight;

@@ -169,7 +169,7 @@ pub struct Coefficients<F> {
 /// The tensors that only a walk that crosses has. A scale, a shift or a gate is here if it has a
 /// value for each element.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Extras<G> {
+pub struct Crossing<G> {
     pub scale: G,
     pub shift: G,
     pub gate: G,
@@ -182,7 +182,7 @@ pub struct Extras<G> {
     pub dbranch: G,
 }
 
-impl<G: Copy> Extras<G> {
+impl<G: Copy> Crossing<G> {
     #[inline(always)]
     pub const fn from_array(all: [G; 10]) -> Self {
         let [scale, shift, gate, branch, total, dtotal, dscale, dshift, dgate, dbranch] = all;
@@ -244,7 +244,7 @@ pub struct Job<F> {
     /// `g` in the arithmetic type, which the first backward kernel keeps so that the second need
     /// not evaluate a smooth activation again. The second's job then has none.
     pub kept: Grid,
-    pub extras: Extras<Grid>,
+    pub crossing: Crossing<Grid>,
     /// A bit map of the values that count. Bit maps are followed by four readable bytes.
     pub live: Grid,
     /// A bit map of where the activation has its second slope. The forward pass writes it, and then

@@ -21,7 +21,7 @@ pub(super) use choice::run;
 pub(super) use forward::{Apply, Measure};
 pub(super) use gradient_apply::GradientApply;
 pub(super) use gradient_sums::GradientSums;
-pub(super) use job::{Coefficients, Extras, Grid, Job, Memory, SUMS, Walk};
+pub(super) use job::{Coefficients, Crossing, Grid, Job, Memory, SUMS, Walk};
 pub(super) use turns::{STREAMS, TURN_BYTES};
 pub(super) use walk::SoundJob;
 

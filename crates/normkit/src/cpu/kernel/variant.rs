@@ -6,7 +6,7 @@
 
 use super::Kernel;
 use super::activation::is_smooth;
-use super::job::{Extras, Grid, Job, Walk};
+use super::job::{Crossing, Grid, Job, Walk};
 use crate::problem::Activation;
 
 /// Any job with a linear activation.
@@ -72,7 +72,7 @@ pub fn general<F>(job: &Job<F>) -> u8 {
 /// The fastest variant that can do the job.
 pub fn fastest<K: Kernel, F>(job: &Job<F>) -> u8 {
     let whole = job.x.is_present() && (K::REDUCES || job.output.is_present());
-    let Extras { scale, shift, dgate, .. } = &job.extras;
+    let Crossing { scale, shift, dgate, .. } = &job.crossing;
     let modulated = K::ACTIVATES && [scale, shift, dgate].into_iter().any(Grid::is_present);
     let by_element = modulated || job.live.is_present();
     if by_element || job.sums.third || (job.frozen && !K::REDUCES) || !whole {
@@ -87,7 +87,7 @@ pub fn fastest<K: Kernel, F>(job: &Job<F>) -> u8 {
     } else {
         job.residual.is_present()
     };
-    let Extras { branch, dtotal, dbranch, .. } = &job.extras;
+    let Crossing { branch, dtotal, dbranch, .. } = &job.crossing;
     // Of the kernels that sum, those that read a branch have no variants.
     let adds = !K::REDUCES && [branch, dtotal, dbranch].into_iter().any(Grid::is_present);
     match (job.activation, residual) {

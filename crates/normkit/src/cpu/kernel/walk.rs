@@ -105,12 +105,12 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
 
     #[inline(always)]
     fn prefetch<const M: usize>(&self, at: &Place<'_, S, T, M>) {
-        let (job, extras) = (self.job, &self.job.extras);
-        let has_branch = const { K::ADDS || V::ADDS } && extras.branch.is_present();
+        let (job, crossing) = (self.job, &self.job.crossing);
+        let has_branch = const { K::ADDS || V::ADDS } && crossing.branch.is_present();
         if const { !K::REDUCES } {
             at.prefetch(if K::BACKWARD { &job.dy } else { &job.x });
             if const { !K::BACKWARD } && has_branch {
-                at.prefetch(&extras.branch);
+                at.prefetch(&crossing.branch);
             }
         }
         if const { S::PREFETCHES } {
@@ -124,10 +124,10 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
                 at.prefetch_near::<K>(&job.residual);
             }
             if const { K::REDUCES } && has_branch {
-                at.prefetch_near::<K>(&extras.branch);
+                at.prefetch_near::<K>(&crossing.branch);
             }
-            if const { K::BACKWARD && V::ADDS } && extras.dtotal.is_present() {
-                at.prefetch_near::<K>(&extras.dtotal);
+            if const { K::BACKWARD && V::ADDS } && crossing.dtotal.is_present() {
+                at.prefetch_near::<K>(&crossing.dtotal);
             }
             // The general smooth loop is bound by arithmetic, and this cost it a fifth.
             if const { V::KIND != SMOOTH } && job.prefetches_outputs {
@@ -149,9 +149,9 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
             at.prefetch_near::<K>(&job.dresidual);
         }
         if const { K::ADDS || (V::ADDS && !K::REDUCES && !K::BACKWARD) }
-            && job.extras.total.is_present()
+            && job.crossing.total.is_present()
         {
-            at.prefetch_near::<K>(&job.extras.total);
+            at.prefetch_near::<K>(&job.crossing.total);
         }
     }
 

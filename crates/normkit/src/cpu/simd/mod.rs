@@ -1,9 +1,12 @@
 //! Vectors. Only this module knows `fearless_simd` and the instruction sets.
 //!
-//! Everything that a kernel calls is `#[inline(always)]`: it takes its instruction set from the
-//! function that it lands in. Unoptimised builds make some calls instead, as `build.rs` explains.
-//! That rules out `fearless_simd`'s `to_bits` and `from_bits`, which only link-time optimisation
-//! inlines; `bitcast` does their work.
+//! Everything that a kernel calls must be inlined: it takes its instruction set from the function
+//! that it lands in. An operation within `vectorized!` has that set itself, so the optimiser can
+//! simplify it once before it makes its many copies. Unoptimised builds make some calls instead, as
+//! `build.rs` explains.
+//!
+//! Only link-time optimisation inlines `fearless_simd`'s `to_bits` and `from_bits`, so `bitcast` does
+//! their work.
 
 #[cfg(target_arch = "aarch64")]
 #[expect(unsafe_code, reason = "intrinsics")]
