@@ -36,8 +36,9 @@ pub struct Binder<'a, 'py, H> {
     pub mixed: Mixed,
     /// Each copy, with the caller's array that it stands in for if the pass writes it.
     copies: Vec<(Object<'py>, Option<Object<'py>>)>,
-    /// The caller's arrays that the pass writes, and where each starts.
+    /// The caller's arrays that get a new version.
     written: SmallVec<[Object<'py>; 4]>,
+    /// Where each of those that the pass writes starts.
     starts: SmallVec<[(Operand, *mut u8); 4]>,
 }
 
@@ -143,7 +144,10 @@ impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
             ));
         }
         self.starts.push((operand, array.data));
-        self.written.push(array.object.clone());
+        // PyTorch's BatchNorm saves these for its backward pass, and does not count its own update.
+        if !matches!(operand, Operand::RunningMean | Operand::RunningVar) {
+            self.written.push(array.object.clone());
+        }
         Ok(())
     }
 

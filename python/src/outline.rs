@@ -35,7 +35,7 @@ impl Outline {
         shape: Shape,
         strides: Strides,
     ) -> Array<'py> {
-        let bytes = shape.iter().fold(8usize, |bytes, &size| bytes.wrapping_mul(size));
+        let bytes = shape.iter().fold(8usize, |bytes, &size| bytes.wrapping_mul(size.max(1)));
         let data =
             ptr::without_provenance_mut(self.used.replace(self.used.get().wrapping_add(bytes)));
         Array {

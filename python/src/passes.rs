@@ -1,6 +1,6 @@
 //! The passes, for any host.
 
-use normkit::{DType, Operand, Operands, Saved, Update};
+use normkit::{Activation, DType, Operand, Operands, Saved, Update};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 use smallvec::SmallVec;
@@ -96,7 +96,8 @@ pub struct Record {
     had_residual: bool,
     mixed: Mixed,
     pub saved: Saved,
-    /// The bias as it was, since PyTorch lets it change. After a pass on a GPU, `saved` has it.
+    /// The bias as it was, if a gradient depends on it, since PyTorch lets it change. After a pass on
+    /// a GPU, `saved` has it.
     bias: Option<Vec<f64>>,
     /// The other ranks, if the batch is shared with any.
     pub exchange: Option<Exchange>,
@@ -198,7 +199,9 @@ pub fn forward<'py, H: Host<'py>>(
     };
     let total = given.get(Operand::Branch).map(|_| output(Operand::Total)).transpose()?;
     let y = output(Operand::Y)?;
-    let keeps_bias = H::HAS_AUTOGRAD && saved.is_some() && x.device.is_none();
+    let is_affine =
+        spec.get().core.activation == Activation::Identity && given.get(Operand::Scale).is_none();
+    let keeps_bias = H::HAS_AUTOGRAD && saved.is_some() && x.device.is_none() && !is_affine;
     let bias = binder.operands.get(Operand::Bias).filter(|_| keeps_bias);
     let bias = bias.map(|bias| bias.widened()).transpose()?;
     binder.run(Pass::Forward(saved.as_mut()), given.exchange.as_ref())?;

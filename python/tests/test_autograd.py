@@ -104,11 +104,14 @@ def test_changing_a_saved_input_is_an_error():
         y.sum().backward()
 
 
-def test_updates_count_as_changes_to_the_buffers():
-    layers = nn.Sequential(nt.BatchNorm1d(3), nt.DataNorm(3))
-    before = [buffer._version for buffer in layers.buffers()]
-    layers(torch.randn(4, 3))
-    assert all(b._version > old for b, old in zip(layers.buffers(), before, strict=True))
+def test_updates_count_as_changes_to_the_buffers_where_pytorchs_do():
+    def changed(layer):
+        before = [buffer._version for buffer in layer.buffers()]
+        layer(torch.randn(4, 3))
+        return [b._version > old for b, old in zip(layer.buffers(), before, strict=True)]
+
+    assert changed(nt.BatchNorm1d(3)) == changed(nn.BatchNorm1d(3)) == [False, False, True]
+    assert all(changed(nt.DataNorm(3)))
 
 
 def test_saved_tensors_may_come_back_in_another_layout():

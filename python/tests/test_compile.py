@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 
 import onnxruntime
 import pytest
@@ -196,3 +197,27 @@ def test_onnx_runtime_runs_the_export(kind):
     assert {node.domain for node in proto.graph.node} == {""}
     [y] = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": x.numpy()})
     assert_close(torch.from_numpy(y), model(x).detach(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("norm", "shape", "scale"),
+    [
+        (partial(nt.functional.layer_norm, normalized_shape=4, axis=2), (2, 3, 4, 5), (2, 1, 4, 1)),
+        (partial(nt.functional.layer_norm, normalized_shape=2, axis=0), (2, 3, 5), (2, 1, 1)),
+        (partial(nt.functional.layer_norm, normalized_shape=2, axis=0), (2, 3, 5), (2, 3, 1)),
+        (partial(nt.functional.group_norm, num_groups=2, offsets=[0, 2, 4]), (4, 4), (4, 4)),
+    ],
+)
+def test_a_scale_that_the_engine_does_not_walk(norm, shape, scale):
+    x, scale = torch.randn(shape), torch.randn(scale)
+    assert_close(torch.compile(norm, backend="aot_eager")(x, scale=scale), norm(x, scale=scale))
+
+
+def test_out_may_be_the_input():
+    def in_place(x):
+        z = x * 2
+        return layer(z, out=z).sin().sum()
+
+    layer, x = nt.BatchNormReLU(3), torch.randn(5, 3, requires_grad=True)
+    compiled = torch.compile(in_place, backend="aot_eager")
+    assert_close(torch.autograd.grad(compiled(x), x), torch.autograd.grad(in_place(x), x))

@@ -173,3 +173,78 @@ def test_an_output_made_without_gradients_may_join_a_graph(model):
     y += (position := torch.ones(1, requires_grad=True))
     y.sum().backward()
     assert position.grad == y.numel()
+
+
+class GateFirst(Block):
+    def forward(self, x):
+        total = x.transpose(0, 1).contiguous().transpose(0, 1) * x + x
+        return self.norm(total), total
+
+
+class NormLast(Block):
+    def forward(self, x):
+        x = x.transpose(1, 2)
+        return (x + self.norm(x),)
+
+
+class CastWithFormat(Block):
+    def forward(self, x):
+        return (self.norm(x.view(3, 5, 2, 4)).float(memory_format=torch.channels_last),)
+
+
+class ShapeAfterChange(Block):
+    def forward(self, x):
+        y = self.norm(x)
+        return (F.silu(y).unsqueeze_(0) * y.size(0),)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        GateFirst(),
+        NormLast(nn.BatchNorm1d(8)),
+        CastWithFormat(nn.BatchNorm2d(5)),
+        ShapeAfterChange(),
+    ],
+    ids=lambda model: type(model).__name__,
+)
+def test_each_output_has_its_values_and_its_strides(model):
+    converted, x = nt.convert(copy.deepcopy(model)), torch.randn(3, 5, 8)
+    assert_close(converted(x), model(x), check_stride=True)
+
+
+def test_passes_on_either_route_may_share_one_backward_pass():
+    def gradient(model):
+        with model[0].register_forward_hook(lambda *_: None):
+            first = model(x)
+        return torch.autograd.grad((first * model(2 * x)).sum(), x)
+
+    x = torch.randn(5, 8, dtype=torch.float64, requires_grad=True)
+    converted, original = converted_pair(nn.Sequential(nn.BatchNorm1d(8), nn.Tanh()))
+    assert_close(gradient(converted), gradient(original))
+
+
+@pytest.mark.parametrize("norm", [FrozenBatchNorm2d(8), Llama()], ids=["frozen", "rms"])
+def test_a_weight_that_the_original_does_not_save_may_change(norm):
+    def gradient(model):
+        y = model(x)
+        model[1].weight.detach().mul_(2)
+        return torch.autograd.grad(y.sin().sum(), x)
+
+    x = torch.randn(2, 8, 3, 8, dtype=torch.float64, requires_grad=True)
+    converted, original = converted_pair(nn.Sequential(nn.Linear(8, 8), norm, nn.ReLU()))
+    assert_close(gradient(converted), gradient(original))
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nt.BatchNorm1d, nt.LayerNorm, nt.RMSNorm])
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_weight_in_the_instance_hides_the_parameter(norm, layer):
+    model, x = nt.convert(nn.Sequential(nn.Linear(8, 8, bias=False), norm(8))), torch.randn(4, 8)
+    vars(model[layer])["weight"] = torch.zeros_like(model[layer].weight)
+    assert not model(x).any()
+
+
+def test_prelu_gives_the_type_of_autocast():
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), FrozenBatchNorm2d(4), nn.PReLU(4))
+    with torch.autocast("cpu"):
+        assert nt.convert(model)(torch.randn(2, 4, 3, 3)).dtype == torch.bfloat16

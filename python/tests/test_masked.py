@@ -1,5 +1,7 @@
 """A padded batch's mask, given to the norms of an existing model."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -46,3 +48,20 @@ def test_a_norm_that_cannot_take_a_mask_is_refused():
     with pytest.raises(ValueError, match="take a mask at '1'"), nt.masked(model, torch.ones(1) > 0):
         pass
     assert "forward" not in vars(model[0])
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d(4), nn.GroupNorm(2, 4), nn.InstanceNorm1d(4)])
+def test_a_masked_norm_keeps_its_keyword_and_its_layout(norm):
+    x = torch.randn(3, 5, 4).transpose(1, 2)
+    expected = norm(input=x)
+    with nt.masked(norm, torch.ones(5) > 0):
+        assert_close(norm(input=x), expected, check_stride=True)
+
+
+def test_a_copy_made_within_is_masked_as_long_and_has_its_own_state():
+    norm, x = nn.BatchNorm1d(4), torch.randn(3, 4, 5)
+    with nt.masked(norm, torch.arange(5) < 3):
+        twin = copy.deepcopy(norm)
+        assert not twin(x)[..., 3:].any()
+    assert twin(x).all()
+    assert (norm.num_batches_tracked, twin.num_batches_tracked) == (0, 2)

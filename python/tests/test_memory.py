@@ -334,3 +334,24 @@ def test_the_setting_is_plain_data():
     reference = weakref.ref(model)
     del model
     assert reference() is None
+
+
+def test_a_saved_tensor_keeps_its_attributes():
+    class Tagged(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            x.scale = 2.0
+            ctx.save_for_backward(x)
+            return x * x.scale
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy * ctx.saved_tensors[0].scale
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return Tagged.apply(self[0](x))
+
+    model = nt.convert(Model(nn.BatchNorm1d(3)), save_memory=True)
+    model(torch.randn(4, 3)).sum().backward()
+    assert model[0].bias.grad.tolist() == [8.0] * 3

@@ -95,3 +95,13 @@ X = np.ones(SHAPE, np.float32)
 def test_bad_calls_name_their_argument(call, name):
     with pytest.raises((ValueError, TypeError), match=f"^{name}: expected"):
         call()
+
+
+@pytest.mark.parametrize("shape", [SHAPE, (1, 4, 5), (3, 1, 1)])
+def test_a_wide_scale_is_not_rounded_to_a_half_type(shape):
+    x, scale = (
+        np.random.default_rng(0).normal(size=SHAPE).astype(np.float16),
+        np.full(shape, -0.999),
+    )
+    expected = nk.layer_norm(x.astype(float), 5, scale=scale)
+    assert_allclose(nk.layer_norm(x, 5, scale=scale), expected, rtol=2e-3, atol=1e-7)

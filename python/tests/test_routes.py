@@ -1,5 +1,6 @@
 """The engine and PyTorch's operators agree, whichever of a norm's options a call leaves out."""
 
+import contextlib
 import random
 
 import pytest
@@ -68,3 +69,41 @@ def test_outputs_and_gradients(norm):
         # Any dispatch mode gets PyTorch's operators.
         with FlopCounterMode(display=False):
             assert_close(step(*call), expected, msg=name)
+
+
+@pytest.mark.parametrize("empty", [{"offsets": [0, 0, 5]}, {"mask": torch.arange(5)[:, None] < 4}])
+def test_an_empty_sample_adds_nothing_to_a_gradient_without_eps(empty):
+    call = NF.group_norm, draw(5, 3), {"num_groups": 1, "weight": draw(3), "eps": 0.0, **empty}
+    seeds = draw(1, 5, 3).detach()
+    with FlopCounterMode(display=False):
+        expected = step(*call, seeds)
+    assert_close(step(*call, seeds), expected)
+
+
+def test_the_total_alone_has_the_gradient_of_an_add():
+    x, gate = torch.tensor([[torch.inf, 1, 2]], requires_grad=True), torch.ones(3) * 2
+    branch = torch.ones(1, 3, requires_grad=True)
+    _, total = NF.add_layer_norm(x, branch, 3, gate=gate)
+    assert_close(torch.autograd.grad(total.sum(), (x, branch)), (torch.ones(1, 3), gate[None]))
+
+
+@pytest.mark.parametrize("route", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
+def test_a_floor_whose_square_is_lost_is_refused(route):
+    with route(), pytest.raises(ValueError, match="eps: expected a floor of at least 2e-19"):
+        NF.rms_norm(torch.zeros(2, 3), 3, eps=1e-20, eps_is_floor=True)
+
+
+@pytest.mark.filterwarnings("ignore:torch.searchsorted")
+def test_vmap_takes_offsets_for_each_input():
+    x, offsets = draw(2, 5, 3), torch.tensor([[0, 2, 5], [0, 3, 5]])
+
+    def norm(x, offsets):
+        return NF.instance_norm(x, offsets=offsets)
+
+    assert_close(torch.vmap(norm)(x, offsets), torch.stack(list(map(norm, x, offsets))))
+
+
+def test_no_channels_off_the_engine():
+    with FlopCounterMode(display=False):
+        y = NF.batch_norm(torch.ones(4, 0, 3), torch.ones(0), torch.ones(0), training=True)
+    assert y.shape == (4, 0, 3)

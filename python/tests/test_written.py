@@ -1,5 +1,6 @@
 """Hand-written norms: those that `convert` proves, and near misses that it must not change."""
 
+import collections
 import copy
 import math
 
@@ -14,6 +15,7 @@ from comparing import assert_same, converted_pair, image, operators, statuses, s
 
 PROVED, MISSED = [], []
 SHAPE = (3, 6, 5, 6)
+CONFIG = collections.UserDict(eps=0.01)
 
 
 class Tensors(nn.Module):
@@ -23,7 +25,7 @@ class Tensors(nn.Module):
         self.register_buffer("mean", torch.randn(6))
         self.register_buffer("variance", torch.rand(6) + 0.5)
         self.cube = nn.Parameter(torch.rand(SHAPE[1:]))
-        self.eps, self.size = 0.01, 6
+        self.eps, self.size, self.dims = 0.01, 6, [-1]
 
     def whiten(self, x):
         return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + self.eps)
@@ -180,6 +182,44 @@ def rounds_on_purpose(self, x):
     return self.whiten(x).bfloat16().type_as(x)
 
 
+@missed
+def spectral_norm(self, x):
+    return x / torch.linalg.norm(x, 2, (-2, -1), True).clamp(min=self.eps)
+
+
+@missed
+def variance_of_everything(self, x):
+    return (x - x.mean(0)) / torch.sqrt(x.var(False) + self.eps)
+
+
+@missed
+def asks_for_its_history(self, x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + (1 if x.grad_fn is None else 2))
+
+
+@missed
+def changes_a_member_of_a_tuple(self, x):
+    moments = torch.var_mean(x, -1, keepdim=True)
+    variance = moments[0]
+    variance += self.eps
+    return (x - moments[1]) / torch.sqrt(moments[0])
+
+
+@missed
+def reads_a_mapping(self, x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + CONFIG["eps"])
+
+
+@missed
+def weight_times_zero(self, x):
+    return self.whiten(x) * (1 + 0.0 * self.weight)
+
+
+@missed
+def weight_times_next_to_nothing(self, x):
+    return self.whiten(x) * (1 + 1e-40 * self.weight)
+
+
 def name(model):
     return model.__name__
 
@@ -259,3 +299,57 @@ def test_an_input_that_the_original_does_not_save_may_change(norm):
         model.requires_grad_(False)
     x = image(*SHAPE)
     assert_close(step(converted, x), step(original, x))
+
+
+class Halved(Tensors):
+    def forward(self, x):
+        return self.whiten(x) * self.weight
+
+    def __getattr__(self, name):
+        return super().__getattr__(name) * (0.5 if name == "weight" else 1)
+
+
+class Hidden(Tensors):
+    act = None
+
+    def __init__(self):
+        super().__init__()
+        self.act = nn.Tanh()
+
+    def forward(self, x):
+        return self.whiten(x) if self.act is None else self.act(self.whiten(x))
+
+
+class ComparesLists(Tensors):
+    def forward(self, x):
+        return self.whiten(x) * (self.weight if self.dims == [-1] else self.bias)
+
+
+class InDouble(Tensors):
+    def forward(self, x):
+        return self.whiten(x.double()).to(x.dtype)
+
+
+class TinyFloor(Tensors):
+    def forward(self, x):
+        return F.normalize(x, dim=-1, eps=1e-20)
+
+
+@pytest.mark.parametrize(
+    ("norm", "scale"),
+    [(Halved, 1), (Hidden, 1), (ComparesLists, 1), (InDouble, 1e20), (TinyFloor, 0)],
+)
+def test_python_and_the_types_keep_their_meaning(norm, scale):
+    original, x = nn.Sequential(norm()), torch.randn(SHAPE) * scale
+    assert_close(nt.convert(copy.deepcopy(original))(x), original(x))
+
+
+def test_a_default_of_a_keyword_is_checked_at_each_call():
+    class Keyword(Tensors):
+        def forward(self, x, *, eps=0.01):
+            return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
+
+    (converted, original), x = converted_pair(nn.Sequential(Keyword())), image(*SHAPE)
+    converted(x)
+    Keyword.forward.__kwdefaults__["eps"] = 1.0
+    assert_close(converted(x), original(x))

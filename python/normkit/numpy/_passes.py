@@ -134,7 +134,9 @@ def backward(
 def _expanded(spec: Spec, name: str, values: Array, x: Array) -> Array:
     """A scale, shift or gate that broadcasts in a way of its own, in one that the engine walks."""
     if spec.kind != "group":
-        return np.broadcast_to(values, x.shape).astype(x.dtype)
+        # The arithmetic is in float32, so a half x is no reason to round them further.
+        is_wider = x.itemsize == 2 and values.dtype != x.dtype
+        return np.broadcast_to(values, x.shape).astype(np.float32 if is_wider else x.dtype)
     whole = (0, spec.channel_axis % x.ndim)
     shape = [size if axis in whole else 1 for axis, size in enumerate(x.shape)]
     if list(np.broadcast_shapes(values.shape, tuple(shape))) != shape:

@@ -38,7 +38,9 @@ def _copy(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.clone()
 
 
-def _attach(keeps_x: bool | None, finished: tuple[Any, ...], inputs: tuple[Any, ...]) -> Any:
+def _attach(
+    keeps_x: bool | None, keeps_weight: bool, finished: tuple[Any, ...], inputs: tuple[Any, ...]
+) -> Any:
     """`keeps_x`: whether the model's own code saves x. `None` is only if x has a gradient."""
     y, record, *total = finished
     if record is None:
@@ -54,16 +56,17 @@ def _attach(keeps_x: bool | None, finished: tuple[Any, ...], inputs: tuple[Any, 
             gate = gate.detach() if branch.requires_grad else gate.detach().clone()
         is_plain = scale is None and shift is None and gate is None
         more = [] if is_plain else [_copy(scale), _copy(shift), None, gate]
-    if keeps_x is not True:
-        if not (keeps_x is None and x.requires_grad):
-            x = x.clone()
-        if not x.requires_grad or record.spec.weight_offset:
-            weight = _copy(weight)
+    if not (keeps_x or (keeps_x is None and x.requires_grad)):
+        x = x.clone()
+    if not keeps_weight:
+        weight = _copy(weight)
     if residual is not None and record.needs_residual:
         residual = residual.clone()
     y = attach((y, record), (x, weight, bias, residual, slopes, *more))
     return (y, *total) if total else y
 
 
-# By when the model's own code saves x. The native module finds each by its name.
-always, with_gradient, never = (partial(_attach, keeps_x) for keeps_x in (True, None, False))
+# The native module finds each by its name. One of PyTorch's operators saves x and the weight.
+as_operator = partial(_attach, True, True)
+# Arithmetic, by when it saves x. What it saves of the weight may be a cast, a sum or a product.
+always, with_gradient, never = (partial(_attach, keeps_x, False) for keeps_x in (True, None, False))

@@ -83,7 +83,7 @@ class AddAndNormalize(Function):
         y, record, total = finished
         _, weight, bias, residual, slopes, scale, shift, branch, gate = inputs[:DIFFERENTIABLE]
         wanted = ctx.needs_input_grad[1:]
-        ctx.record, ctx.bias, ctx.y_type, kept = record, bias, y.dtype, total
+        ctx.record, ctx.bias, kept = record, bias, total
         ctx.set_materialize_grads(False)
         if not (wanted[0] or wanted[_BRANCH] or wanted[_GATE]):
             ctx.mark_non_differentiable(total)
@@ -99,7 +99,16 @@ class AddAndNormalize(Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> _Gradients:
-        return None, *_gradients(ctx, ctx.saved_tensors, dy, ctx.needs_input_grad[1:], dtotal)
+        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        if dy is not None:
+            return None, *_gradients(ctx, tensors, dy, wanted, dtotal)
+        found: list[Tensor | None] = [None] * len(wanted)
+        if dtotal is not None:
+            terms = (wanted[0], wanted[_BRANCH], wanted[_GATE])
+            found[0], found[_BRANCH], found[_GATE] = add_gradients(
+                dtotal, tensors[_BRANCH], tensors[_GATE], terms
+            )
+        return None, *found
 
 
 class NormalizeIntoColumns(Function):
@@ -165,8 +174,6 @@ def _gradients(
         ctx.record = ctx.bias = None
     if bias is not None:
         tensors = (tensors[0], tensors[1], bias, *tensors[3:])
-    if dy is None:
-        dy = torch.zeros_like(tensors[0], dtype=ctx.y_type)
     if not (is_grad_enabled() or is_intercepted()):
         gradients = torch_backward(record, tensors, dy, wanted, dtotal)
         if gradients is not None:

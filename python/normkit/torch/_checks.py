@@ -9,7 +9,7 @@ from torch import Tensor
 from normkit._call import SUMMARY, bad_type, bad_value
 from normkit._native import INPUTS, spec_of
 from normkit.torch._description import Call
-from normkit.torch._private import assert_all, size_hint
+from normkit.torch._private import assert_all, is_transformed, size_hint
 
 
 def check_magnitude(name: str, value: float | None) -> None:
@@ -63,6 +63,6 @@ def _example(value: Any) -> Any:
 
 
 def _check_values(valid: Tensor, message: str) -> None:
-    """A check that survives tracing. On an accelerator it would end the process, so none runs."""
-    if valid.device.type == "cpu":
+    """A check that survives tracing. It would end an accelerator's process, and `vmap` lacks it."""
+    if valid.device.type == "cpu" and not is_transformed():
         assert_all(valid.all(), message)

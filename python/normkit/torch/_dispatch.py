@@ -158,8 +158,12 @@ def run_sparse(call: Call, noise: float) -> Any:
     if any(step == 0 and size > 1 for step, size in zip(out.stride(), out.shape, strict=True)):
         raise bad_value("out", "elements that do not overlap", f"the strides {list(out.stride())}")
     inputs = call[:4]
-    if is_dynamo_compiling() or not is_grad_enabled():
+    if not is_grad_enabled():
         return _run_any(call)
+    if is_dynamo_compiling():
+        # Either may be `out`. The compiler drops a copy that it does not need.
+        residual = None if call.residual is None else call.residual.clone()
+        return _run_any(call._replace(x=call.x.clone(), residual=residual))
     if not any(tensor is not None and tensor.requires_grad for tensor in (*inputs, out)):
         return _run_any(call)
 

@@ -94,7 +94,12 @@ def _is_walkable(call: Call, part: Tensor) -> bool:
     single = [axis for axis in range(1 - x.dim(), 0) if axis not in axes and part.size(axis) == 1]
     if len(whole) == x.dim() and not is_group:
         return True
-    return all(axis in whole for axis in axes) and len(single) + len(axes) == x.dim() - 1
+    is_by_sample = call.offsets is None and (call.settings.axis is None or axes == (1 - x.dim(),))
+    return (
+        is_by_sample
+        and all(axis in whole for axis in axes)
+        and len(single) + len(axes) == x.dim() - 1
+    )
 
 
 def _state(call: Call) -> tuple[Any, ...]:

@@ -95,33 +95,39 @@ def has_pre_hook(module: nn.Module, hook: Any) -> bool:
 
 def affine_of(module: nn.Module) -> tuple[Any, Any]:
     """The weight and the bias. `Module.__getattr__` takes ten times as long."""
+    own = module.__dict__
     try:
-        table = module._parameters
-        return table["weight"], table["bias"]
-    except (AttributeError, KeyError):
+        table = own["_parameters"]
+        return own.get("weight", table["weight"]), own.get("bias", table["bias"])
+    except KeyError:
         return module.weight, module.bias
 
 
 def weight_of(module: nn.Module) -> Any:
+    own = module.__dict__
     try:
-        return module._parameters["weight"]
-    except (AttributeError, KeyError):
+        return own.get("weight", own["_parameters"]["weight"])
+    except KeyError:
         return module.weight
 
 
 def running_of(module: nn.Module) -> tuple[Any, Any]:
+    own = module.__dict__
     try:
-        table = module._buffers
-        return table["running_mean"], table["running_var"]
-    except (AttributeError, KeyError):
+        table = own["_buffers"]
+        mean, variance = table["running_mean"], table["running_var"]
+        return own.get("running_mean", mean), own.get("running_var", variance)
+    except KeyError:
         return module.running_mean, module.running_var
 
 
 def buffers_of(module: nn.Module, first: str, second: str, third: str) -> tuple[Any, Any, Any]:
+    own = module.__dict__
     try:
-        table = module._buffers
-        return table[first], table[second], table[third]
-    except (AttributeError, KeyError):
+        table = own["_buffers"]
+        get = own.get
+        return get(first, table[first]), get(second, table[second]), get(third, table[third])
+    except KeyError:
         return getattr(module, first), getattr(module, second), getattr(module, third)
 
 

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import inspect
+import sys
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -75,6 +76,18 @@ class Names:
         self.function, self.owner = function, owner
         self.self_name = code.co_varnames[0] if owner and code.co_argcount else None
         self.locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        self._imported: dict[str, Any] = {}
+
+    def note_import(self, node: ast.AST) -> None:
+        """Resolves the names that `node` imports: as `None`, if their module is not loaded yet."""
+        match node:
+            case ast.Import(aliases):
+                for one in aliases:
+                    path = one.name if one.asname else one.name.partition(".")[0]
+                    self._imported[one.asname or path] = sys.modules.get(path)
+            case ast.ImportFrom(str(path), aliases, 0):
+                found = getattr(sys.modules.get(path), "__dict__", {})
+                self._imported |= {one.asname or one.name: found.get(one.name) for one in aliases}
 
     def is_self(self, node: ast.expr) -> bool:
         return isinstance(node, ast.Name) and node.id == self.self_name
@@ -86,6 +99,8 @@ class Names:
 
     def resolve(self, node: ast.expr) -> Any:
         match node:
+            case ast.Name(name) if name in self._imported:
+                return self._imported[name]
             case ast.Name(name) if name not in self.locals:
                 return self.function.__globals__.get(name, getattr(builtins, name, UNKNOWN))
             case ast.Attribute(value, name) if (owner := self.resolve(value)) is not UNKNOWN:

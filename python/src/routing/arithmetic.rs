@@ -10,6 +10,7 @@ use super::trust::{Places, agreed, is_unobserved};
 use super::waiting::{Product, Step, Sum, Terms, Waiting, force};
 use crate::array::Object;
 use crate::torch::api::{Torch, python};
+use crate::torch::layout::has_formats;
 use crate::torch::sketch::Sketch;
 
 fn are_operators_trusted(py: Python) -> PyResult<bool> {
@@ -49,7 +50,9 @@ pub fn add_to_norm(value: &Object, other: &Object, step: Step, is_left: bool) ->
     };
     let is_kept = || -> PyResult<bool> {
         Ok(x.is_contiguous()
-            || (x.is_channels_last() && norm.getattr(intern!(py, "keeps_layout"))?.is_truthy()?))
+            || (has_formats(&x)
+                && x.is_channels_last()
+                && norm.getattr(intern!(py, "keeps_layout"))?.is_truthy()?))
     };
     let is_laid_out = is_left || (added.strides == x.strides && is_kept()?);
     let absorbed = &mut norm.borrow_mut().absorbed;
@@ -128,7 +131,7 @@ fn terms_of(left: &Object, right: &Object) -> PyResult<Option<Terms>> {
         } else {
             (other, (second, first))
         };
-        if !smaller.broadcasts(&whole) {
+        if !smaller.broadcasts(&whole) || (is_swapped && !smaller.is_ordered()) {
             return Ok(None);
         }
         (gate, branch) = (Some(factors.0.unbind()), factors.1);

@@ -149,7 +149,7 @@ fn run_linear<'py>(
     x: Object<'py>,
 ) -> PyResult<Object<'py>> {
     let py = x.py();
-    let parameter = |name: &Bound<'py, PyString>| layer.listed(Table::Parameters, name);
+    let parameter = |name: &Bound<'py, PyString>| layer.shown(Table::Parameters, name);
     match (parameter(intern!(py, "weight"))?, parameter(intern!(py, "bias"))?) {
         (Some(weight), Some(bias)) if !helper.is_none() => match helper.cast::<PyString>() {
             Ok(name) => layer.object.call_method1(name, (x, weight, bias)),

@@ -144,9 +144,10 @@ impl<'py> Described<'py> {
         // On the CPU, PyTorch's RMS norm is arithmetic on a float32 x.
         let is_arithmetic = self.kind == Kind::Rms && x.is_on_cpu();
         Ok(match self.keeps_x.or(is_arithmetic.then_some(x.dtype.size() > 2)) {
-            Some(true) if !is_unseen => python!(py, "_as_written", "with_gradient"),
-            Some(false) if !is_unseen => python!(py, "_as_written", "never"),
-            _ => python!(py, "_as_written", "always"),
+            None => python!(py, "_as_written", "as_operator"),
+            Some(_) if is_unseen => python!(py, "_as_written", "always"),
+            Some(true) => python!(py, "_as_written", "with_gradient"),
+            Some(false) => python!(py, "_as_written", "never"),
         })
     }
 

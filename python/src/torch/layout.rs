@@ -15,7 +15,7 @@ pub enum Format {
     ChannelsLast,
 }
 
-fn has_formats(x: &Sketch) -> bool {
+pub fn has_formats(x: &Sketch) -> bool {
     matches!(x.shape.len(), 4 | 5)
 }
 

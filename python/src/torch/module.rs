@@ -35,18 +35,22 @@ impl<'a, 'py> Module<'a, 'py> {
         self.own.get_item(name)?.map_or_else(|| self.object.getattr(name), Ok)
     }
 
-    /// What one table has under this name.
-    pub fn listed(&self, table: Table, name: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+    /// What one table has under this name, unless the instance hides that.
+    pub fn shown(&self, table: Table, name: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+        if self.own.contains(name)? { Ok(None) } else { self.listed(table, name) }
+    }
+
+    fn listed(&self, table: Table, name: &Object<'py>) -> PyResult<Option<Object<'py>>> {
         let tables = python!(name.py(), "_private", "TABLES").cast::<PyTuple>()?;
         let found = self.own.get_item(tables.get_borrowed_item(table as usize)?)?;
         found
-            .and_then(|found| found.cast_into::<PyDict>().ok())
+            .and_then(|found| found.cast_into_exact::<PyDict>().ok())
             .map_or(Ok(None), |found| found.get_item(name))
     }
 
     /// An attribute that is usually in this table.
     pub fn get(&self, table: Table, name: &Bound<'py, PyString>) -> PyResult<Object<'py>> {
-        self.listed(table, name)?.map_or_else(|| self.object.getattr(name), Ok)
+        self.shown(table, name)?.map_or_else(|| self.object.getattr(name), Ok)
     }
 
     /// What the instance itself holds under this name, in the order of Python's search.
@@ -84,7 +88,7 @@ pub fn is_plain(module: &Object) -> PyResult<bool> {
     Module::new(module)?.is_plain()
 }
 
-/// What the instance holds under each name, as a tuple if that is a list; or else `missing`.
+/// What the instance holds under each name, or else `missing`.
 #[pyfunction]
 pub fn own_attributes<'py>(
     module: &Object<'py>,
@@ -93,12 +97,7 @@ pub fn own_attributes<'py>(
 ) -> PyResult<Bound<'py, PyList>> {
     let (found, module) = (PyList::empty(module.py()), Module::new(module)?);
     for name in names {
-        let value = module.find(&name)?.unwrap_or_else(|| missing.clone());
-        found.append(
-            value
-                .cast_exact::<PyList>()
-                .map_or_else(|_| value.clone(), |list| list.to_tuple().into_any()),
-        )?;
+        found.append(module.find(&name)?.as_ref().unwrap_or(missing))?;
     }
     Ok(found)
 }

@@ -70,6 +70,12 @@ impl Sketch {
         self.is_dense_along((0..self.shape.len()).rev())
     }
 
+    /// Whether its axes lie in their own order, with or without gaps.
+    pub fn is_ordered(&self) -> bool {
+        let axes = self.strides.iter().zip(&self.shape);
+        axes.filter(|&(&stride, &size)| size != 1 && stride != 0).is_sorted_by(|a, b| a.0 > b.0)
+    }
+
     pub fn is_channels_last(&self) -> bool {
         let axes = self.axes_from_channels().filter(|&axis| self.shape[axis] != 1);
         self.shape.len() >= 2 && self.is_dense_along(axes)

@@ -203,6 +203,10 @@ impl Operands<'_> {
         let Spec {
             eps, remove_mean, unbiased, activation, noise, weight_offset, eps_is_floor, ..
         } = *spec;
+        // Squares below that are lost, so nothing could tell on which side of the floor a row lies.
+        let least = if dtype == DType::F64 { 1e-153 } else { 2e-19 };
+        let is_usable = !eps_is_floor || eps == 0.0 || eps >= least;
+        ensure!(is_usable, "eps", "a floor of at least {least:e} for {dtype}", "{eps:e}");
         let mut problem = Problem {
             view: plan.view(),
             dtype,

@@ -6,16 +6,17 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from normkit.torch import _written
-from normkit.torch._convert import classes, folded, known
+from normkit.torch._convert import folded, known
+from normkit.torch._convert.demands import demands_of
 from normkit.torch._convert.model import M, convert, modules_of
 from normkit.torch._convert.running import norms
 from normkit.torch._convert.synchronize import SyncBatchNormAct, is_timms
-from normkit.torch._convert.type_tests import tests_in
 from normkit.torch._private import BatchNormBase
-from normkit.torch._scope import own_methods
+from normkit.torch._scope import UNKNOWN
 from normkit.torch._sync import SyncBatchNorm
 
 _TENSORS = ("running_mean", "running_var", "weight", "bias")
+_USUAL_METHODS = {"forward", "extra_repr", "reset_parameters", "reset_running_stats"}
 
 
 def fold(model: M) -> M:
@@ -33,7 +34,7 @@ def fold(model: M) -> M:
                 f"model: expected evaluation mode, found {where} in training mode:"
                 " call model.eval() before fold"
             )
-    tested = tested_classes(modules)
+    tested = demands_of(modules).by_kind
     for module in modules:
         found = known.LAYERS.get(type(module))
         if module is model or (found is not None and found.role == "linear"):
@@ -69,16 +70,11 @@ def _frozen_ranks(module: nn.Module) -> dict[int, _written.Formula]:
     }
 
 
-def tested_classes(modules: list[nn.Module]) -> list[Any]:
-    kinds = {classes.original_class(type(module)) for module in modules}
-    asked = [one for kind in kinds for one in tests_in(kind).by_kind]
-    return [one for one in asked if isinstance(one, type)]
-
-
 def obstacle(norm: Any, tested: list[Any]) -> str | None:
     """Why a BatchNorm cannot become a `FoldedBatchNorm`."""
     kind = type(norm)
-    if any(one in kind.__mro__ and one not in (nn.Module, object) for one in tested):
+    lost = [UNKNOWN, *(base for base in kind.__mro__ if base not in (nn.Module, object))]
+    if not set(map(id, lost)).isdisjoint(map(id, tested)):
         return "the model's code tests for its class"
     if "forward" in vars(norm) or parametrize.is_parametrized(norm):
         return "it is parametrised, or has been given its own `forward`"
@@ -89,20 +85,30 @@ def obstacle(norm: Any, tested: list[Any]) -> str | None:
     is_ours = kind in (SyncBatchNorm, SyncBatchNormAct)
     if not (is_ours or is_timms(norm) or norms.base_of(kind.forward, kind)):
         return f"{kind.__name__} has its own `forward`"
+    if not (is_ours or is_timms(norm)) and _adds_names(kind):
+        return "its class does more than a BatchNorm"
     if norm.running_mean is None or norm.running_var is None:
         return "it has no running statistics"
     return None
 
 
+def _adds_names(kind: type) -> bool:
+    """Whether the model could use something of its class that a `FoldedBatchNorm` lacks."""
+    own = [base for base in kind.__mro__[:-1] if not base.__module__.startswith("torch.nn.")]
+    added = {
+        name for base in own for name, one in vars(base).items() if type(one) is not classmethod
+    }
+    return "__call__" in added or any(name[0] != "_" for name in added - _USUAL_METHODS)
+
+
 def _frozen_obstacle(norm: Any) -> str | None:
     formula = _frozen(norm)
     assert formula is not None
-    extra = {name for name, _ in own_methods(type(norm)) if not name.startswith("_")}
     is_usual = (formula.mean, formula.variance, formula.weight, formula.bias) == _TENSORS
     is_usual = is_usual and getattr(norm, "eps", formula.eps) == formula.eps
     is_usual = is_usual and all(getattr(norm, name).dim() == 1 for name in _TENSORS)
     is_usual = is_usual and not hasattr(norm, "ranks") and bool(_frozen_ranks(norm))
-    if not is_usual or formula.following or extra - {"forward", "extra_repr"}:
+    if not is_usual or formula.following or _adds_names(type(norm)):
         return "its class does more than a BatchNorm"
     if norm.running_mean.requires_grad or norm.running_var.requires_grad:
         return "its statistics have gradients"

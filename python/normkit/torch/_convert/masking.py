@@ -1,20 +1,28 @@
 """Giving a padded batch's mask to the norms of a model that knows nothing of masks."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from normkit._call import bad_value
+from normkit._native import prepare
 from normkit.torch import _layers
-from normkit.torch._convert import folded, known
+from normkit.torch._convert import known
 from normkit.torch._convert.model import modules_of
 from normkit.torch._convert.running import norms
 from normkit.torch._fused import FusedNorm
 from normkit.torch._private import BatchNormBase, InstanceNormBase
 
 Mask = Tensor | Callable[[nn.Module, Tensor], Tensor | None]
+
+_KINDS: dict[type[nn.Module], str] = {
+    BatchNormBase: "batch",
+    InstanceNormBase: "instance",
+    nn.GroupNorm: "group",
+}
 
 
 @contextlib.contextmanager
@@ -25,22 +33,23 @@ def masked(model: nn.Module, mask: Mask) -> Iterator[None]:
     function of a norm and its input that returns that norm's mask, or `None`.
     """
     modules_of(model)
-    kinds = (BatchNormBase, InstanceNormBase, nn.GroupNorm)
-    forwards = [
-        (module, _masked_forward(name, module, mask))
+    found = [
+        (module, _layer_class(name, module))
         for name, module in model.named_modules()
-        if isinstance(module, kinds) and not isinstance(module, folded.CLASSES)
+        if issubclass(type(module), tuple(_KINDS))
     ]
-    for module, forward in forwards:
-        vars(module)["forward"] = forward
+    changed: list[nn.Module] = []
     try:
+        for module, kind in found:
+            vars(module)["forward"] = _Forward(module, kind, mask, changed)
         yield
     finally:
-        for module, _ in forwards:
-            del vars(module)["forward"]
+        for module in changed:
+            vars(module).pop("forward", None)
 
 
-def _masked_forward(name: str, module: Any, mask: Mask) -> Callable[..., Tensor]:
+def _layer_class(name: str, module: nn.Module) -> Any:
+    """normkit's layer that computes as `module` does, unless that is one itself."""
     kind = type(module)
     base = norms.base_of(kind.forward, kind)
     is_ours = isinstance(module, FusedNorm) and not hasattr(module, "act")
@@ -50,14 +59,29 @@ def _masked_forward(name: str, module: Any, mask: Mask) -> Callable[..., Tensor]
         raise bad_value(
             "model", f"a norm that can take a mask at {name!r}", "one with its own `forward`"
         )
+    return None if is_ours or base is None else getattr(_layers, base.__name__)
 
-    def forward(x: Tensor, **keywords: Any) -> Tensor:
-        layer = module
-        if base is not None and not is_ours:
-            layer = object.__new__(getattr(_layers, base.__name__))
+
+class _Forward:
+    """A norm's `forward` until the block ends, which takes it from all that are `changed`."""
+
+    def __init__(self, module: Any, kind: Any, mask: Mask, changed: list[nn.Module]) -> None:
+        self.module, self.kind, self.mask, self.changed = module, kind, mask, changed
+        changed.append(module)
+
+    def __call__(self, input: Tensor, **keywords: Any) -> Any:
+        layer = module = self.module
+        mask = self.mask if isinstance(self.mask, Tensor) else self.mask(module, input)
+        if self.kind is not None:
+            layer = object.__new__(self.kind)
             layer.__dict__.update(module.__dict__, activation=None)
-        given = mask if isinstance(mask, Tensor) else mask(module, x)
-        y: Tensor = type(layer).forward(layer, x, **{"mask": given, **keywords})
-        return y
+            input = prepare(
+                input, next(n for kind, n in _KINDS.items() if isinstance(module, kind))
+            )
+        return type(layer).forward(layer, input, **{"mask": mask, **keywords})
 
-    return forward
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
+        return _Forward(copy.deepcopy(self.module, memo), self.kind, self.mask, self.changed)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a model cannot be pickled within `masked`")

@@ -7,10 +7,10 @@ from torch import nn
 from normkit._call import bad_type, bad_value
 from normkit.torch import _memory
 from normkit.torch._convert import classes, folded, known
+from normkit.torch._convert.demands import demands_of, names_itself
 from normkit.torch._convert.rewriting.rewritten import rewriting
 from normkit.torch._convert.running import norms, runtime  # noqa: F401
 from normkit.torch._convert.synchronize import adopt_synchronised, synchronize, unsynchronize
-from normkit.torch._convert.type_tests import tests_in
 from normkit.torch._private import BatchNormBase
 from normkit.torch._scope import UNKNOWN
 
@@ -45,7 +45,7 @@ def convert(
             rewriting(type(module).forward, type(module), True)
         else:
             vars(module)[classes.KEPT] = True
-    if save_memory:
+    if save_memory and not demands_of(modules).writes_data:
         _memory.enable(model)
     return model
 
@@ -71,8 +71,8 @@ def modules_of(model: Any) -> list[nn.Module]:
 def callers(model: nn.Module) -> list[tuple[nn.Module, str | None]]:
     """Each module whose methods may lead to a norm, and why it must keep its class, if it must."""
     modules = modules_of(model)
-    tests = [tests_in(kind) for kind in {classes.original_class(type(one)) for one in modules}]
-    compared = {id(kind) for found in tests for kind in found.by_identity}
+    demands = demands_of(modules)
+    compared = set(map(id, demands.by_identity))
     folds = any(isinstance(module, folded.CLASSES) for module in modules)
     leads: dict[int, bool] = {}
 
@@ -86,7 +86,10 @@ def callers(model: nn.Module) -> list[tuple[nn.Module, str | None]]:
     def obstacle(module: nn.Module) -> str | None:
         kind = classes.original_class(type(module))
         is_compared = id(kind) in compared or (id(UNKNOWN) in compared and module is not model)
-        if is_compared or tests_in(kind).names_itself:
+        if demands.writes_data:
+            # A fused activation's gradient, and a tensor made again, would miss the change.
+            return "the model's code changes a tensor through `.data`"
+        if is_compared or names_itself(kind):
             return "the model's code needs its exact class"
         return classes.class_obstacle(kind)
 

@@ -101,7 +101,8 @@ def sweep(tensors: Iterable[Tensor]) -> None:
 def _drop_saved(node: Any) -> None:
     for saved in saved_tensors(node):
         tensor = saved.data if saved.unpack_hook is None else None
-        if type(tensor) is not Tensor:
+        # A tensor that is made again would lack any attributes that the model gave this one.
+        if type(tensor) is not Tensor or vars(tensor):
             continue
         source = source_of(tensor)
         if source is not None:

@@ -13,6 +13,8 @@ from normkit.torch._written.operations import Algebra
 from normkit.torch._written.polynomial import INPUT, Atom, Mismatch, Polynomial
 
 _ONE, _X = Polynomial.of(1), Polynomial.of(INPUT)
+_LARGEST_OFFSET = 1e30
+"""It is added to the weight in float32."""
 _NOT_A_NORM = "its formula is no layer norm, RMS norm or frozen BatchNorm"
 
 
@@ -73,7 +75,7 @@ class Formula(NamedTuple):
             if residual is not None or more.keys() - {"overwrite"}:
                 return None
             wide = torch.promote_types(self.dtype, x.dtype)
-            if wide != self.dtype and activation is not None:
+            if activation is not None and (wide != self.dtype or activation.slopes is not None):
                 return None
             more = {"overwrite": True} if wide != x.dtype else more
             y = self._replace(dtype=wide).run(module, x.to(wide), activation, None, **more)
@@ -155,11 +157,14 @@ def read(output: Output, algebra: Algebra) -> Formula:
     factor = (tensors.get(weight, _ONE) + Polynomial.of(offset)) * Polynomial.of(gain)
     whole = (_X - centre) * Polynomial.of(divisor, -1) * factor + tensors.get(bias, Polynomial({}))
     is_whole = value.is_close(whole) and divisor.of.is_close(variance + Polynomial.of(eps))
-    names = filter(None, (weight, bias, found.mean, found.variance))
+    names = set(filter(None, (weight, bias, found.mean, found.variance)))
+    is_whole = is_whole and algebra.operands <= names and abs(offset) < _LARGEST_OFFSET
     is_placed = all(algebra.places.get(name) == found.axes for name in names)
     is_plain = gain == 1 and not offset
     if not (is_whole and is_placed and eps >= 0 and (is_plain or not found.mean)):
         raise Mismatch(_NOT_A_NORM)
+    if algebra.uses_double and torch.float64 not in (term.dtype, algebra.input.dtype):
+        raise Mismatch("it computes in float64")
     if divisor.kind == "floor":
         if eps or found.remove_mean:
             raise Mismatch("it clamps a value")

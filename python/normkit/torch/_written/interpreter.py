@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit._native import own_attributes
+from normkit.torch._private import MODULE_GETATTR, MODULE_GETATTRIBUTE
 from normkit.torch._scope import DATA, UNKNOWN, is_computed, is_data
 from normkit.torch._source import parse
 from normkit.torch._written.operations import Algebra, Shape, Term
@@ -31,7 +32,9 @@ OPERATORS: dict[type, Any] = {
 _PURE = (len, tuple, list, range, float, int, str, any, all, min, max, math.sqrt, math.prod)
 _NEVER_TRUE = (torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling)  # type: ignore[attr-defined]
 _MISUSES = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
-_NAMESPACES = (torch, nn.functional, torch.linalg)
+_NAMESPACES = {torch: "", nn.functional: "", torch.linalg: "linalg_"}
+_LOOKUPS = {"__getattr__": MODULE_GETATTR, "__getattribute__": MODULE_GETATTRIBUTE}
+_SEQUENCES = (tuple, list, range, str, torch.Size, Shape)
 
 
 class Child(NamedTuple):
@@ -66,6 +69,9 @@ class Interpreter:
         self._children = 0
 
     def run(self) -> Output:
+        lookups = [self._constant(type(self.module), name) for name in _LOOKUPS]
+        if lookups != list(_LOOKUPS.values()):
+            raise Mismatch("it finds its attributes in its own way")
         try:
             result = self._call(self._attribute(self.module, "forward"), [self.algebra.input], {})
         except _MISUSES as error:
@@ -81,6 +87,9 @@ class Interpreter:
             raise Mismatch(f"`{function.__name__}` has no source")
         for name in ("__code__", "__defaults__"):
             self._constant(function, name)
+        named = function.__kwdefaults__
+        self.constants.append((function, "__kwdefaults__", named))
+        self.globals += [(named, name, self._fixed(named[name])) for name in named] if named else []
         bound = inspect.signature(function, follow_wrapped=False).bind(*args, **keywords)
         bound.apply_defaults()
         self._frames.append((function, dict(bound.arguments)))
@@ -124,6 +133,8 @@ class Interpreter:
             for key, value in variables.items()
             if key != name or variables is not self._frames[-1][1]
         ]
+        for value in others:
+            others += value if isinstance(value, tuple | list) else ()
         is_shared = any(getattr(value, "memory", None) is old.memory for value in others)
         if is_shared or isinstance(old.memory, Atom) or new.axes != old.axes:
             raise Mismatch("it changes a tensor in place")
@@ -150,11 +161,18 @@ class Interpreter:
             raise Mismatch("its path depends on a tensor's values, or on an object")
         return value
 
+    def _sequence(self, value: Any) -> Any:
+        if type(value) not in _SEQUENCES:
+            raise Mismatch("it looks into an object that may change")
+        return value
+
     def _truth(self, node: ast.expr) -> bool:
         return bool(self._data(self._value(node)))
 
     def _binary(self, op: ast.AST, left: Any, right: Any) -> Any:
         if isinstance(op, ast.Is | ast.IsNot) and (left is None or right is None):
+            if _Operation in (type(left), type(right)):
+                raise Mismatch("its path depends on a tensor's history")
             return OPERATORS[type(op)](left, right)
         if type(op) in _ARITHMETIC and Term in (type(left), type(right)):
             return self._call(
@@ -183,7 +201,7 @@ class Interpreter:
                 return (
                     self.algebra.index(whole, key)
                     if type(whole) is Term
-                    else whole[self._data(key)]
+                    else self._sequence(whole)[self._data(key)]
                 )
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 return self._binary(op, self._value(left), self._value(right))
@@ -213,7 +231,9 @@ class Interpreter:
             value
             for node in nodes
             for value in (
-                self._value(node.value) if type(node) is ast.Starred else [self._value(node)]
+                self._sequence(self._value(node.value))
+                if type(node) is ast.Starred
+                else [self._value(node)]
             )
         ]
 
@@ -243,6 +263,8 @@ class Interpreter:
     def _fixed(self, value: Any) -> Any:
         if isinstance(value, list | dict | set | Tensor):
             raise Mismatch("it reads something outside the module that may change")
+        for part in value if isinstance(value, tuple) else ():
+            self._fixed(part)
         return value
 
     def _attribute(self, owner: Any, name: str) -> Any:
@@ -261,23 +283,29 @@ class Interpreter:
             )
             is_torchs = str(getattr(found, "__module__", "")).startswith("torch")
             is_operation = owner in _NAMESPACES and callable(found) and is_torchs
-            return _Operation(name) if is_operation and not hasattr(found, "__wrapped__") else found
+            is_own = is_operation and not hasattr(found, "__wrapped__")
+            return _Operation(_NAMESPACES[owner] + name) if is_own else found
         raise Mismatch(f"it reads `{name}` of another object")
 
     def _own(self, name: str) -> Any:
         self.attributes.add(name)
         [found], kind = own_attributes(self.module, (name,), UNKNOWN), type(self.module)
-        inherited = inspect.getattr_static(kind, name, None)
+        inherited = inspect.getattr_static(kind, name, UNKNOWN)
         if is_computed(inherited) or isinstance(inherited, classmethod):
             raise Mismatch(f"`{name}` is computed")
         if found is UNKNOWN:
             found = self._constant(kind, name)
             return MethodType(found, self.module) if type(inherited) is FunctionType else found
+        if name not in vars(self.module):
+            # The class comes before the tables of parameters, buffers and children.
+            self.constants.append((kind, name, getattr(kind, name, UNKNOWN)))
+            if inherited is not UNKNOWN:
+                raise Mismatch(f"its class hides `{name}`")
         if isinstance(found, nn.Module):
             return Child(name)
         if type(found) in (Tensor, nn.Parameter) and found.is_floating_point():
             return self.algebra.tensor(name, found)
-        if not is_data(found):
+        if not is_data(tuple(found) if type(found) is list else found):
             raise Mismatch(f"`{name}` is neither a plain tensor nor a setting")
         return found
 

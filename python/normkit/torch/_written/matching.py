@@ -80,6 +80,7 @@ class _Proofs:
             if isinstance(value, Tensor):
                 key.append((kind, value.dtype, value.shape))
             else:
+                value = tuple(value) if kind is list else value
                 key.append((kind, value) if kind in DATA or is_data(value) else kind)
         return tuple(key)
 

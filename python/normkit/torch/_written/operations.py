@@ -44,10 +44,14 @@ class Algebra:
         self._ranks: dict[str, int] = {}
         self.keeps_input = False
         """Whether autograd saves the input itself, so that the model cannot change it."""
+        self.operands: set[str] = set()
+        """The module's tensors that took part in arithmetic, and so get a gradient."""
+        self.uses_double = False
         self._types = {torch.float32, torch.float64, x.dtype}
 
     def tensor(self, name: str, tensor: Tensor) -> Term:
         self._types.add(tensor.dtype)
+        self.uses_double |= tensor.dtype == torch.float64
         axes = tuple(None if size == 1 else Free(size) for size in tensor.shape)
         atom, self._ranks[name] = Atom("tensor", name), len(axes) - axes.count(None)
         return Term(Polynomial.of(atom), axes, tensor.dtype, atom)
@@ -88,6 +92,9 @@ class Algebra:
         values = [
             side.value if isinstance(side, Term) else Polynomial.of(side) for side in (left, right)
         ]
+        self.operands |= {
+            atom.of for one in values for atom in one.atoms() if atom.kind == "tensor"
+        }
         typed = [term for term in terms if term.axes] or terms
         return Term(how(*values), axes, torch.promote_types(typed[0].dtype, typed[-1].dtype))
 
@@ -149,6 +156,8 @@ class Algebra:
 
     def _positions(self, term: Term, dim: Any) -> set[int]:
         dims = dim if isinstance(dim, Sequence) else [dim]
+        if bool in map(type, dims):
+            raise Mismatch("it averages over all axes")
         positions = {range(len(term.axes))[one] for one in dims}
         if not positions or any(not isinstance(term.axes[at], int) for at in positions):
             raise Mismatch("it averages along something other than its input's axes")
@@ -199,7 +208,16 @@ class Algebra:
         total = self.op_sum(self.op_mul(input, input), dim, keepdim)
         return self.op_to(self.op_sqrt(total), self._type("norm.ScalarOpt_dim", input))
 
-    def op_vector_norm(self, x: Term, ord: Any = 2, dim: Any = (), keepdim: bool = False) -> Term:
+    def op_linalg_norm(
+        self, A: Term, ord: Any = None, dim: Any = (), keepdim: bool = False
+    ) -> Term:
+        if ord == 2 and len(self._positions(A, dim)) > 1:
+            raise Mismatch("it takes a spectral norm")
+        return self.op_linalg_vector_norm(A, 2 if ord is None else ord, dim, keepdim)
+
+    def op_linalg_vector_norm(
+        self, x: Term, ord: Any = 2, dim: Any = (), keepdim: bool = False
+    ) -> Term:
         return self.op_to(self.op_norm(x, ord, dim, keepdim), x.dtype)
 
     def op_normalize(self, input: Term, p: Any = 2, dim: Any = 1, eps: float = 1e-12) -> Term:
@@ -212,6 +230,7 @@ class Algebra:
                 continue
             if not isinstance(dtype, torch.dtype) or dtype not in self._types:
                 raise Mismatch(f"it casts a value to {dtype}")
+            self.uses_double |= dtype == torch.float64
             input = input if dtype == input.dtype else Term(input.value, input.axes, dtype)
         return input
 

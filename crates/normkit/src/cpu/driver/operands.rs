@@ -66,7 +66,7 @@ pub struct Operands {
     pub crossing: Option<Crossing<Operand>>,
 }
 
-/// The tensors of a walk that crosses: those given, in their own order, with the problem's modulations that are tensors.
+/// Those that are given, in their own order, with the problem's modulations that are tensors.
 #[inline]
 pub fn crossing(
     problem: &Problem,

@@ -92,6 +92,8 @@ impl<F: Real> Tiler<'_, F> {
                 // Outside the normal range the factor would be finite and wrong.
                 let variance = moments.estimate(estimator) + eps;
                 let variance = if variance < floor { floor } else { variance };
+                // The sums of an empty statistic are 0, and must stay so if eps is 0 too.
+                let variance = if moments.count == 0.0 { 1.0 } else { variance };
                 let usable =
                     (variance >= smallest) & ((variance <= largest) | (variance == f64::INFINITY));
                 *factor = F::from_f64(if usable { variance } else { f64::NAN });

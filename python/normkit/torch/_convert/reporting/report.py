@@ -7,6 +7,7 @@ from torch import nn
 
 from normkit.torch import _written
 from normkit.torch._convert import classes, fold, folded, known
+from normkit.torch._convert.demands import demands_of
 from normkit.torch._convert.model import callers, modules_of
 from normkit.torch._convert.reporting.forecast import Forecast
 from normkit.torch._convert.reporting.outcomes import Outcome, Status, unproved
@@ -64,7 +65,7 @@ def report(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     modules = modules_of(model)
     forecast = Forecast(model)
     trial = try_example(model, inputs, keywords) if inputs or keywords else None
-    reasons = _Reasons(model, forecast, fold.tested_classes(modules))
+    reasons = _Reasons(model, forecast, demands_of(modules).by_kind)
     entries = Report()
     module: nn.Module
     for name, module in model.named_modules():

@@ -3,6 +3,7 @@
 import ast
 import enum
 
+from normkit.torch._convert.known import CASTS, STATE
 from normkit.torch._scope import Names
 
 # Methods of a tensor that leave it as it is, and functions that only ask about their arguments.
@@ -56,6 +57,8 @@ class Effects:
         match node:
             case ast.Attribute() if self._names.is_property(node):
                 return Effect.ACTS
+            case ast.Attribute(attr=name) | ast.Constant(str(name)) if name in STATE:
+                return Effect.READS
             case ast.Attribute(ast.Name()) | ast.UnaryOp(ast.Not()):
                 return Effect.NONE
             case ast.Attribute(attr=name) | ast.Call(ast.Attribute(attr=name)) if name in METADATA:
@@ -67,8 +70,21 @@ class Effects:
                 return Effect.READS if is_local and not (is_identity or is_text) else Effect.NONE
             case ast.Attribute() | ast.Subscript() | ast.BinOp() | ast.UnaryOp():
                 return Effect.READS
-            case ast.Call(ast.Attribute(owner, name)) if name in PURE_METHODS:
-                return Effect.ACTS if self._names.is_self(owner) else Effect.READS
+            case ast.Call(ast.Attribute(owner, name), args) if name in PURE_METHODS:
+                may_be_layer = len(args) == 1 and name not in CASTS and not _is_size(args[0])
+                return Effect.ACTS if may_be_layer or self._names.is_self(owner) else Effect.READS
             case ast.Call(callee) if any(self._names.resolve(callee) is f for f in _QUESTIONS):
                 return Effect.NONE
         return Effect.NONE if isinstance(node, _STRUCTURE) else Effect.ACTS
+
+
+def _is_size(node: ast.expr) -> bool:
+    """Whether `node` is plainly a size or an axis. A layer may be called `expand` too."""
+    match node:
+        case ast.Subscript(inner) | ast.Call(inner) | ast.UnaryOp(operand=inner):
+            return _is_size(inner)
+        case ast.Attribute(attr=name):
+            return name in METADATA
+        case ast.BinOp(left, _, right):
+            return _is_size(left) and _is_size(right)
+    return isinstance(node, ast.Constant | ast.Tuple | ast.List | ast.Starred)

@@ -96,17 +96,22 @@ def choice(routed: ast.Call, plain: Any, source: Source) -> Flow:
 
 
 def value_uses(node: ast.AST, name: str) -> int:
-    """How often a variable is used for more than its shape and type."""
-    count = 0
+    """How often a variable is used for more than its shape and type.
+
+    A fused result stands in for those, so they count too if the result may change its shape.
+    """
+    uses, asks, may_reshape = 0, 0, False
     for part in ast.walk(node):
         match part:
             case ast.Name(found, ast.Load()) if found == name:
-                count += 1
+                uses += 1
             case ast.Attribute(ast.Name(found), field) if found == name and field in METADATA:
-                count -= 1
+                asks += 1
+            case ast.Attribute(attr=method) if method.endswith("_"):
+                may_reshape = True
             case ast.Call(ast.Attribute(attr=method), [ast.Name(found)]) if found == name:
-                count -= method in ("reshape_as", "type_as", "view_as")
-    return count
+                asks += method in ("reshape_as", "type_as", "view_as")
+    return uses if may_reshape else uses - asks
 
 
 class Router:

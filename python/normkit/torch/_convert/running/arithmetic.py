@@ -52,7 +52,7 @@ def fuse_method(value: Waiting, found: known.Known, args: Any, kwargs: dict[str,
         return None
     if name == "contiguous":
         return value if not (args or kwargs) and x.is_contiguous() else None
-    targets = (torch.float32,) if name == "float" else (*args, *kwargs.values())
+    targets = (*args, *kwargs.values(), *[torch.float32] * (name == "float"))
     return value if targets and all(_has(x, target) for target in targets) else None
 
 

@@ -10,6 +10,7 @@ from normkit._native import IdCache, Output, Sum, as_layer, call_plainly, force,
 from normkit.torch import _entry, _sync, _written
 from normkit.torch._checkpoint import is_repeat
 from normkit.torch._convert import folded, known
+from normkit.torch._convert.known import STATE
 from normkit.torch._convert.running.waiting import Norm
 from normkit.torch._convert.synchronize import SyncBatchNormAct, is_timms
 from normkit.torch._fused import FusedNorm
@@ -21,9 +22,8 @@ from normkit.torch._private import (
 )
 from normkit.torch._scope import twin_of
 
-_STATE = ("running_mean", "running_var", "num_batches_tracked")
 # What PyTorch's `forward` reads, which a subclass could compute instead.
-_READ = (*_STATE, "weight", "bias", "eps", "momentum", "_check_input_dim", "_apply_instance_norm")
+_READ = (*STATE, "weight", "bias", "eps", "momentum", "_check_input_dim", "_apply_instance_norm")
 
 
 class _Layer(Norm):
@@ -225,7 +225,7 @@ def call_once(
     mean: Any = buffers.get("running_mean") if layer.training and may_repeat() else None
     if mean is None or isinstance(layer, FusedNorm) or not is_repeat(mean):
         return call_plainly(callee, x, *args, **kwargs)
-    state = {name: tensor for name in _STATE if (tensor := buffers.get(name)) is not None}
+    state = {name: tensor for name in STATE if (tensor := buffers.get(name)) is not None}
     with without_dispatch_modes():
         for name, tensor in state.items():
             setattr(layer, name, tensor.clone())
@@ -242,5 +242,5 @@ def call_function_once(call: tuple[Any, Any, dict[str, Any]], x: Any) -> Any:
     mean = _running_mean(*call)
     if type(mean) is Tensor and may_repeat() and is_repeat(mean):
         args = (*(tensor.clone() for tensor in args[:2]), *args[2:])
-        kwargs = {name: one.clone() if name in _STATE else one for name, one in kwargs.items()}
+        kwargs = {name: one.clone() if name in STATE else one for name, one in kwargs.items()}
     return call_plainly(function, x, *args, **kwargs)
