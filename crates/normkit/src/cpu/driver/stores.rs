@@ -9,7 +9,7 @@ use crate::cpu::simd::{CACHE_LINE, SimdLevel};
 pub enum Stores {
     /// So do its inputs, and nothing is prefetched.
     Cached,
-    /// Partly in memory. Asking for them early gains up to two thirds, and costs a tenth in cache.
+    /// Partly in memory. Asking for them early gains up to two thirds, and costs up to a quarter in cache.
     Prefetched,
     /// They would mostly have left the cache before their use, so they bypass it.
     Streamed,
@@ -18,7 +18,7 @@ pub enum Stores {
 impl Stores {
     /// For a pass that touches this much. In training, other data takes more of the cache.
     pub fn of(bytes_touched: usize, is_training: bool) -> Self {
-        let [prefetched, streamed] = if is_training { [2, 8] } else { [6, 12] };
+        let [prefetched, streamed] = if is_training { [2, 8] } else { [8, 12] };
         let reaches = |sixteenths: usize| {
             let of = |cache: usize| bytes_touched >= cache / 16 * sixteenths;
             // A small pass does not even ask.
