@@ -1,6 +1,7 @@
 """Models whose own code would notice a new class, or a fusion."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -143,8 +144,46 @@ class Clips(Parts):
         return self.conv(y)
 
 
+class Rounding:
+    @staticmethod
+    def rounded(ys):
+        for y in ys:
+            y[:, 0].data.floor_()
+        return ys[0]
+
+
+class InMixin(Rounding, Parts):
+    def forward(self, x):
+        return self.conv(self.rounded([F.relu(self.bn(x))]))
+
+
+class Prune(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y):
+        values = y.data
+        torch.floor(values, out=values)
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy
+
+
+class InFunction(Parts):
+    def forward(self, x):
+        return self.conv(Prune.apply(F.relu(self.bn(x))))
+
+
+def test_a_second_convert_sees_code_that_was_added():
+    converted, original = converted_pair(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()))
+    added = randomized(Zeroes())
+    for model in (converted, original):
+        model.append(copy.deepcopy(added))
+    assert_same(nt.convert(converted), original, image())
+
+
 @pytest.mark.parametrize("save_memory", [False, True])
-@pytest.mark.parametrize("kind", [Zeroes, Clips])
+@pytest.mark.parametrize("kind", [Zeroes, Clips, InMixin, InFunction])
 def test_a_change_through_data_reaches_the_backward_pass(kind, save_memory):
     original = randomized(nn.Sequential(kind()))
     converted = nt.convert(copy.deepcopy(original), save_memory=save_memory)
@@ -155,7 +194,9 @@ def test_a_change_through_data_reaches_the_backward_pass(kind, save_memory):
 def test_a_change_to_parameters_through_data_does_not_stop_a_fusion():
     class Averages(Parts):
         def forward(self, x):
-            self.conv.weight.data.clamp_(-1, 1)
+            weight = self.conv.weight
+            weight.data.clamp_(-1, 1)
+            x.data["seen"] = isinstance(x, types.UnionType)
             for parameter in self.other_conv.parameters():
                 parameter.data.mul_(0.9)
             return self.act(self.bn(self.conv(x)))

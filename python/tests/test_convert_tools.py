@@ -58,6 +58,15 @@ def test_deleting_frees_at_once(change):
         gc.enable()
 
 
+def test_a_parametrised_norm_is_freed():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.BatchNorm2d(4)), nn.ReLU())
+    nt.convert(model)(image().float())
+    alive = weakref.ref(model[0])
+    del model
+    gc.collect()
+    assert alive() is None
+
+
 def test_the_privacy_check_sees_batch_norm():
     validator = pytest.importorskip("opacus.validators").ModuleValidator
     assert validator.validate(nt.convert(Block()))

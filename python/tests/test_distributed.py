@@ -301,6 +301,29 @@ def test_convert_handles_pytorchs_layer(ranks):
     ranks.run(convert_pytorchs_layer)
 
 
+class Freezing(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)
+        for layer in self:
+            layer.training = mode and not isinstance(layer, nn.SyncBatchNorm)
+        return self
+
+
+def freeze_pytorchs_layer(rank, count):
+    for sync in (False, True):
+        model = nt.convert(Freezing(nn.SyncBatchNorm(3), nn.ReLU()), sync=sync)
+        assert isinstance(model[0], nt.SyncBatchNorm)
+        assert not model.train()[0].training
+        model[0].train()
+        model(torch.full((2, 3), float(rank)))
+        assert_close(model[0].running_mean, torch.full((3,), 0.05 * (count - 1)))
+        assert type(nt.revert(model)[0]) is nn.SyncBatchNorm
+
+
+def test_a_model_that_freezes_pytorchs_layer_still_finds_it(ranks):
+    ranks.run(freeze_pytorchs_layer)
+
+
 def test_synchronising_keeps_an_activation_and_refuses_what_it_cannot_change():
     class Custom(nn.BatchNorm1d):
         def forward(self, x):

@@ -65,3 +65,20 @@ def test_a_copy_made_within_is_masked_as_long_and_has_its_own_state():
         assert not twin(x)[..., 3:].any()
     assert twin(x).all()
     assert (norm.num_batches_tracked, twin.num_batches_tracked) == (0, 2)
+
+
+def test_a_folded_model_is_masked_too():
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.Conv1d(4, 4, 3)).eval()
+    folded, x, valid = nt.fold(copy.deepcopy(model)), torch.randn(2, 4, 8), torch.arange(8) < 5
+    with nt.masked(model, valid), nt.masked(folded, valid):
+        assert_close(folded(x), model(x))
+        assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
+
+
+def test_a_block_that_calls_a_norms_function_is_refused():
+    class Block(nn.Module):
+        def forward(self, x):
+            return F.instance_norm(x)
+
+    with pytest.raises(ValueError, match="take a mask"), nt.masked(Block(), torch.ones(1) > 0):
+        pass

@@ -355,3 +355,19 @@ def test_a_saved_tensor_keeps_its_attributes():
     model = nt.convert(Model(nn.BatchNorm1d(3)), save_memory=True)
     model(torch.randn(4, 3)).sum().backward()
     assert model[0].bias.grad.tolist() == [8.0] * 3
+
+
+@pytest.mark.parametrize("size", [4, 128])
+def test_nothing_is_made_from_a_parameter_that_sharding_may_free(size):
+    class Gated(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x) * self.gate)
+
+    model = Gated(nn.LayerNorm([2, size, size]), nn.Conv2d(2, 2, 1))
+    model.gate = nn.Parameter(torch.randn(2, size, size))
+    x = torch.randn(2, 2, size, size)
+    expected = torch.autograd.grad(model(x).sum(), model[1].weight)
+    loss = nt.convert(model, save_memory=True)(x).sum()
+    for parameter in (model.gate, model[0].weight):
+        parameter.data.fill_(torch.nan)
+    assert_close(torch.autograd.grad(loss, model[1].weight), expected, rtol=1e-4, atol=1e-2)

@@ -1,7 +1,9 @@
 """What `report` says, from the source alone and with an example."""
 
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -128,3 +130,27 @@ def test_the_forecast_is_what_runs(build, detail):
     assert_same(converted, original, *inputs)
     for found in (nt.report(converted), nt.report(converted, *inputs)):
         assert [entry.detail for entry in found if entry.status == "fused"] == [detail]
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(4, 5, max_norm=0.1), nn.BatchNorm1d(5)
+        self.lazy, self.closure = nn.LazyLinear(5), lambda x: self.norm(x)
+        self.table.weight.gain, self.kept = 2.0, [self.table.weight * 2]
+
+    def forward(self, indices):
+        noise = self.table.weight.gain * (random.random() + np.random.rand() + torch.rand(5))
+        return self.lazy(self.closure(self.table(indices)) + noise)
+
+
+def test_an_example_leaves_the_model_and_the_generators_as_they_were():
+    def state():
+        tensors = model.table.weight, *model.norm.buffers(), torch.get_rng_state()
+        return [t.tolist() for t in tensors], random.getstate(), np.random.get_state()[2]
+
+    model = nt.convert(Stateful())
+    before = state()
+    assert nt.report(model, torch.arange(4)).difference < 1e-4
+    assert state() == before
+    assert model.norm.weight.grad is None

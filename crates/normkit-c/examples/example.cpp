@@ -117,6 +117,11 @@ void bad_calls(NormkitEngine *engine) {
     refuses(forward(engine, spec, {{"x", x}, {"why", y}}),
             "name: expected an operand's, once, found why");
     refuses(forward(engine, spec, {{"x", x}}), "y: expected one for this call, found None");
+    NormkitSpec sloped = spec;
+    sloped.activation = "relu";
+    sloped.alpha = 0.1;
+    refuses(forward(engine, sloped, {{"x", x}, {"y", y}}),
+            "alpha: expected its default, as nothing uses it, found another value");
     refuses(forward(nullptr, spec, {{"x", x}, {"y", y}}), "engine: expected a pointer, found null");
     refuses(forward(engine, normkit_spec(99), {{"x", x}, {"y", y}}),
             "kind: expected 0 to 6, found 99");

@@ -72,8 +72,8 @@ typedef struct NormkitThreads {
   void *pool;
 } NormkitThreads;
 
-// What a call computes. Start from `normkit_spec`. A setting that the kind has no use for must
-// keep its default.
+// What a call computes. Start from `normkit_spec`. A setting that the kind or the activation has no
+// use for must keep its default.
 typedef struct NormkitSpec {
   // A `NormkitKind`.
   int32_t kind;

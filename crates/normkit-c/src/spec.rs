@@ -40,8 +40,8 @@ pub enum NormkitUpdate {
     Summary,
 }
 
-/// What a call computes. Start from `normkit_spec`. A setting that the kind has no use for must
-/// keep its default.
+/// What a call computes. Start from `normkit_spec`. A setting that the kind or the activation has no
+/// use for must keep its default.
 #[repr(C)]
 pub struct NormkitSpec {
     /// A `NormkitKind`.
@@ -157,6 +157,25 @@ impl NormkitSpec {
             let name = unsafe { CStr::from_ptr(self.activation) }.to_string_lossy();
             let settings = [self.alpha, self.beta].map(|value| (!value.is_nan()).then_some(value));
             spec.activation = Activation::named(&name, settings)?;
+        }
+        let settings = match spec.activation {
+            Activation::HardSigmoid { .. } => 2,
+            Activation::LeakyRelu(_) | Activation::ClampedRelu(_) | Activation::Elu(_) => 1,
+            _ => 0,
+        };
+        let tracks = matches!(spec.kind, Kind::Batch | Kind::Instance);
+        for (option, is_default, applies) in [
+            ("alpha", self.alpha.is_nan(), settings >= 1),
+            ("beta", self.beta.is_nan(), settings >= 2),
+            ("momentum", momentum == normkit_spec(self.kind).momentum, tracks || spec.kind == data),
+            ("tracks_biased", !self.tracks_biased, tracks),
+        ] {
+            ensure!(
+                is_default || applies,
+                option,
+                "its default, as nothing uses it",
+                "another value"
+            );
         }
 
         let estimator = if self.tracks_biased { Estimator::Biased } else { Estimator::Unbiased };

@@ -94,6 +94,7 @@ impl<'a> Call<'a> {
         let (mut spec, shape, features) = (recipe.spec, x.dims(), recipe.features);
         spec.activation = recipe.fusion.activation;
         stored(Operand::X, x.dtype())?;
+        recipe.fusion.check(x)?;
         let has_positions = !spec.kind.is_per_sample() || offsets.is_some() || shape.len() >= 3;
         require!(has_positions, "x", "at least 3 axes", "the shape {shape:?}");
         let plan = Plan::new(spec, shape, &strides(x)).candle()?;

@@ -3,10 +3,13 @@
 use candle_core::{Module, Result, Tensor};
 use normkit::Activation;
 
+use crate::error::require;
+
 /// The activation of a layer, made from a [`candle_nn::Activation`], a [`candle_nn::PReLU`] or a
 /// [`normkit::Activation`]. The default is none.
 ///
-/// All run in the norm's own pass, except `Relu2`, `Mish` and `Swiglu`, which run after it.
+/// All run in the norm's own pass, except `Relu2`, `Mish` and `Swiglu`, which run after it. A
+/// `PReLU`'s slopes lie along the layer's weight, even if that is not along axis 1.
 #[derive(Clone, Debug, Default)]
 pub struct Fusion {
     pub(crate) activation: Activation,
@@ -17,6 +20,15 @@ pub struct Fusion {
 impl Fusion {
     pub(crate) fn is_none(&self) -> bool {
         self.activation == Activation::Identity && self.afterwards.is_none()
+    }
+
+    /// `finish` would fail only once the norm had updated its statistics.
+    pub(crate) fn check(&self, x: &Tensor) -> Result<()> {
+        let halves = self.afterwards == Some(candle_nn::Activation::Swiglu);
+        let shape = x.dims();
+        let is_even = shape.last().is_none_or(|size| size % 2 == 0);
+        require!(is_even || !halves, "x", "an even last axis for Swiglu", "the shape {shape:?}");
+        Ok(())
     }
 
     /// Applies an activation that has no fused form.

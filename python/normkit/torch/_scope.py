@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from normkit._native import IdCache
 from normkit.torch._private import tables_of
@@ -46,7 +47,8 @@ def attribute(owner: Any, name: str) -> Any:
 @IdCache
 def namespaces_of(kind: type) -> tuple[Any, tuple[Any, ...]] | None:
     """The bases of a class of modules, and a live view of each one's attributes."""
-    is_module = issubclass(kind, nn.Module)
+    # `parametrize` makes a class that holds its one module, which the cache would keep alive.
+    is_module = issubclass(kind, nn.Module) and kind.__module__ != parametrize.__name__
     return (kind.__mro__, tuple(map(vars, kind.__mro__[:-1]))) if is_module else None
 
 

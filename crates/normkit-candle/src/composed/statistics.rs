@@ -18,6 +18,10 @@ pub enum Scope {
 
 impl Scope {
     fn sum(&self, values: &Tensor) -> Result<Tensor> {
+        // On the CPU, candle adds the values up in sequence.
+        if values.device().is_cpu() && values.dtype() != DType::F64 {
+            return self.sum(&values.to_dtype(DType::F64)?)?.to_dtype(values.dtype());
+        }
         let sums = values.sum_keepdim((2, 3))?;
         match self {
             Self::Batch => sums.sum_keepdim(0),

@@ -11,6 +11,7 @@ use normkit::backend::Owner;
 use normkit_gpu::cuda::Device;
 use normkit_gpu::{Block, Gpu};
 
+use super::storage::Location;
 use crate::error::IntoCandle;
 
 /// The engine's side of a device.
@@ -23,18 +24,17 @@ fn address<T>(slice: &CudaSlice<T>) -> usize {
     slice.device_ptr(slice.stream()).0 as usize
 }
 
-/// Where a storage starts, and on which device.
-pub fn locate(storage: &CudaStorage) -> Result<(*mut u8, Option<&'static Owner>)> {
-    let start = match &storage.slice {
-        CudaStorageSlice::F32(slice) => address(slice),
-        CudaStorageSlice::F64(slice) => address(slice),
-        CudaStorageSlice::F16(slice) => address(slice),
-        CudaStorageSlice::BF16(slice) => address(slice),
-        CudaStorageSlice::U8(slice) => address(slice),
-        CudaStorageSlice::I64(slice) => address(slice),
+pub fn locate(storage: &CudaStorage) -> Result<Location> {
+    let (start, len) = match &storage.slice {
+        CudaStorageSlice::F32(slice) => (address(slice), slice.len()),
+        CudaStorageSlice::F64(slice) => (address(slice), slice.len()),
+        CudaStorageSlice::F16(slice) => (address(slice), slice.len()),
+        CudaStorageSlice::BF16(slice) => (address(slice), slice.len()),
+        CudaStorageSlice::U8(slice) => (address(slice), slice.len()),
+        CudaStorageSlice::I64(slice) => (address(slice), slice.len()),
         _ => unreachable!("a call checks its types first"),
     };
-    Ok((ptr::without_provenance_mut(start), Some(open(&storage.device)? as &Owner)))
+    Ok((ptr::without_provenance_mut(start), len, Some(open(&storage.device)? as &Owner)))
 }
 
 /// Runs `pass` on the device's stream, with working memory from there.

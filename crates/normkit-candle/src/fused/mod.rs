@@ -38,8 +38,11 @@ pub fn run(call: &mut Call) -> Result<Option<(Tensor, Option<Tensor>)>> {
         }
         // The engine updates copies, so that no write lock is held beside the read locks.
         Statistics::Tracked(running) => {
-            outputs.push((Operand::RunningMean, Buffer::copy_of(&running.mean)?));
-            outputs.push((Operand::RunningVar, Buffer::copy_of(&running.variance)?));
+            for (operand, variable) in
+                [(Operand::RunningMean, &running.mean), (Operand::RunningVar, &running.variance)]
+            {
+                outputs.push((operand, Buffer::copy_of(operand, variable)?));
+            }
         }
         Statistics::Summary(summary, increment) => {
             let parts = [&summary.batch_size, &summary.batch_sum, &summary.batch_square_sum];

@@ -6,7 +6,7 @@ use candle_core::{
     Context, CpuStorage, CudaStorage, CustomOp3, DType, Layout, Result, Shape, Storage, Tensor,
     bail,
 };
-use normkit::{Operand, Saved};
+use normkit::{Activation, Operand, Saved};
 
 use super::pass::{self, Direction, in_own_order};
 use super::storage::{Buffer, Written};
@@ -47,10 +47,17 @@ pub fn attach(
     // A spare argument repeats the first and gets no gradient.
     let [second, third] = [&second, &third].map(|argument| argument.as_ref().unwrap_or(&first));
 
-    let needs_residual = saved.plan().candle()?.spec().activation.backward_needs_residual();
+    let activation = saved.plan().candle()?.spec().activation;
+    let needs_residual = activation.backward_needs_residual();
     let read = inputs.iter().filter(|(operand, _)| needs_residual || *operand != Operand::Residual);
-    let read = read.map(|&(operand, tensor)| (operand, tensor.clone()));
-    let inputs = read.chain(offsets.map(|offsets| (Operand::Offsets, offsets))).collect();
+    // The activation's input is made again, and an optimiser may step before that.
+    let kept = |&(operand, tensor): &(Operand, &Tensor)| {
+        let is_affine = matches!(operand, Operand::Weight | Operand::Bias);
+        let copies = is_affine && tensor.is_variable() && activation != Activation::Identity;
+        Ok((operand, if copies { tensor.detach().copy()? } else { tensor.clone() }))
+    };
+    let offsets = offsets.map(|offsets| Ok((Operand::Offsets, offsets)));
+    let inputs = read.map(kept).chain(offsets).collect::<Result<_>>()?;
     first.apply_op3(second, third, Node { y: Mutex::new(Some(y)), saved, inputs, wanted })
 }
 

@@ -7,7 +7,7 @@ use normkit::backend::Owner;
 use normkit::{Input, Operand, Operands, Output, Plan, Strided};
 
 use crate::call::{stored, strides};
-use crate::error::IntoCandle;
+use crate::error::{IntoCandle, require};
 
 /// Evaluates the body with `$values` as the vector in a storage of one of the four types.
 macro_rules! with_values {
@@ -22,18 +22,35 @@ macro_rules! with_values {
     };
 }
 
-/// Where a storage starts, and on which device unless the CPU.
+/// Where a storage starts, how many values it has, and on which device unless the CPU.
+pub type Location = (*mut u8, usize, Option<&'static Owner>);
+
 #[inline]
-fn locate(storage: &Storage) -> Result<(*mut u8, Option<&'static Owner>)> {
-    let start: *const u8 = match storage {
-        Storage::Cpu(CpuStorage::U8(bytes)) => bytes.as_ptr(),
-        Storage::Cpu(CpuStorage::I64(offsets)) => offsets.as_ptr().cast(),
-        Storage::Cpu(storage) => with_values!(storage, values => values.as_ptr().cast()),
+fn locate(storage: &Storage) -> Result<Location> {
+    fn on_cpu<T>(values: &[T]) -> Location {
+        (values.as_ptr().cast_mut().cast(), values.len(), None)
+    }
+    Ok(match storage {
+        Storage::Cpu(CpuStorage::U8(bytes)) => on_cpu(bytes),
+        Storage::Cpu(CpuStorage::I64(offsets)) => on_cpu(offsets),
+        Storage::Cpu(storage) => with_values!(storage, values => on_cpu(values)),
         #[cfg(feature = "cuda")]
-        Storage::Cuda(storage) => return super::cuda::locate(storage),
+        Storage::Cuda(storage) => super::cuda::locate(storage)?,
         _ => unreachable!("a call checks its devices first"),
+    })
+}
+
+/// candle does not see to it that a tensor lies within its storage, of `len` values.
+#[inline]
+fn check_within(name: &'static str, tensor: &Tensor, len: usize) -> Result<()> {
+    let reach = |last: usize, (&size, &step): (&usize, &usize)| {
+        last.saturating_add(size.saturating_sub(1).saturating_mul(step))
     };
-    Ok((start.cast_mut(), None))
+    let layout = tensor.layout();
+    let last = layout.dims().iter().zip(layout.stride()).fold(layout.start_offset(), reach);
+    let fits = last < len || tensor.dims().contains(&0);
+    require!(fits, name, "a layout within its {len} values", "{layout:?}");
+    Ok(())
 }
 
 /// Binds a tensor to be read, if the engine can walk it where it lies.
@@ -48,10 +65,11 @@ pub unsafe fn bind(
     tensor: &Tensor,
     storage: &Storage,
 ) -> Result<bool> {
-    let (stored, (start, device)) = (stored(operand, tensor.dtype())?, locate(storage)?);
+    let (stored, (start, len, device)) = (stored(operand, tensor.dtype())?, locate(storage)?);
+    check_within(operand.name(), tensor, len)?;
     let data = start.wrapping_add(tensor.layout().start_offset() * stored.size());
     let tensor = Strided { data, stored, shape: tensor.dims(), strides: &strides(tensor), device };
-    // SAFETY: the caller's promise, and candle keeps a layout within its storage.
+    // SAFETY: the caller's promise, and the layout lies within the storage.
     unsafe { operands.bind(operand, tensor) }.candle()
 }
 
@@ -93,9 +111,10 @@ impl Buffer {
         Self::new(shape.into(), model.dtype(), model.device())
     }
 
-    /// A copy of a variable, which is always the whole of its storage.
-    pub fn copy_of(variable: &Var) -> Result<Self> {
+    /// A copy of a variable, which starts where its storage does and has no gaps.
+    pub fn copy_of(operand: Operand, variable: &Var) -> Result<Self> {
         let (storage, layout) = variable.storage_and_layout();
+        check_within(operand.name(), variable, locate(&storage)?.1)?;
         Ok(Self { storage: storage.try_clone(layout)?, shape: variable.shape().clone() })
     }
 
@@ -106,7 +125,7 @@ impl Buffer {
             Storage::Cpu(storage) => {
                 (with_values!(storage, values => values.as_mut_ptr().cast()), None)
             }
-            storage => locate(storage)?,
+            storage => locate(storage).map(|(start, _, device)| (start, device))?,
         };
         // SAFETY: it has room for `len` values and is borrowed exclusively. The engine reads only
         // running statistics, and those are copies.

@@ -1,6 +1,7 @@
 //! Bad calls.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::op::BackpropOp;
+use candle_core::{CpuStorage, DType, Result, Storage, Tensor};
 use normkit_candle::*;
 
 use crate::harness::*;
@@ -113,4 +114,26 @@ fn bad_settings_make_no_variable() {
     assert_names("decay", data_norm(4, DataNormConfig { decay: 1.5, ..data }, vb()));
     assert_names("slot_dim", data_norm(4, DataNormConfig { slot_dim: Some(3), ..data }, vb()));
     assert!(variables.all_vars().is_empty());
+}
+
+#[test]
+fn a_layout_that_leaves_its_storage_is_refused_on_the_engine() -> Result<()> {
+    let short = |shape: &[usize], is_variable| {
+        let storage = Storage::Cpu(CpuStorage::F32(vec![1.0; 3]));
+        Tensor::from_storage(storage, shape, BackpropOp::none(), is_variable)
+    };
+    let v = || ones(&[4]);
+    assert_names("x", LayerNorm::new(v(), v(), 1e-5).forward(&short(&[2, 4], false)));
+    let layer = BatchNorm::new(4, short(&[4], true), v(), v(), v(), 1e-5)?;
+    assert_names("running_mean", layer.forward_train(&ones(&[2, 4])));
+    Ok(())
+}
+
+#[test]
+fn an_odd_axis_for_swiglu_changes_no_statistics() -> Result<()> {
+    let layer = batch_norm(4, 1e-5, builder(&VarMap::new(), DType::F32))?;
+    let layer = layer.with_activation(Activation::Swiglu);
+    assert_names("x", layer.forward_train(&ones(&[2, 4, 3])));
+    assert_eq!(layer.running_mean().to_vec1::<f32>()?, [0.0; 4]);
+    Ok(())
 }

@@ -111,3 +111,34 @@ fn threads_can_share_a_layer_and_a_graph() -> Result<()> {
     });
     Ok(())
 }
+
+#[test]
+fn a_step_between_the_passes_does_not_move_a_fused_relu() -> Result<()> {
+    let variables = VarMap::new();
+    let layer = batch_norm(2, 1e-5, builder(&variables, DType::F32))?;
+    let x = Tensor::new(&[[-1f32, 1.0], [1.0, -1.0]], CPU)?;
+    let loss = layer.with_activation(Activation::Relu).forward_train(&x)?.sum_all()?;
+    let bias = variables.data().lock().unwrap()["bias"].clone();
+    bias.set(&Tensor::new(&[9f32, 9.0], CPU)?)?;
+    assert_eq!(loss.backward()?.get(&bias).unwrap().to_vec1::<f32>()?, [1.0, 1.0]);
+    Ok(())
+}
+
+#[test]
+fn an_infinity_spoils_its_whole_row_in_a_short_call() -> Result<()> {
+    let layer = RmsNorm::new(Tensor::ones(3, DType::F32, CPU)?, 1e-5);
+    let y = layer.forward(&Tensor::new(&[f32::INFINITY, 1.0, 2.0], CPU)?)?;
+    assert!(y.to_vec1::<f32>()?.iter().all(|y| y.is_nan()));
+    Ok(())
+}
+
+#[test]
+fn a_scale_that_the_engine_does_not_walk_keeps_the_accuracy() -> Result<()> {
+    let layer = group_norm(1, 4, 1e-5, builder(&VarMap::new(), DType::F32))?;
+    let values = (0..1 << 20).map(|at| if at % 3 == 0 { 0.1f32 } else { 0.7 });
+    let x = Tensor::from_iter(values, CPU)?.reshape((1, 4, 512, 512))?;
+    let scale = Tensor::zeros((512, 512), DType::F32, CPU)?;
+    let difference = (layer.forward_with(&x, Extras::new().scale(&scale))? - layer.forward(&x)?)?;
+    assert!(difference.abs()?.max_all()?.to_scalar::<f32>()? < 1e-5);
+    Ok(())
+}

@@ -86,7 +86,8 @@ fn rows<T: Short>(
 #[inline(always)]
 fn normalize<T: Short>(spec: &Spec, row: &mut [T], weight: &[T], bias: Option<&[T]>) {
     let mean = if spec.remove_mean { average(row, |x| x) } else { 0.0 };
-    let scale = 1.0 / (average(row, |x| (x - mean) * (x - mean)) + spec.eps).sqrt();
+    let variance = average(row, |x| (x - mean) * (x - mean));
+    let scale = if variance.is_finite() { 1.0 / (variance + spec.eps).sqrt() } else { f64::NAN };
     let offset = spec.weight_offset;
     let scaled = |x: T, weight: T| (x.widened() - mean) * scale * (weight.widened() + offset);
     if let Some(bias) = bias {

@@ -178,8 +178,10 @@ impl<const CENTRED: bool, P: Element> Layer<Trailing<CENTRED>, P> {
     #[must_use]
     pub fn with_weight_offset(mut self, offset: f64) -> Self {
         self.spec.weight_offset = offset;
-        let affine = self.weight.is_some();
-        self.with_affine(affine)
+        if let Some(weight) = &mut self.weight {
+            weight.values.fill(P::from_f64(1.0 - offset));
+        }
+        self
     }
 
     /// As [`Norm::eps_is_floor`].

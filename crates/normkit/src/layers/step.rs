@@ -36,6 +36,7 @@ impl<K: Kind, P: Element> Layer<K, P> {
     /// As [`forward_into`](Self::forward_into), for tensors that may include an [add](Forward::add).
     /// The layer supplies the statistics and the record.
     pub fn forward_with(&mut self, call: Forward, shape: &[usize], extras: Extras) -> Result<()> {
+        ensure!(!call.has_state(), "call", "the layer's own statistics and record", "others");
         let noise = self.kind.noise().filter(|_| self.training);
         let mut norm = self.plain_norm(shape, extras, noise)?;
         if let Some(weight) = &self.weight {
@@ -83,8 +84,9 @@ impl<K: Kind, P: Element> Layer<K, P> {
     }
 
     /// As [`backward_into`](Self::backward_into), for any gradients. The call comes from
-    /// [`Backward::of_layer`].
+    /// [`Backward::of_layer`], and the parameters' gradients go to the layer.
     pub fn backward_with(&mut self, call: Backward, extras: Extras) -> Result<()> {
+        ensure!(!call.has_state(), "call", "the layer's own record and gradients", "others");
         let plan = self.saved.plan();
         let plan =
             plan.map_err(|_| Error::invalid("backward", "a forward pass before it", "none"))?;

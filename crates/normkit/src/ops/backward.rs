@@ -62,6 +62,13 @@ impl<'a> Backward<'a> {
         Self { saved: Some(saved), ..self }
     }
 
+    /// Whether it has any of what a layer supplies.
+    pub(crate) fn has_state(&self) -> bool {
+        let wants = |at: Operand| self.gradients[at as usize - Operand::Dx as usize].is_some();
+        self.saved.is_some()
+            || [Operand::Dweight, Operand::Dbias, Operand::Dslopes].map(wants) != [false; 3]
+    }
+
     #[inline]
     fn reading(mut self, operand: Operand, values: Input<'a>) -> Self {
         self.inputs[operand as usize - Operand::X as usize] = Some(values);

@@ -122,6 +122,12 @@ impl<'a> Forward<'a> {
     pub fn save(self, saved: &'a mut Saved) -> Self {
         Self { saved: Some(saved), ..self }
     }
+
+    /// Whether it has any of what a layer supplies.
+    pub(crate) fn has_state(&self) -> bool {
+        let Self { source, running, increment, saved, .. } = self;
+        source.is_some() || running.is_some() || increment.is_some() || saved.is_some()
+    }
 }
 
 impl Norm<'_> {

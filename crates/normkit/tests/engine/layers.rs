@@ -231,3 +231,27 @@ fn a_layer_too_large_to_hold_is_an_error() {
         );
     }
 }
+
+#[test]
+fn a_layer_refuses_a_call_that_brings_its_own_state() -> normkit::Result<()> {
+    let (mut layer, x, shape) = (BatchNorm::<f32>::new(2)?, wave(8, 1.0), [4, 2]);
+    let (mut y, mut dweight, mut saved) = ([0.0f32; 8], [0.0f32; 2], Saved::new());
+    let given = Forward::new(&x, &mut y).given(&[0.0f32; 2], &[1.0f32; 2]);
+    assert!(layer.forward_with(given, &shape, Extras::new()).is_err());
+    let saving = Forward::new(&x, &mut y).save(&mut saved);
+    assert!(layer.forward_with(saving, &shape, Extras::new()).is_err());
+
+    layer.forward(&x, &shape)?;
+    assert!(layer.backward_with(Backward::new(&x, &x, &saved), Extras::new()).is_err());
+    let call = Backward::of_layer(&x, &x).dweight(&mut dweight);
+    assert!(layer.backward_with(call, Extras::new()).is_err());
+    Ok(())
+}
+
+#[test]
+fn a_weight_offset_leaves_the_bias_alone() -> normkit::Result<()> {
+    let mut layer = LayerNorm::<f32>::new(&[2])?.with_eps(0.0);
+    layer.bias.as_mut().expect("it is affine").values = vec![5.0, 6.0];
+    assert_near(&layer.with_weight_offset(1.0).forward(&[0.0f32, 2.0], &[1, 2])?, &[4.0, 7.0]);
+    Ok(())
+}

@@ -5,15 +5,17 @@ It may ask about the classes of its modules, or change a tensor where autograd c
 
 import ast
 import dis
+import re
 from collections.abc import Iterator
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from torch import nn
+from torch.autograd import Function
 
 from normkit._native import IdCache
 from normkit.torch._convert import classes, known
-from normkit.torch._scope import UNKNOWN, Names, own_methods
+from normkit.torch._scope import UNKNOWN, Names
 from normkit.torch._source import codes, decorated, parse
 
 _TELLING = frozenset({"type", "__class__", "isinstance", "issubclass", "data"})
@@ -28,23 +30,34 @@ class Demands(NamedTuple):
     """The classes that it compares with `is`."""
     by_kind: list[Any]
     """Those that it tests for in any way, on the way to a result."""
+    by_mode: list[Any]
+    """Those that `train` tests for."""
     writes_data: bool
     """Whether a forward pass may change an activation through `.data`."""
 
 
 def demands_of(modules: list[nn.Module]) -> Demands:
     kinds = {classes.original_class(type(module)) for module in modules}
-    methods = [method for kind in kinds for method in _methods(kind)]
-    running, more = set[str](), {"forward", "__call__"}
-    while more:
-        running |= more
-        more = {name for one in methods if one.name in more for name in one.names} - running
-    found = Demands([], [], any(one.writes_data for one in methods if one.name in running))
-    for one in methods:
-        found.by_identity.extend(one.by_identity if one.name != "__init__" else ())
-        if one.name in running:
+    parents = {classes.original_class(type(m)) for m in modules if any(True for _ in m.children())}
+    methods = [(one, kind in parents) for kind in kinds for one in _methods(kind)]
+
+    def reached(*first: str) -> set[str]:
+        names, more = set[str](), set(first)
+        while more:
+            names |= more
+            more = {name for one, _ in methods if one.name in more for name in one.names} - names
+        return names
+
+    running, switching = reached("forward", "__call__"), reached("train")
+    found = Demands([], [], [], any(one.writes_data for one, _ in methods if one.name in running))
+    for one, has_children in methods:
+        if one.name == "__init__":
+            continue
+        found.by_identity.extend(one.by_identity)
+        found.by_mode.extend(one.by_kind if one.name in switching else ())
+        if one.name in running and has_children:
             found.by_kind.extend(one.by_kind)
-        elif one.has_result and one.name != "__init__":
+        elif one.name in running or one.has_result:
             found.by_kind.extend(kind for kind in one.by_kind if kind is not UNKNOWN)
     return found
 
@@ -70,9 +83,8 @@ class _Method(ast.NodeVisitor):
         self._types = {name for node in nodes for name in _bound_to_type(node)}
         for node in nodes:
             self._scope.note_import(node)
-        # A loop's variable is a parameter, as in an update of averaged weights.
-        loops = [node.target for node in nodes if isinstance(node, ast.For)]
-        self._looped = {getattr(part, "id", None) for loop in loops for part in ast.walk(loop)}
+        self._aliases: set[str] = set()
+        self._stored = {name for node in nodes for name in self._bound_to_stored(node)}
         if tree:
             self.generic_visit(tree)
         # The cache must not keep the class alive.
@@ -96,6 +108,11 @@ class _Method(ast.NodeVisitor):
         self.writes_data |= self._is_data(node.target)
         self.generic_visit(node)
 
+    def visit_Assign(self, node: ast.Assign) -> None:
+        if self._is_data(node.value):
+            self._aliases |= {target.id for target in node.targets if type(target) is ast.Name}
+        self.generic_visit(node)
+
     def visit_Subscript(self, node: ast.Subscript) -> None:
         self.writes_data |= isinstance(node.ctx, ast.Store) and self._is_data(node)
         self.generic_visit(node)
@@ -104,6 +121,9 @@ class _Method(ast.NodeVisitor):
         self._note_escape(node)
 
     def visit_Call(self, node: ast.Call) -> None:
+        for keyword in node.keywords:
+            changed = {"out": [keyword.value], "inplace": node.args[:1]}.get(keyword.arg or "", ())
+            self.writes_data |= any(map(self._is_data, changed))
         match node:
             case ast.Call(ast.Name("super"), [first, _]):
                 self.names_itself |= self._is_type(first)
@@ -149,13 +169,25 @@ class _Method(ast.NodeVisitor):
         return _operand_of_type(node) is not None or getattr(node, "id", None) in self._types
 
     def _is_data(self, node: ast.expr) -> bool:
-        """Whether `node` is some of the `.data` of a variable."""
+        """Whether `node` is some of the `.data` of what may be an activation."""
         match node:
-            case ast.Attribute(ast.Name(name) as owner, "data"):
-                return not self._scope.is_self(owner) and name not in self._looped
+            case ast.Subscript(_, ast.Constant(str())):
+                return False
+            case ast.Attribute(owner, "data"):
+                root = _root(owner)
+                return not (self._scope.is_self(root) or getattr(root, "id", "") in self._stored)
             case ast.Subscript(inner) | ast.Call(ast.Attribute(inner, "view" | "narrow")):
                 return self._is_data(inner)
-        return False
+        return getattr(node, "id", None) in self._aliases
+
+    def _bound_to_stored(self, node: ast.AST) -> list[str]:
+        """The variables that `node` binds to parameters or buffers."""
+        match node:
+            case ast.Assign([ast.Name(name)], ast.Attribute() as value):
+                return [name] if self._scope.is_self(_root(value)) else []
+            case ast.For(target, items) if re.search("parameters|buffers", ast.unparse(items)):
+                return [part.id for part in ast.walk(target) if type(part) is ast.Name]
+        return []
 
     def _classes(self, node: ast.expr) -> Iterator[Any]:
         match node:
@@ -169,24 +201,46 @@ class _Method(ast.NodeVisitor):
             case _:
                 found = self._scope.resolve(node)
                 is_many = isinstance(found, tuple | list | set | frozenset | dict)
-                yield from found if is_many else getattr(found, "__args__", [found])
+                yield from found if is_many else get_args(found) or [found]
 
 
 @IdCache
 def _methods(kind: type) -> list[_Method]:
-    found = []
-    for owner in kind.__mro__:
-        for name, method in own_methods(owner) if hasattr(owner, "forward") else ():
-            method = decorated(method)[-1]
-            if name in vars(owner) and _is_models(method):
-                named = map(method.__globals__.get, method.__code__.co_names)
-                helpers = filter(_is_models, [decorated(f)[-1] for f in named if _is_models(f)])
-                found += [_Method(name, method, owner), *(_Method(name, f, None) for f in helpers)]
+    found: list[_Method] = []
+    for owner in sorted(kind.__mro__, key=lambda base: not issubclass(base, nn.Module)):
+        # A library's mixins are long, and most of their methods have no part in a forward pass.
+        named = {"forward", *(name for one in found if one.name == "forward" for name in one.names)}
+        for name, value in vars(owner).items():
+            is_bare = isinstance(value, staticmethod | classmethod)
+            method = value.__func__ if is_bare else value
+            is_used = issubclass(owner, nn.Module) or name in named
+            if (
+                is_used
+                and type(method) is FunctionType
+                and _is_models(method := decorated(method)[-1])
+            ):
+                found.append(_Method(name, method, None if is_bare else owner))
+                found += [_Method(name, helper, None) for helper in _helpers(method)]
     return found
+
+
+def _helpers(method: FunctionType) -> Iterator[FunctionType]:
+    """The global functions that it names, and the `forward` of each such autograd function."""
+    for value in map(method.__globals__.get, method.__code__.co_names):
+        is_function = isinstance(value, type) and issubclass(value, Function)
+        function: Any = getattr(value, "forward", None) if is_function else value
+        if type(function) is FunctionType and _is_models(function := decorated(function)[-1]):
+            yield function
 
 
 def _is_models(function: Any) -> bool:
     return type(function) is FunctionType and known.may_rewrite(function)
+
+
+def _root(node: ast.expr) -> ast.expr:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node
 
 
 def _has_test(function: FunctionType) -> bool:

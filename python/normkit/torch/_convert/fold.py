@@ -10,7 +10,7 @@ from normkit.torch._convert import folded, known
 from normkit.torch._convert.demands import demands_of
 from normkit.torch._convert.model import M, convert, modules_of
 from normkit.torch._convert.running import norms
-from normkit.torch._convert.synchronize import SyncBatchNormAct, is_timms
+from normkit.torch._convert.synchronize import AdoptedSyncBatchNorm, SyncBatchNormAct, is_timms
 from normkit.torch._private import BatchNormBase
 from normkit.torch._scope import UNKNOWN
 from normkit.torch._sync import SyncBatchNorm
@@ -82,7 +82,7 @@ def obstacle(norm: Any, tested: list[Any]) -> str | None:
         return _frozen_obstacle(norm)
     if getattr(norm, "activation", None) is not None:
         return "it has an activation of its own"
-    is_ours = kind in (SyncBatchNorm, SyncBatchNormAct)
+    is_ours = kind in (SyncBatchNorm, SyncBatchNormAct, AdoptedSyncBatchNorm)
     if not (is_ours or is_timms(norm) or norms.base_of(kind.forward, kind)):
         return f"{kind.__name__} has its own `forward`"
     if not (is_ours or is_timms(norm)) and _adds_names(kind):

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from normkit._call import bad_value
 from normkit._native import prepare
-from normkit.torch import _layers
-from normkit.torch._convert import known
+from normkit.torch import _layers, _written
+from normkit.torch._convert import folded, known
+from normkit.torch._convert.fold import is_foldable
 from normkit.torch._convert.model import modules_of
 from normkit.torch._convert.running import norms
 from normkit.torch._fused import FusedNorm
@@ -36,7 +38,7 @@ def masked(model: nn.Module, mask: Mask) -> Iterator[None]:
     found = [
         (module, _layer_class(name, module))
         for name, module in model.named_modules()
-        if issubclass(type(module), tuple(_KINDS))
+        if _kind_of(module) or _calls_function(module)
     ]
     changed: list[nn.Module] = []
     try:
@@ -48,18 +50,35 @@ def masked(model: nn.Module, mask: Mask) -> Iterator[None]:
             vars(module).pop("forward", None)
 
 
+def _class_of(module: nn.Module) -> Any:
+    return vars(module).get(folded.FORMER_CLASS, type(module))
+
+
+def _kind_of(module: nn.Module) -> str | None:
+    return next(
+        (name for base, name in _KINDS.items() if issubclass(_class_of(module), base)), None
+    )
+
+
+def _calls_function(module: nn.Module) -> bool:
+    """Whether its own code computes such a norm. A frozen BatchNorm measures nothing."""
+    named = _written.names(type(module)).intersection(f"{kind}_norm" for kind in _KINDS.values())
+    has_layer = any(map(_kind_of, module.modules()))
+    return bool(named) and not has_layer and not is_foldable(module)
+
+
 def _layer_class(name: str, module: nn.Module) -> Any:
-    """normkit's layer that computes as `module` does, unless that is one itself."""
-    kind = type(module)
+    """normkit's layer that computes as `module` does."""
+    kind = _class_of(module)
     base = norms.base_of(kind.forward, kind)
-    is_ours = isinstance(module, FusedNorm) and not hasattr(module, "act")
+    is_ours = issubclass(kind, FusedNorm) and not hasattr(module, "act")
     if "forward" in vars(module) or not (
         is_ours or (base in known.NORM_LAYERS and base is not nn.SyncBatchNorm)
     ):
         raise bad_value(
             "model", f"a norm that can take a mask at {name!r}", "one with its own `forward`"
         )
-    return None if is_ours or base is None else getattr(_layers, base.__name__)
+    return kind if is_ours or base is None else getattr(_layers, base.__name__)
 
 
 class _Forward:
@@ -72,12 +91,10 @@ class _Forward:
     def __call__(self, input: Tensor, **keywords: Any) -> Any:
         layer = module = self.module
         mask = self.mask if isinstance(self.mask, Tensor) else self.mask(module, input)
-        if self.kind is not None:
+        if self.kind is not type(module):
             layer = object.__new__(self.kind)
             layer.__dict__.update(module.__dict__, activation=None)
-            input = prepare(
-                input, next(n for kind, n in _KINDS.items() if isinstance(module, kind))
-            )
+            input = input if is_dynamo_compiling() else prepare(input, _kind_of(module) or "")
         return type(layer).forward(layer, input, **{"mask": mask, **keywords})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":

@@ -16,6 +16,10 @@ from normkit.torch._scope import UNKNOWN
 
 M = TypeVar("M", bound=nn.Module)
 
+_NEEDS_CLASS = "the model's code needs its exact class"
+# A fused activation's gradient, and a tensor made again, would miss the change.
+_WRITES_DATA = "the model's code changes a tensor through `.data`"
+
 
 def convert(
     model: M, *, sync: bool = False, process_group: Any = None, save_memory: bool = False
@@ -31,12 +35,17 @@ def convert(
     With `save_memory`, the backward pass makes the norms' outputs again instead of keeping them.
     """
     modules = modules_of(model)
+    demands = demands_of(modules)
+    is_asked_for = any(one is nn.SyncBatchNorm for one in (*demands.by_kind, *demands.by_mode))
     if sync:
-        synchronize(model, process_group)
+        synchronize(model, process_group, is_asked_for)
     elif process_group is not None:
         raise bad_value("process_group", "none without `sync=True`", "one")
-    adopt_synchronised(modules)
+    adopt_synchronised(modules, is_asked_for)
     for module, obstacle in callers(model):
+        if obstacle in (_NEEDS_CLASS, _WRITES_DATA):
+            # The model may have gained such code since it was converted.
+            classes.restore_class(module)
         if classes.is_converted(module):
             continue
         if obstacle is None:
@@ -45,7 +54,9 @@ def convert(
             rewriting(type(module).forward, type(module), True)
         else:
             vars(module)[classes.KEPT] = True
-    if save_memory and not demands_of(modules).writes_data:
+    if demands.writes_data:
+        _memory.disable(model)
+    elif save_memory:
         _memory.enable(model)
     return model
 
@@ -87,10 +98,9 @@ def callers(model: nn.Module) -> list[tuple[nn.Module, str | None]]:
         kind = classes.original_class(type(module))
         is_compared = id(kind) in compared or (id(UNKNOWN) in compared and module is not model)
         if demands.writes_data:
-            # A fused activation's gradient, and a tensor made again, would miss the change.
-            return "the model's code changes a tensor through `.data`"
+            return _WRITES_DATA
         if is_compared or names_itself(kind):
-            return "the model's code needs its exact class"
+            return _NEEDS_CLASS
         return classes.class_obstacle(kind)
 
     def is_caller(module: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
@@ -26,6 +27,13 @@ class SyncBatchNormAct(SyncBatchNorm):
         return y
 
 
+class AdoptedSyncBatchNorm(SyncBatchNorm, nn.SyncBatchNorm):
+    """Passes for PyTorch's, so that code which freezes those still finds it.
+
+    `DistributedDataParallel` then refuses it on CPUs.
+    """
+
+
 def is_timms(module: nn.Module) -> bool:
     """Whether its `forward` is that of timm's BatchNorm, dropout and activation in one."""
     forward = type(module).forward
@@ -33,8 +41,11 @@ def is_timms(module: nn.Module) -> bool:
     return is_named and forward.__globals__.get("__name__") == "timm.layers.norm_act"
 
 
-def synchronize(model: nn.Module, group: Any) -> None:
-    """Changes every BatchNorm that is not synchronised yet, or none."""
+def synchronize(model: nn.Module, group: Any, is_asked_for: bool) -> None:
+    """Changes every BatchNorm that is not synchronised yet, or none.
+
+    `is_asked_for` says that the model's code tests for PyTorch's SyncBatchNorm.
+    """
     changes: list[tuple[Any, type[nn.Module]]] = [
         (module, _synchronized_class(name, module))
         for name, module in model.named_modules()
@@ -43,18 +54,21 @@ def synchronize(model: nn.Module, group: Any) -> None:
     ]
     for module, synchronized in changes:
         vars(module).setdefault("process_group", group)
-        _become(module, synchronized)
+        adopts = is_asked_for and synchronized is SyncBatchNorm
+        _become(module, AdoptedSyncBatchNorm if adopts else synchronized)
 
 
-def adopt_synchronised(modules: list[nn.Module]) -> None:
+def adopt_synchronised(modules: list[nn.Module], is_asked_for: bool) -> None:
     """Takes over PyTorch's SyncBatchNorm where there are other ranks.
 
     Ours sends other messages, so a layer cannot leave some calls to PyTorch as other norms do.
     """
     if has_peers(None):
+        # PyTorch's trains only on an accelerator, so elsewhere no script relies on its class.
+        passes = is_asked_for or torch.accelerator.is_available()
         for module in modules:
             if type(module) is nn.SyncBatchNorm and "forward" not in vars(module):
-                _become(module, SyncBatchNorm)
+                _become(module, AdoptedSyncBatchNorm if passes else SyncBatchNorm)
 
 
 def _become(module: nn.Module, synchronized: type[nn.Module]) -> None:

@@ -118,11 +118,14 @@ def _giving(dropped: Dropped) -> Callable[[Tensor], Dropped]:
     return lambda _: dropped
 
 
-def held(tensor: Tensor, beside: Tensor) -> Kept:
+def held(tensor: Tensor, beside: Tensor) -> Kept | None:
     """A tensor that a node has saved and not dropped, as a source for a recipe of `beside`."""
-    # A sharded model frees its parameters between their layer's passes, so small ones are copied.
+    # A sharded model frees its parameters between their layer's passes, so only a copy will do.
+    is_parameter = isinstance(base_of(tensor), torch.nn.Parameter)
     is_small = tensor.nbytes * 16 <= beside.nbytes or tensor.numel() <= 1 << 14
-    return Kept(tensor.detach().clone() if is_small and tensor.shape != beside.shape else tensor)
+    if is_small and (is_parameter or tensor.shape != beside.shape):
+        return Kept(tensor.detach().clone())
+    return None if is_parameter else Kept(tensor)
 
 
 def dropped_from(saved: Any) -> Dropped | None:

@@ -68,6 +68,8 @@ def note_norm(y: Any, residual: Tensor | None) -> None:
     for saved in saved_tensors(node):
         tensor = saved.data
         sources.append(held(tensor, y) if isinstance(tensor, Tensor) else dropped_from(saved))
+        if sources[-1] is None and tensor is not None:
+            return
     if not sources:
         return
     sources += [None] * (_RESIDUAL + 1 - len(sources))

@@ -145,7 +145,8 @@ class _Reasons:
         if id(caller) in self.forecast.obstacles:
             return self.forecast.obstacles[id(caller)]
         if classes.KEPT in vars(caller):
-            return f"{type(caller).__name__} is not rewritten, since {self.kept.get(id(caller))}"
+            why = self.kept.get(id(caller)) or "it could not be when it was converted"
+            return f"{type(caller).__name__} is not rewritten, since {why}"
         return "no call of it is seen in the source, so only an example can tell"
 
     def unfolded(self, module: nn.Module) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import random
 import statistics
 import sys
 from collections import Counter
@@ -10,14 +11,18 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from normkit.torch._convert.model import revert
 from normkit.torch._convert.reporting import outcomes
 from normkit.torch._convert.reporting.turns import stopwatch, take_turns
 from normkit.torch._convert.running import norms
 from normkit.torch._convert.running.waiting import Norm
+from normkit.torch._convert.synchronize import FORMER_CLASS
 
 _ROUNDS, _PATIENCE_SECONDS = 15, 3.0
 
@@ -85,7 +90,11 @@ def watch() -> Iterator[outcomes.Outcomes]:
 
 
 def try_example(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Trial:
-    converted, original = _twin(model), revert(_twin(model))
+    converted, original = _twin(model), _twin(model)
+    for module in original.modules():
+        # It stays synchronised, or it would compute something else.
+        vars(module).pop(FORMER_CLASS, None)
+    revert(original)
     steps = [_stepper(twin, inputs, keywords) for twin in (original, converted)]
     device = next(tensors_in((list(model.parameters()), inputs, keywords)), torch.empty(0)).device
     calls: Counter[str] = Counter()
@@ -94,9 +103,9 @@ def try_example(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, A
         for name, module in original.named_modules()
         if norms.is_norm(module)
     ]
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(gpus):
-        expected = steps[0]()
+    with _unchanged(model), _same_draws(device):
+        with _same_draws(device):
+            expected = steps[0]()
         for handle in handles:
             handle.remove()
         with watch() as ran:
@@ -114,15 +123,49 @@ def _gap(found: Tensor, expected: Tensor) -> float:
     return gaps.max().item() if gaps.numel() else 0.0
 
 
+@contextlib.contextmanager
+def _same_draws(device: torch.device) -> Iterator[None]:
+    """Leaves the generators as they were."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    devices, kind = ((), "cuda") if device.type in ("cpu", "meta") else ([device], device.type)
+    try:
+        with torch.random.fork_rng(devices, device_type=kind):
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+
+
+@contextlib.contextmanager
+def _unchanged(model: nn.Module) -> Iterator[None]:
+    """A closure in a copy still leads to the model's own layers."""
+    buffers = [(one, one.detach().clone()) for one in model.buffers() if not is_lazy(one)]
+    gradients = [(one, one.grad) for one in model.parameters() if not is_lazy(one)]
+    for parameter, _ in gradients:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for buffer, values in buffers:
+            buffer.data.copy_(values)
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+
+class _Detaching(TorchFunctionMode):
+    """Lets `deepcopy` take the activations that a model has kept."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_computed = func is Tensor.__deepcopy__ and not args[0].is_leaf
+        return args[0].detach().clone() if is_computed else func(*args, **kwargs or {})
+
+
 def _twin(model: nn.Module) -> nn.Module:
-    """A copy with its own state and gradients, which shares the memory of the parameters."""
-    shared: dict[int, Any] = {
-        id(one): nn.Parameter(one.detach(), one.requires_grad) for one in model.parameters()
-    }
-    for module in model.modules():
-        computed = (one for one in vars(module).values() if isinstance(one, Tensor) and one.grad_fn)
-        shared.update({id(one): one.detach() for one in computed})
-    return copy.deepcopy(model, shared)
+    with _Detaching():
+        twin = copy.deepcopy(model)
+    for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
+        vars(ours).update(vars(theirs))
+    return twin
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -138,7 +181,6 @@ def _stepper(model: nn.Module, inputs: Any, keywords: Any) -> Callable[[], list[
         # The model may change its inputs.
         fresh = {id(x): x.detach().clone() for x in tensors_in((inputs, keywords))}
         args, named = copy.deepcopy((inputs, keywords), fresh)
-        torch.manual_seed(0)
         with torch.set_grad_enabled(model.training):
             outputs = list(tensors_in(model(*args, **named)))
             losses = [y.float().square().mean() for y in outputs if y.requires_grad]

@@ -2,6 +2,7 @@
 
 import ast
 import sys
+import weakref
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -22,8 +23,9 @@ class Rewriting(NamedTuple):
     """Whether it can fuse its first input with something."""
 
 
-# Keyed by `id`, because equal code may come from two files. An entry keeps what its key names.
-_CACHE: dict[tuple[int, int, bool], tuple[Rewriting | None, CodeType, Any]] = {}
+# Keyed by `id`, because equal code may come from two files. An entry keeps its code, and goes with
+# its class.
+_CACHE: dict[tuple[int, int, bool], tuple[Rewriting | None, CodeType]] = {}
 
 
 def rewriting(function: Any, owner: type | None, is_open: bool) -> Rewriting | None:
@@ -34,7 +36,9 @@ def rewriting(function: Any, owner: type | None, is_open: bool) -> Rewriting | N
     key = id(code), id(owner), is_open
     entry = _CACHE.get(key)
     if entry is None:
-        entry = _CACHE[key] = _rewrite(function, owner, is_open), code, owner
+        entry = _CACHE[key] = _rewrite(function, owner, is_open), code
+        if owner is not None:
+            weakref.finalize(owner, _CACHE.pop, key, None)
     return entry[0]
 
 

@@ -60,7 +60,7 @@ class Opened(NamedTuple):
 
 
 OPENED: dict[tuple[int, int], Opened] = {}
-"""By the `id` of the function and of its module's class. An entry goes with its function."""
+"""By the `id` of the function and of its module's class. An entry goes with either."""
 
 
 def open_function(function: FunctionType, module: nn.Module | None) -> Opened:
@@ -76,7 +76,8 @@ def open_function(function: FunctionType, module: nn.Module | None) -> Opened:
     if code.co_freevars in ((), ("__class__",)) or function in decorated(forward):
         key = id(function), id(owner)
         OPENED[key] = opened
-        weakref.finalize(function, OPENED.pop, key, None)
+        for part in filter(None, (function, owner)):
+            weakref.finalize(part, OPENED.pop, key, None)
     return opened
 
 
