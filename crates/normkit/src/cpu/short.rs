@@ -77,9 +77,11 @@ fn rows<T: Short>(
     bias: Option<&[T]>,
 ) -> Vec<T> {
     let (mut y, width) = (x.to_vec(), weight.len());
-    for row in y.chunks_exact_mut(width) {
-        vectorized!(engine.level(), normalize(spec, row, weight, bias));
-    }
+    vectorized!(engine.level(), {
+        for row in y.chunks_exact_mut(width) {
+            normalize(spec, row, weight, bias);
+        }
+    });
     y
 }
 
@@ -104,14 +106,16 @@ fn normalize<T: Short>(spec: &Spec, row: &mut [T], weight: &[T], bias: Option<&[
 #[inline(always)]
 fn average<T: Short>(row: &[T], term: impl Fn(f64) -> f64) -> f64 {
     let (mut sums, (blocks, rest)) = ([0.0; SUMS], row.as_chunks::<SUMS>());
-    for block in blocks {
-        for (sum, &x) in sums.iter_mut().zip(block) {
-            *sum += term(x.widened());
+    if !blocks.is_empty() {
+        for block in blocks {
+            for (sum, &x) in sums.iter_mut().zip(block) {
+                *sum += term(x.widened());
+            }
         }
-    }
-    for half in [16, 8, 4, 2, 1] {
-        for at in 0..half {
-            sums[at] += sums[at + half];
+        for half in [16, 8, 4, 2, 1] {
+            for at in 0..half {
+                sums[at] += sums[at + half];
+            }
         }
     }
     rest.iter().fold(sums[0], |sum, &x| sum + term(x.widened())) / row.len() as f64
