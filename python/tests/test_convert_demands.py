@@ -1,6 +1,7 @@
 """Models whose own code would notice a new class, or a fusion."""
 
 import copy
+import logging
 import types
 
 import pytest
@@ -94,7 +95,11 @@ def test_a_class_in_a_message_or_outside_the_forward_pass_does_not_stop_fold():
         def forward(self, x):
             if not isinstance(x, torch.Tensor):
                 raise TypeError(f"{type(self).__name__} takes no {type(x)}")
+            logging.getLogger().info("a pass")
             return self.bn(self.conv(x))
+
+        def info(self):
+            return [type(module).__name__ for module in self.modules()]
 
         def freeze(self):
             for module in self.modules():

@@ -20,7 +20,8 @@ from normkit.torch._source import codes, decorated, parse
 
 _TELLING = frozenset({"type", "__class__", "isinstance", "issubclass", "data"})
 _TESTS = {dis.opmap["MATCH_CLASS"], dis.opmap["IS_OP"]}
-_MESSAGES = ("warn", "warning", "warning_once", "info", "debug", "error", "print", "_assert")
+_MESSAGES = {"warn", "warning", "warning_once", "info", "debug", "error", "print", "_assert"}
+"""Calls of these only tell the user something."""
 
 
 class Demands(NamedTuple):
@@ -72,7 +73,9 @@ class _Method(ast.NodeVisitor):
 
     def __init__(self, name: str, function: FunctionType, owner: type | None) -> None:
         self.name = name
-        self.names = {name for code in codes(function.__code__) for name in code.co_names}
+        self.names = {
+            name for code in codes(function.__code__) for name in code.co_names
+        } - _MESSAGES
         self.by_identity: list[Any] = []
         self.by_kind: list[Any] = []
         self.has_result = self.names_itself = self.writes_data = False
