@@ -231,3 +231,12 @@ def test_a_layer_may_have_the_name_of_a_tensor_method():
     with torch.no_grad():
         x = image()
         assert_close(converted(x.clone()), original(x))
+
+
+def test_a_batch_norm_that_freezes_itself_is_not_synchronised():
+    class AlwaysFrozen(nn.BatchNorm2d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    with pytest.raises(ValueError, match="its own `train`"):
+        nt.convert(nn.Sequential(AlwaysFrozen(4)), sync=True)

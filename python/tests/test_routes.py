@@ -107,3 +107,12 @@ def test_no_channels_off_the_engine():
     with FlopCounterMode(display=False):
         y = NF.batch_norm(torch.ones(4, 0, 3), torch.ones(0), torch.ones(0), training=True)
     assert y.shape == (4, 0, 3)
+
+
+@pytest.mark.parametrize("route", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
+def test_running_statistics_that_overlap_are_refused_unchanged(route):
+    mean = torch.zeros(3)
+    for variance in (mean, torch.ones(1).expand(3)):
+        with route(), pytest.raises(ValueError, match="running_var: expected"):
+            NF.batch_norm(torch.randn(4, 3), mean, variance, training=True)
+    assert not mean.any()

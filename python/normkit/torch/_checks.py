@@ -31,6 +31,8 @@ def check_tensors(call: Call) -> dict[str, Tensor]:
 
 def check(call: Call) -> None:
     _check_sizes(tuple(call.settings), check_tensors(call))
+    if call.running_mean is not None and call.settings.training:
+        _check_updatable(call.running_mean, call.running_var)
     for name, values in zip(SUMMARY, call.summary or (), strict=False):
         valid = values.isfinite() if name == "batch_sum" else values.isfinite() & (values > 0)
         _check_values(valid, f"{name}: expected finite values, above 0 but for batch_sum")
@@ -40,6 +42,15 @@ def check(call: Call) -> None:
         _check_values(
             ordered, "offsets: expected entries from 0 to the row count that never decrease"
         )
+
+
+def _check_updatable(mean: Tensor, variance: Tensor) -> None:
+    """The engine's check sees only their shapes."""
+    if mean is variance:
+        raise bad_value("running_var", "memory of its own", "that of running_mean")
+    for name, state in (("running_mean", mean), ("running_var", variance)):
+        if state.dim() == 1 and state.numel() > 1 and state.stride(0) == 0:
+            raise bad_value(name, "elements that do not overlap", "the strides [0]")
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

@@ -63,8 +63,7 @@ def _kind_of(module: nn.Module) -> str | None:
 def _calls_function(module: nn.Module) -> bool:
     """Whether its own code computes such a norm. A frozen BatchNorm measures nothing."""
     named = _written.names(type(module)).intersection(f"{kind}_norm" for kind in _KINDS.values())
-    has_layer = any(map(_kind_of, module.modules()))
-    return bool(named) and not has_layer and not is_foldable(module)
+    return bool(named) and not any(map(_kind_of, module.modules())) and not is_foldable(module)
 
 
 def _layer_class(name: str, module: nn.Module) -> Any:

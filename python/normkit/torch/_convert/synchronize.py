@@ -101,6 +101,8 @@ def _synchronized_class(name: str, module: nn.Module) -> type[nn.Module]:
         found = "one with lazy or parametrised tensors"
     elif hasattr(module, "activation") and forward is not _OUR_FORWARD:
         found = "one with an `activation` of its own"
+    elif (type(module).train, type(module).__call__) != (nn.Module.train, nn.Module.__call__):
+        found = f"{type(module).__name__}, which has its own `train` or `__call__`"
     elif is_timms(module):
         return SyncBatchNormAct
     elif forward in (_OUR_FORWARD, nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward):
