@@ -10,6 +10,8 @@ from normkit._native import Spec
 DIFFERENTIABLE, INPUTS = 9, 11
 """How many of a call's first fields have gradients, and how many the engine takes by position."""
 
+STATE = ("running_mean", "running_var", "num_batches_tracked")
+
 
 class Settings(NamedTuple):
     """A `Spec`'s arguments. A plain tuple of the first of them is ten times quicker to make."""

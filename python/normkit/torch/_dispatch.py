@@ -22,7 +22,7 @@ from normkit.torch._checkpoint import (
 )
 from normkit.torch._checks import check, check_tensors
 from normkit.torch._decomposition import absorb, autocast_widens, decompose, finish, prelu
-from normkit.torch._description import INPUTS, Call, describe
+from normkit.torch._description import INPUTS, STATE, Call, describe
 from normkit.torch._exchange import is_distributed
 from normkit.torch._operators import compiled_noise, has_operator, run_compiled
 from normkit.torch._private import base_of, without_dispatch_modes
@@ -94,9 +94,8 @@ def _with_spare_statistics(call: Call) -> Call:
     """A repeat updates copies, since selective checkpointing expects the same operators."""
     if not is_intercepted():
         return call.untracked()
-    names = ("running_mean", "running_var", "num_batches_tracked")
     with without_dispatch_modes():
-        spares = {name: getattr(call, name) for name in names}
+        spares = {name: getattr(call, name) for name in STATE}
         return call._replace(**{n: t if t is None else t.clone() for n, t in spares.items()})
 
 

@@ -18,7 +18,7 @@ from normkit.torch._autograd import differentiate
 from normkit.torch._checkpoint import is_repeat, recall_noise, recall_summary
 from normkit.torch._checks import check
 from normkit.torch._decomposition import add_branch
-from normkit.torch._description import INPUTS, Call, Settings
+from normkit.torch._description import INPUTS, STATE, Call, Settings
 from normkit.torch._private import has_duals, is_transformed
 
 DEVICES = ("cpu", "cuda") if HAS_CUDA and torch.version.cuda else ("cpu",)
@@ -143,8 +143,7 @@ def _call(arguments: Sequence[Any]) -> Call:
 def _with_state(call: Call, state: Sequence[Any]) -> Call:
     if call.settings.kind == "data":
         return call._replace(summary=tuple(state))
-    names = ("running_mean", "running_var", "num_batches_tracked")
-    return call._replace(**dict(zip(names, state, strict=False)))
+    return call._replace(**dict(zip(STATE, state, strict=False)))
 
 
 def _run(call: Call, save: bool) -> tuple[Tensor, Any]:

@@ -9,7 +9,7 @@ from torch.fx import Proxy
 
 from normkit._call import bad_value
 from normkit.torch._activation import Activation, resolve
-from normkit.torch._description import DIFFERENTIABLE, Call, describe
+from normkit.torch._description import DIFFERENTIABLE, STATE, Call, describe
 from normkit.torch._dispatch import run_call
 from normkit.torch._exchange import Exchange, is_distributed
 from normkit.torch._layers import _FusedBatchNorm
@@ -58,8 +58,7 @@ class SyncBatchNorm(_FusedBatchNorm):
         if not (self.training and (traced or has_peers(self.process_group))):
             return super().forward(input, residual=residual, mask=mask, activation=activation)
         fused, slopes = resolve(activation or self.activation)
-        names = ("running_mean", "running_var", "num_batches_tracked")
-        state = {name: getattr(self, name) for name in names if self.track_running_stats}
+        state = {name: getattr(self, name) for name in STATE if self.track_running_stats}
         momentum = self.momentum
         if momentum is None and state.get("num_batches_tracked") is None:
             momentum = 0.0

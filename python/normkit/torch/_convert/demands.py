@@ -215,13 +215,8 @@ def _methods(kind: type) -> list[_Method]:
         named = {"forward", *(name for one in found if one.name == "forward" for name in one.names)}
         for name, value in vars(owner).items():
             is_bare = isinstance(value, staticmethod | classmethod)
-            method = value.__func__ if is_bare else value
             is_used = issubclass(owner, nn.Module) or name in named
-            if (
-                is_used
-                and type(method) is FunctionType
-                and _is_models(method := decorated(method)[-1])
-            ):
+            if is_used and (method := _models_code(value.__func__ if is_bare else value)):
                 found.append(_Method(name, method, None if is_bare else owner))
                 found += [_Method(name, helper, None) for helper in _helpers(method)]
     return found
@@ -231,13 +226,14 @@ def _helpers(method: FunctionType) -> Iterator[FunctionType]:
     """The global functions that it names, and the `forward` of each such autograd function."""
     for value in map(method.__globals__.get, method.__code__.co_names):
         is_function = isinstance(value, type) and issubclass(value, Function)
-        function: Any = getattr(value, "forward", None) if is_function else value
-        if type(function) is FunctionType and _is_models(function := decorated(function)[-1]):
+        if function := _models_code(getattr(value, "forward", None) if is_function else value):
             yield function
 
 
-def _is_models(function: Any) -> bool:
-    return type(function) is FunctionType and known.may_rewrite(function)
+def _models_code(value: Any) -> FunctionType | None:
+    """The function within any decorators, if it is the model's and no library's."""
+    function = decorated(value)[-1] if type(value) is FunctionType else None
+    return function if type(function) is FunctionType and known.may_rewrite(function) else None
 
 
 def _root(node: ast.expr) -> ast.expr:

@@ -85,7 +85,6 @@ LAYERS: dict[type, Known] = {
     for name, function in names.items()
 }
 
-STATE = ("running_mean", "running_var", "num_batches_tracked")
 NORM_FUNCTIONS = frozenset(_LAYER_NAMES["norm"].values())
 NORM_LAYERS = tuple(kind for kind, known in LAYERS.items() if known.role == "norm")
 

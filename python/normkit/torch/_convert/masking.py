@@ -85,6 +85,7 @@ class _Forward:
 
     def __init__(self, module: Any, kind: Any, mask: Mask, changed: list[nn.Module]) -> None:
         self.module, self.kind, self.mask, self.changed = module, kind, mask, changed
+        self.family = _kind_of(module) or ""
         changed.append(module)
 
     def __call__(self, input: Tensor, **keywords: Any) -> Any:
@@ -93,7 +94,7 @@ class _Forward:
         if self.kind is not type(module):
             layer = object.__new__(self.kind)
             layer.__dict__.update(module.__dict__, activation=None)
-            input = input if is_dynamo_compiling() else prepare(input, _kind_of(module) or "")
+            input = input if is_dynamo_compiling() else prepare(input, self.family)
         return type(layer).forward(layer, input, **{"mask": mask, **keywords})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":

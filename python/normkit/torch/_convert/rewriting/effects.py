@@ -3,7 +3,8 @@
 import ast
 import enum
 
-from normkit.torch._convert.known import CASTS, STATE
+from normkit.torch._convert.known import CASTS
+from normkit.torch._description import STATE
 from normkit.torch._scope import Names
 
 # Methods of a tensor that leave it as it is, and functions that only ask about their arguments.

@@ -10,9 +10,9 @@ from normkit._native import IdCache, Output, Sum, as_layer, call_plainly, force,
 from normkit.torch import _entry, _sync, _written
 from normkit.torch._checkpoint import is_repeat
 from normkit.torch._convert import folded, known
-from normkit.torch._convert.known import STATE
 from normkit.torch._convert.running.waiting import Norm
 from normkit.torch._convert.synchronize import SyncBatchNormAct, is_timms
+from normkit.torch._description import STATE
 from normkit.torch._fused import FusedNorm
 from normkit.torch._private import (
     BatchNormBase,
