@@ -1,5 +1,8 @@
 //! Tensors and arrays as one description, and what the passes need from their framework.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
+
 use normkit::backend::{Owner, Stored};
 use normkit::{DType, Operands, Saved, Strided};
 use pyo3::intern;
@@ -37,6 +40,40 @@ impl Array<'_> {
     pub fn strided(&self, stored: Stored) -> Strided<'static, '_> {
         let Self { data, device, ref shape, ref strides, .. } = *self;
         Strided { data, stored, shape, strides, device }
+    }
+
+    /// Whether they have an element in common. Two columns of one matrix have none.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.span(), other.span());
+        if self.len().min(other.len()) == 0 || ours.end <= theirs.start || theirs.end <= ours.start
+        {
+            return false;
+        }
+        let (few, many) = if self.len() < other.len() { (self, other) } else { (other, self) };
+        let starts = BTreeSet::from_iter(few.addresses());
+        many.addresses()
+            .any(|at| starts.range(at + 1 - few.size()..at + many.size()).next().is_some())
+    }
+
+    fn size(&self) -> isize {
+        self.stored.map_or(1, Stored::size) as isize
+    }
+
+    fn span(&self) -> Range<isize> {
+        let reaches = self.shape.iter().zip(&self.strides);
+        let reaches = reaches.map(|(&len, step)| (len as isize - 1) * step * self.size());
+        let start = self.data as isize;
+        reaches
+            .fold(start..start + self.size(), |all, by| all.start + by.min(0)..all.end + by.max(0))
+    }
+
+    fn addresses(&self) -> impl Iterator<Item = isize> {
+        (0..self.len()).map(|index| {
+            let step = |(at, rest): (isize, usize), (len, stride): (&usize, &isize)| {
+                (at + (rest % len) as isize * stride * self.size(), rest / len)
+            };
+            self.shape.iter().zip(&self.strides).fold((self.data as isize, index), step).0
+        })
     }
 
     #[cold]

@@ -38,15 +38,15 @@ pub struct Binder<'a, 'py, H> {
     copies: Vec<(Object<'py>, Option<Object<'py>>)>,
     /// The caller's arrays that get a new version.
     written: SmallVec<[Object<'py>; 4]>,
-    /// Where each of those that the pass writes starts.
-    starts: SmallVec<[(Operand, *mut u8); 4]>,
+    /// All of the caller's arrays that the pass writes.
+    claimed: SmallVec<[(Operand, Object<'py>); 4]>,
 }
 
 impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
     #[inline]
     pub fn new(host: &'a H, plan: &'a Plan, x: &'a Array<'py>) -> Self {
-        let (mixed, copies, written, starts) = Default::default();
-        Self { host, x, operands: Operands::new(plan), mixed, copies, written, starts }
+        let (mixed, copies, written, claimed) = Default::default();
+        Self { host, x, operands: Operands::new(plan), mixed, copies, written, claimed }
     }
 
     pub fn read(&self, operand: Operand, object: &Object<'py>) -> Result<Array<'py>> {
@@ -134,16 +134,7 @@ impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
         if !array.writable {
             return Err(bad_value(name, "an array that can be written", "a read-only one"));
         }
-        // The engine cannot see that two outputs are one, once either has been copied.
-        let is_same = |&&(_, start): &&(Operand, *mut u8)| start == array.data && array.len() > 0;
-        if let Some(&(other, _)) = self.starts.iter().find(is_same) {
-            return Err(bad_value(
-                name,
-                "memory of its own",
-                format!("that of {}", self.name(other)),
-            ));
-        }
-        self.starts.push((operand, array.data));
+        self.claimed.push((operand, array.object.clone()));
         // PyTorch's BatchNorm saves these for its backward pass, and does not count its own update.
         if !matches!(operand, Operand::RunningMean | Operand::RunningVar) {
             self.written.push(array.object.clone());
@@ -171,8 +162,25 @@ impl<'a, 'py, H: Host<'py>> Binder<'a, 'py, H> {
         }
     }
 
+    /// The engine cannot see that two outputs overlap, once either has been copied.
+    #[cold]
+    fn check_claims(&self) -> Result<()> {
+        for (index, (operand, object)) in self.claimed.iter().enumerate() {
+            for (other, theirs) in &self.claimed[..index] {
+                if self.read(*operand, object)?.overlaps(&self.read(*other, theirs)?) {
+                    let found = format!("that of {}", self.name(*other));
+                    return Err(bad_value(self.name(*operand), "memory of its own", found));
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Runs the pass, and delivers what it wrote to copies.
     pub fn run(&mut self, pass: Pass, exchange: Option<&Exchange>) -> Result<()> {
+        if self.copies.iter().any(|(_, original)| original.is_some()) {
+            self.check_claims()?;
+        }
         self.host.run(self.x.object.py(), &mut self.operands, pass, exchange)?;
         for (copy, original) in &self.copies {
             original.iter().try_for_each(|original| self.host.assign(original, copy))?;

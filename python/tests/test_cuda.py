@@ -151,6 +151,46 @@ def test_calls_run_on_the_current_stream(engine_only):
     assert_same(found, expected)
 
 
+class Forked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.heads = nn.LayerNorm(64), nn.ModuleList(nn.Linear(64, 64) for _ in "ab")
+        self.streams = [torch.cuda.Stream() for _ in "ab"]
+
+    def forward(self, x):
+        y, main, outputs = self.norm(x), torch.cuda.current_stream(), []
+        for head, stream in zip(self.heads, self.streams, strict=True):
+            stream.wait_stream(main)
+            y.record_stream(stream)
+            with torch.cuda.stream(stream):
+                outputs.append(head(y))
+                # Its stream is then behind when the backward pass makes y again.
+                outputs[-1].register_hook(lambda _: torch.cuda._sleep(100_000_000))
+            main.wait_stream(stream)
+        return outputs[0] * outputs[1]
+
+
+def test_save_memory_serves_readers_on_two_streams():
+    model, (x, dy) = Forked().cuda(), on_device((512, 64))
+    found = step(nk.convert(model, save_memory=True), x, dy)
+    assert_like(found, step(nk.revert(model), x, dy))
+
+
+class Widening(nn.Module):
+    def forward(self, x):
+        centred = x.float() - x.float().mean(-1, keepdim=True)
+        return (centred * torch.rsqrt(centred.pow(2).mean(-1, keepdim=True) + 1e-6)).type_as(x)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_autocast_leaves_a_written_norm_its_type(checkpointed, engine_only):
+    model = nk.convert(nn.Sequential(Widening(), nn.SiLU()))
+    x = torch.randn(4, 8, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    with torch.autocast("cuda", torch.bfloat16):
+        found = checkpoint(model, x, use_reentrant=False) if checkpointed else model(x)
+        torch.testing.assert_close(found, nk.revert(model)(x))
+
+
 @pytest.mark.parametrize(
     "name", ["BatchNorm1d", "InstanceNorm1d", "GroupNorm", "LayerNorm", "RMSNorm"]
 )

@@ -198,3 +198,13 @@ def test_bad_backward_and_folding_calls():
         nk.backward(saved, X, wanted=["dgamma"])
     with pytest.raises(ValueError, match="scale: expected 2 values, found 3"):
         nk.fold_into_weights([1, 1, 1], [0, 0, 0], X)
+
+
+def test_running_statistics_may_interleave_but_not_overlap():
+    x, both = normal(5, 4), np.ones(8, np.float32)
+    for mean, variance in [(both[:4], both[3::-1]), (both[:4], both[1::2]), (both[::2], both[2:6])]:
+        with pytest.raises(ValueError, match="running_var: expected memory of its own"):
+            nk.batch_norm(x, mean, variance, training=True)
+    assert (both == 1).all()
+    nk.batch_norm(x, both[::2], both[::-2], training=True, momentum=1.0)
+    assert_allclose([both[::2], both[::-2]], [x.mean(0), x.var(0, ddof=1)], atol=1e-6)

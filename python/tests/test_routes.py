@@ -101,6 +101,11 @@ def test_vmap_takes_offsets_for_each_input():
         return NF.instance_norm(x, offsets=offsets)
 
     assert_close(torch.vmap(norm)(x, offsets), torch.stack(list(map(norm, x, offsets))))
+    offsets[1, 0] = 1
+    with pytest.raises(RuntimeError, match="offsets: expected entries from 0"):
+        torch.vmap(norm)(x, offsets)
+    with pytest.raises(RuntimeError, match="offsets: expected entries from 0"):
+        torch.func.grad(lambda x: norm(x, offsets[1]).sum())(x[1])
 
 
 def test_no_channels_off_the_engine():

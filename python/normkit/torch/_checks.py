@@ -74,6 +74,11 @@ def _example(value: Any) -> Any:
 
 
 def _check_values(valid: Tensor, message: str) -> None:
-    """A check that survives tracing. It would end an accelerator's process, and `vmap` lacks it."""
-    if valid.device.type == "cpu" and not is_transformed():
+    """A check that survives tracing. It would end an accelerator's process."""
+    if valid.device.type != "cpu":
+        return
+    if not is_transformed():
         assert_all(valid.all(), message)
+    elif not torch.compiler.is_dynamo_compiling():
+        # `vmap` has no rule for it.
+        assert_all(torch.func.debug_unwrap(valid).all(), message)

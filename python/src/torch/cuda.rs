@@ -142,6 +142,11 @@ impl<'py> Cuda<'py> {
         // only in the order of that stream.
         match pass(&unsafe { self.device.on_stream(stream, &allocate, &compiling) }) {
             Ok(()) => Ok(()),
+            Err(error @ Error::OutOfMemory { bytes: 0 }) if !PyErr::occurred(py) => {
+                let class = py.import("torch")?.getattr("OutOfMemoryError")?;
+                Err(PyErr::from_value(class.call1((format!("CUDA out of memory. {error}"),))?)
+                    .into())
+            }
             Err(error) => Err(PyErr::take(py).map_or_else(|| error.into(), Stop::from)),
         }
     }

@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use candle_core::cuda::cudarc::driver::{CudaSlice, DevicePtr};
+use candle_core::cuda::cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut};
 use candle_core::cuda::{CudaStorage, CudaStorageSlice};
 use candle_core::{CudaDevice, Result};
 use normkit::Error;
@@ -35,6 +35,21 @@ pub fn locate(storage: &CudaStorage) -> Result<Location> {
         _ => unreachable!("a call checks its types first"),
     };
     Ok((ptr::without_provenance_mut(start), len, Some(open(&storage.device)? as &Owner)))
+}
+
+/// Records the event that a copy on another stream waits for. The pass has been queued.
+pub fn mark_written(storage: &mut CudaStorage) {
+    fn mark<T>(slice: &mut CudaSlice<T>) {
+        let stream = slice.stream().clone();
+        drop(slice.device_ptr_mut(&stream));
+    }
+    match &mut storage.slice {
+        CudaStorageSlice::F32(slice) => mark(slice),
+        CudaStorageSlice::F64(slice) => mark(slice),
+        CudaStorageSlice::F16(slice) => mark(slice),
+        CudaStorageSlice::BF16(slice) => mark(slice),
+        _ => unreachable!("a call checks its types first"),
+    }
 }
 
 /// Runs `pass` on the device's stream, with working memory from there.

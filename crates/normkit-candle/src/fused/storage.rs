@@ -140,6 +140,10 @@ impl Buffer {
             // SAFETY: the caller's promise.
             with_values!(storage, values => unsafe { values.set_len(self.shape.elem_count()) });
         }
+        #[cfg(feature = "cuda")]
+        if let Storage::Cuda(storage) = &mut self.storage {
+            super::cuda::mark_written(storage);
+        }
         Written(self.storage, self.shape)
     }
 }

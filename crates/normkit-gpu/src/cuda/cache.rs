@@ -27,6 +27,8 @@ pub struct Compiler {
 impl Compiler {
     /// For a driver that runs the code of CUDA versions up to `newest`.
     pub fn new(capability: u32, newest: u32) -> Result<Self> {
+        // CUDA 13 compiles for nothing before Turing.
+        let newest = if capability < 75 { newest.min(12) } else { newest };
         Ok(Self { nvrtc: Nvrtc::get(newest)?, capability })
     }
 

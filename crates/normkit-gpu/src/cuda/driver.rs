@@ -75,8 +75,10 @@ impl Driver {
     }
 
     pub fn check(&self, status: c_int) -> Result<()> {
-        if status == 0 {
-            return Ok(());
+        match status {
+            0 => return Ok(()),
+            OUT_OF_MEMORY => return Err(Error::OutOfMemory { bytes: 0 }),
+            _ => {}
         }
         let mut name = ptr::null();
         // SAFETY: it writes only `name`, which is then null or a static string.

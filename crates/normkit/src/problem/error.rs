@@ -33,9 +33,9 @@ pub enum Error {
     #[error("{0}")]
     Device(String),
     /// Memory for statistics, scratch or an output could not be had.
-    #[error("cannot allocate {bytes} bytes")]
+    #[error("cannot allocate {}", if *.bytes == 0 { "the driver's memory".into() } else { format!("{} bytes", .bytes) })]
     OutOfMemory {
-        /// The size of the allocation that failed.
+        /// The size of the allocation that failed, or 0 if a GPU's driver made it.
         bytes: usize,
     },
 }

@@ -7,7 +7,7 @@ from torch import nn
 from normkit._call import bad_type, bad_value
 from normkit.torch import _memory
 from normkit.torch._convert import classes, folded, known
-from normkit.torch._convert.demands import demands_of, names_itself
+from normkit.torch._convert.demands import Demands, demands_of, names_itself
 from normkit.torch._convert.rewriting.rewritten import rewriting
 from normkit.torch._convert.running import norms, runtime  # noqa: F401
 from normkit.torch._convert.synchronize import adopt_synchronised, synchronize, unsynchronize
@@ -42,7 +42,7 @@ def convert(
     elif process_group is not None:
         raise bad_value("process_group", "none without `sync=True`", "one")
     adopt_synchronised(modules, is_asked_for)
-    for module, obstacle in callers(model):
+    for module, obstacle in callers(model, demands):
         if obstacle in (_NEEDS_CLASS, _WRITES_DATA):
             # The model may have gained such code since it was converted.
             classes.restore_class(module)
@@ -79,10 +79,9 @@ def modules_of(model: Any) -> list[nn.Module]:
     return list(model.modules())
 
 
-def callers(model: nn.Module) -> list[tuple[nn.Module, str | None]]:
+def callers(model: nn.Module, demands: Demands) -> list[tuple[nn.Module, str | None]]:
     """Each module whose methods may lead to a norm, and why it must keep its class, if it must."""
     modules = modules_of(model)
-    demands = demands_of(modules)
     compared = set(map(id, demands.by_identity))
     folds = any(isinstance(module, folded.CLASSES) for module in modules)
     leads: dict[int, bool] = {}

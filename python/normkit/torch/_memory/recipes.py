@@ -48,21 +48,24 @@ class Recipe:
         self.original, self.sample = weakref.ref(original), _sample(original)
         self.is_saved = False
         self.value: Tensor | None = None
+        self.stream: torch.cuda.Stream | None = None
+        """The one that made `value`. Nothing orders another after it."""
 
     def is_too_long(self) -> bool:
         return self.cost > LONGEST_CHAIN * self.nbytes
 
     def get(self) -> Tensor:
         value = self.value
-        if value is not None:
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        if value is not None and stream == self.stream:
             return value
         original = self.original()
         if original is not None and version_of(original) == 0 and self.describes(original):
             return original.detach()
-        value = self._remake()
+        value = self._remake(stream)
         # Others that saved it run before the node that made it, and that node calls `forget`.
         if self.is_saved and after_backward(_forgetting(self)):
-            self.value = value
+            self.value, self.stream = value, stream
         return value
 
     def forget(self) -> None:
@@ -78,9 +81,14 @@ class Recipe:
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
-    def _remake(self) -> Tensor:
+    def _remake(self, stream: torch.cuda.Stream | None) -> Tensor:
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            value = self.make(self, *(None if s is None else s.get() for s in self.sources))
+            inputs = [None if source is None else source.get() for source in self.sources]
+            for tensor in inputs:
+                if stream is not None and tensor is not None and tensor.device == self.device:
+                    # The model cannot know that this stream reads it, and may free it to another.
+                    tensor.record_stream(stream)
+            value = self.make(self, *inputs)
             if value.stride() != self.strides:
                 value = self.empty().copy_(value)
         if not self.describes(value):

@@ -1,6 +1,7 @@
 """The norms that the engine has, read off a polynomial, and how to run each."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +59,10 @@ class Formula(NamedTuple):
 
     def engine_for(self, x: Tensor) -> Any:
         """`run`, or what does the same sooner."""
-        return self.reader if self.reader and x.is_contiguous() else self.run
+        engine = self.reader if self.reader and x.is_contiguous() else self.run
+        if torch.is_autocast_enabled() and x.is_cuda and x.dtype.itemsize == 2:
+            return partial(_without_autocast, engine)
+        return engine
 
     def _size(self, x: Tensor) -> tuple[int, ...]:
         return tuple(x.shape[self.axes[0] : self.axes[-1] + 1])
@@ -125,6 +129,16 @@ class Formula(NamedTuple):
         names, size = (self.mean, self.variance, self.weight, self.bias), (x.size(1),)
         mean, variance, weight, bias = _vectors(module, names, size, x)
         return run_frozen(x, mean, variance, weight, bias, self.eps, activation, residual, **more)
+
+
+def _without_autocast(
+    engine: Any, module: nn.Module, x: Tensor, activation: Any, residual: Any, **more: Any
+) -> Any:
+    """Autocast widens PyTorch's own norms, but a proof has already found the output's type."""
+    if activation is not None and activation.slopes is not None:
+        return None
+    with torch.autocast("cuda", enabled=False):
+        return engine(module, x, activation, residual, **more)
 
 
 def _vectors(module: nn.Module, names: Any, size: tuple[int, ...], x: Tensor) -> list[Any]:

@@ -7,7 +7,7 @@ from torch import nn
 
 from normkit.torch import _written
 from normkit.torch._convert import classes, fold, folded, known
-from normkit.torch._convert.demands import demands_of
+from normkit.torch._convert.demands import Demands, demands_of
 from normkit.torch._convert.model import callers, modules_of
 from normkit.torch._convert.reporting.forecast import Forecast
 from normkit.torch._convert.reporting.outcomes import Outcome, Status, unproved
@@ -62,10 +62,10 @@ def report(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     Alone, it reads the model's code for its present mode. With the arguments of an example call, it
     says what ran, and measures copies of the model, converted and not. The model is not changed.
     """
-    modules = modules_of(model)
+    demands = demands_of(modules_of(model))
     forecast = Forecast(model)
     trial = try_example(model, inputs, keywords) if inputs or keywords else None
-    reasons = _Reasons(model, forecast, demands_of(modules).by_kind)
+    reasons = _Reasons(model, forecast, demands)
     entries = Report()
     module: nn.Module
     for name, module in model.named_modules():
@@ -109,10 +109,10 @@ def _summary(found: list[Outcome]) -> Outcome:
 
 
 class _Reasons:
-    def __init__(self, model: nn.Module, forecast: Forecast, tested: list[Any]) -> None:
-        self.forecast, self.tested = forecast, tested
+    def __init__(self, model: nn.Module, forecast: Forecast, demands: Demands) -> None:
+        self.forecast, self.tested = forecast, demands.by_kind
         self.parents = {id(child): one for one in model.modules() for child in one.children()}
-        self.kept = {id(module): why for module, why in callers(model)}
+        self.kept = {id(module): why for module, why in callers(model, demands)}
 
     def is_listed(self, module: nn.Module) -> bool:
         is_leaf = not any(next(child.parameters(), None) is not None for child in module.children())
