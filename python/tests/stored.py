@@ -8,6 +8,7 @@ import sys
 import torch
 from timm.layers import BatchNormAct2d
 from torch import nn
+from torchvision.ops import FrozenBatchNorm2d
 
 import normkit.torch as nt
 from comparing import randomized
@@ -32,6 +33,49 @@ def network():
 
 def dense():
     return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU())
+
+
+class Pairs(nn.Module):
+    """Only the last two norms went into the layers before them."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
+        self.norms = nn.ModuleList(nn.BatchNorm1d(4) for _ in range(3))
+        self.dropping = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.BatchNorm1d(4))
+        self.last, self.last_norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        x = self.norms[0](self.layers[0](self.dropping(x)).transpose(1, 2))
+        x = self.layers[1](x)
+        if not self.training:
+            x = self.norms[1](x)
+        x = self.last(self.norms[-1](self.layers[-1](x.flatten(0, 1))))
+        if self.last_norm is not None:
+            x = self.last_norm(x)
+        return x
+
+
+class Comparing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Residual()
+
+    def forward(self, x):
+        return self.block(x) if type(self.block) is Residual else x
+
+
+def partly_frozen():
+    return nn.Sequential(nn.Conv2d(4, 4, 1), FrozenBatchNorm2d(4), Residual())
+
+
+def own_layers():
+    norms = nt.BatchNorm1d(4, activation="relu"), nt.LayerNorm(4), nt.DataNorm(4, slot_dim=2)
+    return nn.Sequential(*norms, nt.BatchNormReLU(4), nt.SyncBatchNorm(4))
+
+
+def traced(model):
+    return torch.fx.symbolic_trace(model.eval())
 
 
 def kept(model):
@@ -71,6 +115,10 @@ MODELS = {
     "folded": (network, folded, IMAGE),
     "folded rows": (dense, folded, ROWS),
     "folded lines": (dense, folded, LINES),
+    "folded pairs": (Pairs, folded, LINES),
+    "folded beside a frozen norm": (partly_frozen, folded, IMAGE),
+    "compared": (Comparing, nt.convert, IMAGE),
+    "traced": (own_layers, traced, ROWS),
     "PReLU": (lambda: nt.BatchNorm2d(4, activation=nn.PReLU(4)), kept, IMAGE),
     "DataNorm": (alone(nt.DataNorm, 4, slot_dim=2, affine=True), kept, ROWS),
     "SparseBatchNorm": (alone(nt.SparseBatchNorm, 4, leakiness=0.5), kept, ROWS),
@@ -84,7 +132,7 @@ for name, (sizes, options, shape) in NORMS.items():
 
 def outputs(model, x, change):
     """In evaluation, in training where the model allows it, and in evaluation after that."""
-    modes = [False] if change is folded else [False, True, False]
+    modes = [False] if change in (folded, traced) else [False, True, False]
     return [model.train(mode)(x).detach() for mode in modes]
 
 
@@ -96,7 +144,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     fixtures = {}
     for name, (build, change, shape) in stored.MODELS.items():
-        model = build().double() if name == "DataNorm" else randomized(build())
+        model = build().double() if name in ("DataNorm", "traced") else randomized(build())
         model, x = change(model), torch.randn(shape, dtype=torch.float64)
         results = stored.outputs(copy.deepcopy(model), x, change)
         fixtures[name] = {"model": model, "state": model.state_dict(), "x": x, "outputs": results}

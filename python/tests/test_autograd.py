@@ -1,5 +1,6 @@
 """Memory, version counters and everything that watches or transforms PyTorch code."""
 
+import copy
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -195,6 +196,30 @@ def test_captured_graphs_compute_and_update_the_same(capture):
     assert_close(y, expected)
     assert_close(torch.autograd.grad(y, x, dy), torch.autograd.grad(expected, x, dy))
     assert_close(model.state_dict(), eager.state_dict())
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_an_fx_graph_follows_the_mode_and_runs_a_hook_once(training):
+    layers = nt.BatchNorm1d(4), nt.SyncBatchNorm(4), nt.DataNorm(4), nt.BatchNormReLU(4)
+    tracking = nt.InstanceNorm1d(2, track_running_stats=True)
+    model = nn.Sequential(*layers, nn.Unflatten(1, (2, 2)), tracking).train(training)
+    model[0].register_forward_hook(lambda layer, inputs, y: y + 1)
+    traced, x = torch.fx.symbolic_trace(copy.deepcopy(model)), torch.randn(6, 4)
+    assert_close(traced.train(not training)(x), model.train(not training)(x))
+    assert_close(traced.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("kind", [nt.LayerNorm, nt.RMSNorm])
+def test_fx_keeps_the_norm_of_a_buffer(kind):
+    class Positions(nn.Sequential):
+        def forward(self, x):
+            return x + self[0](self.positions)
+
+    model, x = Positions(kind(4)), torch.randn(3, 4)
+    model.register_buffer("positions", torch.randn(3, 4))
+    traced = torch.fx.symbolic_trace(model)
+    nn.init.normal_(model[0].weight)
+    assert_close(traced(x), model(x))
 
 
 def test_torch_func_and_batched_gradients():

@@ -234,6 +234,22 @@ def test_hooks_within_a_checkpoint_and_selective_checkpoints(layer):
         assert_close(by(wrapped), expected)
 
 
+@pytest.mark.parametrize("saved", ["sub", "mul", "add"])
+def test_a_selective_checkpoint_may_save_operators_that_datanorms_update_uses(saved):
+    def region(model, x):
+        y = model(x)
+        return ((y - x) * y + x).sin()
+
+    def by(run):
+        model = build("data")
+        return outcome(functools.partial(run, model), model)
+
+    operators = [getattr(torch.ops.aten, saved).Tensor]
+    contexts = functools.partial(create_selective_checkpoint_contexts, operators)
+    wrapped = functools.partial(checkpoint, region, use_reentrant=False, context_fn=contexts)
+    assert_close(by(wrapped), by(region))
+
+
 @pytest.mark.parametrize("layer", ["data", "noise"])
 def test_records_go_with_the_backward_pass(layer, recomputed):
     model, x = build(layer), torch.randn(6, 4).double().requires_grad_()

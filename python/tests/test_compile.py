@@ -221,3 +221,21 @@ def test_out_may_be_the_input():
     layer, x = nt.BatchNormReLU(3), torch.randn(5, 3, requires_grad=True)
     compiled = torch.compile(in_place, backend="aot_eager")
     assert_close(torch.autograd.grad(compiled(x), x), torch.autograd.grad(in_place(x), x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_tracing_exporter_sees_a_write_to_columns(tmp_path):
+    class Joined(nn.Sequential):
+        def forward(self, x):
+            joined = x.new_zeros(5, 12)
+            self[0](x, out=joined[:, :6])
+            return joined + 1
+
+    model, (x, other), path = (
+        Joined(nt.BatchNormReLU(6)).eval(),
+        torch.randn(2, 5, 6),
+        tmp_path / "m",
+    )
+    torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False)
+    [y] = onnxruntime.InferenceSession(path).run(None, {"x": other.numpy()})
+    assert_close(torch.from_numpy(y), model(other).detach())

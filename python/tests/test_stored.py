@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import normkit.torch as nt
-from stored import MODELS, outputs
+from stored import MODELS, dense, folded, outputs
 
 
 @pytest.fixture(scope="module")
@@ -41,3 +41,10 @@ def test_a_converted_pickle_opens_converted_and_reverts(name, fixtures):
     nt.revert(model)
     assert (type(model), type(model[0])) == (nn.Sequential, nn.BatchNorm2d)
     assert b"normkit" not in pickle.dumps(model)
+
+
+def test_a_folded_state_dict_that_could_mean_two_models_is_refused(fixtures):
+    state = copy.deepcopy(fixtures["folded rows"]["state"])
+    state["1.scale"][0] = 1e-5
+    with pytest.raises(RuntimeError, match=r"does not show whether 1\.scale"):
+        folded(dense().double()).load_state_dict(state)

@@ -12,6 +12,7 @@ from normkit.torch import functional
 from normkit.torch._activation import Activation
 from normkit.torch._affine import Affine
 from normkit.torch._fused import FusedNorm
+from normkit.torch._fx import is_traced_child, record
 from normkit.torch._memory.recording import note_layer
 from normkit.torch._private import activation_of, affine_of, buffers_of
 
@@ -99,6 +100,8 @@ class DataNorm(FusedNorm, _Summarized):
         self.per_step, self.sync_stats = per_step, sync_stats
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        if is_traced_child(self, input):
+            return record("DataNorm", self, input, residual=residual)
         y = functional.data_norm(
             input,
             *buffers_of(self, *SUMMARY),

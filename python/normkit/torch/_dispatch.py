@@ -25,7 +25,7 @@ from normkit.torch._decomposition import absorb, autocast_widens, decompose, fin
 from normkit.torch._description import INPUTS, STATE, Call, describe
 from normkit.torch._exchange import is_distributed
 from normkit.torch._operators import compiled_noise, has_operator, run_compiled
-from normkit.torch._private import base_of, without_dispatch_modes
+from normkit.torch._private import base_of, is_jit_tracing, without_dispatch_modes
 
 Attach = Callable[[tuple[Any, ...], tuple[Any, ...]], Any]
 NO_STATE: dict[str, Any] = {}
@@ -42,7 +42,7 @@ def run(
 
 def run_call(call: Call, attach: Attach = attach_own) -> Any:
     """Any call. With a converted model's `attach`, one that the engine declines gives `None`."""
-    if isinstance(call.x, Proxy):
+    if isinstance(call.x, Proxy) or isinstance(call.weight, Proxy):
         return _record(run_call, call)
     check_tensors(call)
     counter = call.num_batches_tracked
@@ -76,7 +76,16 @@ def _run_any(call: Call, attach: Attach = attach_own) -> Any:
         return result
     call = _with_common_type(call) if _may_mix(call) else call
     result = _run_namesake(call) if _has_own_functions(call) else decompose(call)
-    return result if call.out is None else call.out.copy_(result)
+    return result if call.out is None else _write_out(call.out, result)
+
+
+def _write_out(out: Tensor, y: Tensor) -> Tensor:
+    matrix = base_of(out)
+    if is_jit_tracing() and matrix is not out and (columns := _columns(out)) is not None:
+        # The ONNX exporter that traces loses a write to a view.
+        matrix[:, columns.start : columns.stop] = y
+        return matrix[:, columns.start : columns.stop]
+    return out.copy_(y)
 
 
 def _run_engine(call: Call, attach: Attach) -> Any:
@@ -194,20 +203,28 @@ def run_data(
         result = run_directly(settings, inputs, dict(zip(SUMMARY, summary, strict=True)))
         if result is not None:
             return result
-    call = describe(settings, inputs, {"summary": first or summary})
-    if first or not is_shared:
-        return run_call(call.having(training=False) if first else call)
+    if first and is_intercepted():
+        # Selective checkpointing expects the operators of the update too.
+        with without_dispatch_modes():
+            summary = tuple(part.clone() for part in first)
+    elif first:
+        return run_call(describe(settings, inputs, {"summary": first}).having(training=False))
+    call = describe(settings, inputs, {"summary": summary})
+    if not is_shared:
+        return run_call(call)
     check(call)
     increment = summary[0].new_empty(3, summary[0].numel())
     y = run_call(call._replace(increment=increment))
-    distributed.all_reduce(increment)
+    if not first:
+        distributed.all_reduce(increment)
     absorb(summary, increment, call.settings.momentum or 0.0)
     return y
 
 
 def _record(function: Callable[..., Any], call: Call, *arguments: Any) -> Any:
     """Under `torch.fx`, the whole call is one node."""
-    result = call.x.tracer.create_proxy("call_function", function, (call, *arguments), {})
+    tracer = (call.x if isinstance(call.x, Proxy) else call.weight).tracer
+    result: Any = tracer.create_proxy("call_function", function, (call, *arguments), {})
     return result if call.branch is None else (result[0], result[1])
 
 

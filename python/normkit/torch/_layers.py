@@ -14,6 +14,7 @@ from normkit.torch import functional
 from normkit.torch._activation import Activation, resolve
 from normkit.torch._dispatch import run
 from normkit.torch._fused import FusedNorm
+from normkit.torch._fx import is_traced_child, record
 from normkit.torch._memory.recording import note_layer
 from normkit.torch._private import (
     BatchNormBase,
@@ -67,6 +68,10 @@ class _FusedBatchNorm(FusedNorm, BatchNormBase):
         mask: Tensor | None = None,
         activation: Activation = None,
     ) -> Tensor:
+        if is_traced_child(self, input):
+            return record(
+                "BatchNorm1d", self, input, residual=residual, mask=mask, activation=activation
+            )
         if isinstance(input, Tensor) and input.dim() not in self.ranks:
             self._check_input_dim(input)  # type: ignore[no-untyped-call]
         mean = variance = counter = None
@@ -154,6 +159,9 @@ class _FusedInstanceNorm(FusedNorm, InstanceNormBase):
         offsets: Offsets = None,
         activation: Activation = None,
     ) -> Tensor:
+        if is_traced_child(self, input):
+            keywords = {"mask": mask, "offsets": offsets, "activation": activation}
+            return record("InstanceNorm1d", self, input, residual=residual, **keywords)
         unbatched = False
         if offsets is None and isinstance(input, Tensor) and input.dim() != self.batched_rank:
             self._check_input_dim(input)  # type: ignore[no-untyped-call]

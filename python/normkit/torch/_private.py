@@ -95,6 +95,9 @@ def has_pre_hook(module: nn.Module, hook: Any) -> bool:
 
 def affine_of(module: nn.Module) -> tuple[Any, Any]:
     """The weight and the bias. `Module.__getattr__` takes ten times as long."""
+    if Module.__getattr__ is not MODULE_GETATTR:
+        # `torch.fx` gives a parameter's node.
+        return module.weight, module.bias
     own = module.__dict__
     try:
         table = own["_parameters"]
@@ -104,6 +107,8 @@ def affine_of(module: nn.Module) -> tuple[Any, Any]:
 
 
 def weight_of(module: nn.Module) -> Any:
+    if Module.__getattr__ is not MODULE_GETATTR:
+        return module.weight
     own = module.__dict__
     try:
         return own.get("weight", own["_parameters"]["weight"])

@@ -12,6 +12,7 @@ from normkit._native import spec_of
 from normkit.torch import functional
 from normkit.torch._affine import Affine
 from normkit.torch._checks import check_magnitude
+from normkit.torch._fx import is_traced_child, record
 from normkit.torch._memory.recording import note_layer
 from normkit.torch._private import affine_of, running_of
 
@@ -52,6 +53,8 @@ class SparseBatchNorm(Affine):
 
     def forward(self, input: T, *, residual: Any = None, out: Tensor | None = None) -> T:
         """`out` may be some columns of a wider matrix, so that concatenation costs no copy."""
+        if is_traced_child(self, input):
+            return record("SparseBatchNorm", self, input, residual=residual, out=out)
         features = _features("input", input)
         if isinstance(features, Tensor) and features.dim() == 1 and features.numel() == 0:
             # SparseConvNet leaves the features of a tensor with no sites without a shape.

@@ -12,6 +12,7 @@ from normkit.torch._activation import Activation, resolve
 from normkit.torch._description import DIFFERENTIABLE, STATE, Call, describe
 from normkit.torch._dispatch import run_call
 from normkit.torch._exchange import Exchange, is_distributed
+from normkit.torch._fx import is_traced_child, record
 from normkit.torch._layers import _FusedBatchNorm
 from normkit.torch._memory.recording import note_layer
 
@@ -54,6 +55,10 @@ class SyncBatchNorm(_FusedBatchNorm):
         mask: Tensor | None = None,
         activation: Activation = None,
     ) -> Tensor:
+        if is_traced_child(self, input):
+            return record(
+                "SyncBatchNorm", self, input, residual=residual, mask=mask, activation=activation
+            )
         traced = isinstance(input, Proxy)
         if not (self.training and (traced or has_peers(self.process_group))):
             return super().forward(input, residual=residual, mask=mask, activation=activation)
