@@ -3,7 +3,7 @@
 use super::bits;
 use super::operands::{Operand, memory};
 use super::scratch::Tables;
-use super::stores::{PREFETCH_BYTES, Stores};
+use super::stores::{Stores, prefetch_distance};
 use super::tables::Table;
 use super::tiles::{Keeping, Sweep, Tiler, Total};
 use crate::cpu::kernel::{Coefficients, Crossing, Grid, Job, Memory, SUMS, Walk};
@@ -117,7 +117,7 @@ impl<F: Real> Tiler<'_, F> {
 
         job.frozen = self.frozen;
         if self.stores != Stores::Cached {
-            job.near = PREFETCH_BYTES / self.dtype.size();
+            job.near = prefetch_distance(job, self.dtype.size());
         }
         if sweep.cached && self.schedule.chains_units {
             let next = if operands.dy.is_present() { &operands.dy } else { &operands.x };
@@ -161,14 +161,11 @@ impl<F: Real> Tiler<'_, F> {
         } else {
             Table::InverseDeviation
         };
-        coefficients.mean = table(centre);
-        coefficients.inverse_deviation = table(deviations);
-        coefficients.correction = table(Table::Correction);
-        coefficients.via_variance = table(Table::ViaVariance);
-        coefficients.via_mean = table(Table::ViaMean);
+        coefficients.statistics =
+            [centre, deviations, Table::Correction, Table::ViaVariance, Table::ViaMean]
+                .map(&mut table);
         if !walk.crosses() {
-            coefficients.weight = table(Table::Weight);
-            coefficients.bias = table(Table::Bias);
+            coefficients.affine = [Table::Weight, Table::Bias].map(&mut table);
             coefficients.slope = table(Table::Slope);
             return;
         }
@@ -181,7 +178,7 @@ impl<F: Real> Tiler<'_, F> {
         coefficients.slope = own(parameters.slope);
         coefficients.are_stored = parameters.stored.is_some();
         let size = self.dtype.size();
-        [coefficients.weight, coefficients.bias] = match parameters.stored {
+        coefficients.affine = match parameters.stored {
             Some(stored) => {
                 stored.map(|all| memory(all).part(part.start * size, part.len() * size).cast())
             }

@@ -2,7 +2,7 @@
 
 use super::gradients::{has_late_shift, in_rows, modulations};
 use super::pattern::repeat_all;
-use super::scratch::{bytes, grow};
+use super::scratch::Arrays;
 use crate::cpu::kernel::Walk;
 use crate::cpu::schedule::Schedule;
 use crate::cpu::simd::{Real, SimdLevel, convert};
@@ -24,14 +24,14 @@ pub struct Parameters<'a, F> {
 
 #[derive(Default)]
 pub struct ParameterStore<F> {
-    converted: [Vec<F>; 3],
-    ones: Vec<F>,
-    zeros: Vec<F>,
+    converted: [Arrays<F, 1>; 3],
+    ones: Arrays<F, 1>,
+    zeros: Arrays<F, 1>,
 }
 
 impl<F: Real> ParameterStore<F> {
     pub fn bytes(&self) -> usize {
-        self.converted.iter().chain([&self.ones, &self.zeros]).map(bytes).sum()
+        self.converted.iter().chain([&self.ones, &self.zeros]).map(Arrays::bytes).sum()
     }
 
     /// Borrows the parameters that are ready to use, and converts the others. They repeat up as the schedule needs.
@@ -43,12 +43,12 @@ impl<F: Real> ParameterStore<F> {
     ) -> Result<Parameters<'a, F>> {
         let count = schedule.parameters();
         if self.ones.len() < count {
-            grow(&mut self.zeros, count)?;
-            grow(&mut self.ones, count)?;
-            self.ones.fill(F::from(1u8));
+            self.zeros.reserve(count)?;
+            self.ones.reserve(count)?;
+            self.ones.get(0usize).fill(F::from(1u8));
         }
         let [weight, bias, slope] = &mut self.converted;
-        let (ones, zeros) = (&self.ones[..count], &self.zeros[..count]);
+        let (ones, zeros) = (&self.ones.all(0)[..count], &self.zeros.all(0)[..count]);
         let slope =
             borrow_or_copy(level, problem.slopes.filter(|_| problem.has_slopes()), zeros, slope)?;
         if let Some(weight) = problem.weight.filter(|_| reads_stored(problem, schedule)) {
@@ -72,8 +72,7 @@ impl<F: Real> ParameterStore<F> {
                 stored: None,
             });
         };
-        grow(weight, count)?;
-        grow(bias, count)?;
+        let (weight, bias) = (weight.room(count)?, bias.room(count)?);
         for (index, (gain, shift)) in noise.draws().take(problem.view.parameters()).enumerate() {
             let gamma =
                 problem.weight.map_or(1.0, |weight| weight.get(index)) + problem.weight_offset;
@@ -81,7 +80,6 @@ impl<F: Real> ParameterStore<F> {
             (weight[index], bias[index]) =
                 (F::from_f64(gamma * gain), F::from_f64(gamma * shift + beta));
         }
-        let (weight, bias) = (&mut weight[..count], &mut bias[..count]);
         repeat_all(weight, problem.view.parameters());
         repeat_all(bias, problem.view.parameters());
         Ok(Parameters { weight, bias, slope, stored: None })
@@ -105,7 +103,7 @@ fn borrow_or_copy<'a, F: Real>(
     level: SimdLevel,
     given: Option<Input<'a>>,
     default: &'a [F],
-    store: &'a mut Vec<F>,
+    store: &'a mut Arrays<F, 1>,
 ) -> Result<&'a [F]> {
     let Some(given) = given else { return Ok(default) };
     if let Some(ready) = given.as_slice().filter(|values| values.len() == default.len()) {
@@ -118,10 +116,9 @@ fn copy<'a, F: Real>(
     level: SimdLevel,
     given: Option<Input>,
     default: &[F],
-    store: &'a mut Vec<F>,
+    store: &'a mut Arrays<F, 1>,
 ) -> Result<&'a mut [F]> {
-    grow(store, default.len())?;
-    let store = &mut store[..default.len()];
+    let store = store.room(default.len())?;
     match given {
         Some(given) => {
             convert(level, given, &mut store[..given.len()]);
@@ -136,7 +133,7 @@ fn copy<'a, F: Real>(
 #[derive(Default)]
 pub struct SampleParameters<F> {
     /// The weight, the bias, the shift and the gate; empty if no modulation has rows.
-    tables: [Vec<F>; 4],
+    tables: Arrays<F, 4>,
     sample: Option<usize>,
 }
 
@@ -144,7 +141,7 @@ impl<F: Real> SampleParameters<F> {
     pub fn reserve(&mut self, problem: &Problem) -> Result<()> {
         self.sample = None;
         if has_rows(problem) {
-            self.tables.iter_mut().try_for_each(|table| grow(table, problem.view.parameters()))?;
+            self.tables.reserve(problem.view.parameters())?;
         }
         Ok(())
     }
@@ -167,7 +164,7 @@ impl<F: Real> SampleParameters<F> {
 
     fn fold(&mut self, level: SimdLevel, problem: &Problem, plain: Parameters<F>, sample: usize) {
         let count = problem.view.parameters();
-        let [weights, biases, shifts, gates] = self.tables.each_mut().map(|at| &mut at[..count]);
+        let [weights, biases, shifts, gates] = self.tables.split().map(|at| &mut at[..count]);
         let tables = [&mut *weights, &mut *shifts, gates];
         for (table, modulation) in tables.into_iter().zip(modulations(problem)) {
             match in_rows(modulation) {
@@ -190,21 +187,21 @@ impl<F: Real> SampleParameters<F> {
     /// The parameters of the sample that was loaded last.
     #[inline]
     pub fn or<'a>(&'a self, plain: Parameters<'a, F>) -> Parameters<'a, F> {
-        let [weight, bias, ..] = &self.tables;
-        if self.sample.is_some() { Parameters { weight, bias, ..plain } } else { plain }
+        let own = |_| Parameters { weight: self.tables.all(0), bias: self.tables.all(1), ..plain };
+        self.sample.map_or(plain, own)
     }
 
     /// Its shift and its gate, where a kernel must apply them.
     #[inline]
     pub fn unfolded(&self, problem: &Problem) -> [Option<&[F]>; 2] {
-        let [.., shift, gate] = &self.tables;
-        [has_late_shift(problem).then_some(&shift[..]), in_rows(problem.gate).map(|_| &gate[..])]
+        let shift = has_late_shift(problem).then(|| self.tables.all(2));
+        [shift, in_rows(problem.gate).map(|_| self.tables.all(3))]
     }
 }
 
 impl<F> SampleParameters<F> {
     pub fn bytes(&self) -> usize {
-        self.tables.iter().map(bytes).sum()
+        self.tables.bytes()
     }
 }
 

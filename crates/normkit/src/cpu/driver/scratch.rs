@@ -156,9 +156,9 @@ pub struct WorkerMemory<F> {
 impl<F> WorkerMemory<F> {
     fn bytes(&self) -> usize {
         let Tables { coefficients, totals, recent, kept, live, sample } = &self.tables;
-        let tables = bytes(&coefficients.values) + bytes(&totals.values) + bytes(&recent.values);
+        let tables = coefficients.bytes() + totals.bytes() + recent.bytes();
         tables
-            + bytes(&kept.values)
+            + kept.bytes()
             + sample.bytes()
             + bytes(live)
             + bytes(&self.total)
@@ -186,13 +186,40 @@ pub struct Arrays<T, const COUNT: usize> {
     stride: usize,
 }
 
+impl<T, const COUNT: usize> Arrays<T, COUNT> {
+    pub fn bytes(&self) -> usize {
+        bytes(&self.values)
+    }
+}
+
+impl<T: Clone + Default> Arrays<T, 1> {
+    /// Room for `len` values, which hold anything.
+    #[inline]
+    pub fn room(&mut self, len: usize) -> Result<&mut [T]> {
+        self.reserve(len)?;
+        Ok(&mut self.get(0usize)[..len])
+    }
+}
+
 impl<T: Clone + Default, const COUNT: usize> Arrays<T, COUNT> {
     const LINE: usize = CACHE_LINE / size_of::<T>();
 
-    fn reserve(&mut self, len: usize) -> Result<()> {
+    #[inline]
+    pub fn reserve(&mut self, len: usize) -> Result<()> {
         // An odd number of lines keeps the arrays out of each other's cache sets.
-        self.stride = (len.div_ceil(Self::LINE) | 1) * Self::LINE;
-        grow(&mut self.values, COUNT * self.stride + Self::LINE)
+        let stride = (len.div_ceil(Self::LINE) | 1) * Self::LINE;
+        grow(&mut self.values, COUNT * stride + Self::LINE).map(|()| self.stride = stride)
+    }
+
+    /// That of each array.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.stride
+    }
+
+    #[inline]
+    pub fn all(&self, index: usize) -> &[T] {
+        &self.values[self.first() + index * self.stride..][..self.stride]
     }
 
     #[inline]

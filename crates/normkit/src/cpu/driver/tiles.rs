@@ -158,7 +158,7 @@ impl<F: Real> Tiler<'_, F> {
             if !reduces && self.stores == Stores::Streamed {
                 plan_large_output(&mut job, self.level, self.dtype.size(), sweep.cached);
             }
-            job.prefetches_outputs = self.stores != Stores::Cached && !job.stream && is_fresh(&job);
+            job.prefetches_outputs = job.near != 0 && !job.stream && is_fresh(&job);
             // Where all values count, counting them needs no kernel.
             let counted = !activates && liveness == Liveness::All && mem::take(&mut job.sums.third);
             // SAFETY: the operands were checked against the view, the tile lies inside it, the

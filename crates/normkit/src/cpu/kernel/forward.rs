@@ -1,6 +1,7 @@
 //! The two kernels of the forward pass.
 
 use super::add::total;
+use super::job::{Affine, Statistic};
 use super::place::{Place, Values};
 use super::variant::{Variant, crossing_option, option};
 use super::{Kernel, RowSums, Walk, activation};
@@ -23,7 +24,7 @@ impl<const ADDS: bool> Kernel for Measure<ADDS> {
         sums: &mut RowSums<S, T::Real>,
     ) {
         let job = at.job;
-        let pivot = at.statistic::<V>(&job.coefficients.mean);
+        let pivot = at.statistic::<V>(Statistic::Mean);
         let x = if const { ADDS } { total::<V, S, T, N>(at) } else { at.load(&job.x) };
         let centred = at.summed::<V>(x - pivot);
         at.add_to_statistic::<V>(sums, 0, centred);
@@ -75,11 +76,10 @@ pub fn centre<V: Variant, S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
     x: Values<S, T, N>,
 ) -> Values<S, T, N> {
-    let table = &at.job.coefficients;
-    let centred = x - at.statistic::<V>(&table.mean);
+    let centred = x - at.statistic::<V>(Statistic::Mean);
     if const { V::WALK.crosses() } {
-        let correction = at.statistic::<V>(&table.correction);
-        centred.mul_add(at.statistic::<V>(&table.inverse_deviation), correction)
+        let correction = at.statistic::<V>(Statistic::Correction);
+        centred.mul_add(at.statistic::<V>(Statistic::InverseDeviation), correction)
     } else {
         centred
     }
@@ -105,8 +105,7 @@ pub fn affine<V: Variant, S: Isa, T: Storage, const N: usize>(
     at: &Place<'_, S, T, N>,
     c: Values<S, T, N>,
 ) -> Values<S, T, N> {
-    let table = &at.job.coefficients;
-    c.mul_add(at.affine::<V>(&table.weight), at.affine::<V>(&table.bias))
+    c.mul_add(at.affine::<V>(Affine::Weight), at.affine::<V>(Affine::Bias))
 }
 
 /// `values * (1 + scale)`, for a scale that could not be folded into the weight.

@@ -2,6 +2,7 @@
 
 use super::add::gate;
 use super::forward::{activation_input, affine, centre, scaled};
+use super::job::{Affine, Statistic};
 use super::place::{Place, Values};
 use super::variant::{LINEAR, Variant, crossing_option, option};
 use super::{Kernel, RowSums, activation};
@@ -65,15 +66,15 @@ pub fn input_gradient<V: Variant, S: Isa, T: Storage, const N: usize>(
     c: Values<S, T, N>,
     g: Values<S, T, N>,
 ) -> Values<S, T, N> {
-    let (table, dtotal) = (&at.job.coefficients, &at.job.crossing.dtotal);
-    let weight = at.affine::<V>(&table.weight);
+    let dtotal = &at.job.crossing.dtotal;
+    let weight = at.affine::<V>(Affine::Weight);
     if const { !V::WALK.crosses() } && option!(at.job.frozen) {
         return g * weight;
     }
     // This stays a factor of its own, since its square can leave the range of `f32`.
-    let inverse_deviation = at.statistic::<V>(&table.inverse_deviation);
+    let inverse_deviation = at.statistic::<V>(Statistic::InverseDeviation);
     let via_statistics =
-        c.mul_add(at.statistic::<V>(&table.via_variance), at.statistic::<V>(&table.via_mean));
+        c.mul_add(at.statistic::<V>(Statistic::ViaVariance), at.statistic::<V>(Statistic::ViaMean));
     if const { V::WALK.crosses() } {
         let dx = scaled::<V, S, T, N>(at, g).mul_add(weight, via_statistics) * inverse_deviation;
         if const { V::ADDS } && dtotal.is_present() { dx + at.load(dtotal) } else { dx }

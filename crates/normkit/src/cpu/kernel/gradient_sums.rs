@@ -2,6 +2,7 @@
 
 use super::forward::{activation_input, centre, scaled};
 use super::gradient_apply::gradient;
+use super::job::Affine;
 use super::place::Place;
 use super::variant::{SMOOTH, Variant};
 use super::{Kernel, RowSums};
@@ -37,7 +38,7 @@ impl Kernel for GradientSums {
                 at.add_to_parameter::<V>(sums, 0, g);
                 at.add_to_parameter::<V>(sums, 1, g * c);
             }
-            g = g * at.affine::<V>(&job.coefficients.weight);
+            g = g * at.affine::<V>(Affine::Weight);
         }
         at.add_to_statistic::<V>(sums, 0, g);
         at.add_products_to_statistic::<V>(sums, 1, g, c);

@@ -102,6 +102,12 @@ impl<T> Memory<T> {
         self.start.cast::<U>().wrapping_add(index)
     }
 
+    /// The same from a `column` of the row at `index`.
+    #[inline(always)]
+    pub fn along<U>(&self, index: usize, column: usize, count: usize) -> *mut U {
+        self.at::<U>(index, column + count).wrapping_add(column)
+    }
+
     #[inline(always)]
     pub fn cast<U>(self) -> Memory<U> {
         Memory {
@@ -141,23 +147,35 @@ impl Grid {
     }
 }
 
+/// The coefficients that belong to the statistics.
+#[derive(Clone, Copy)]
+pub enum Statistic {
+    /// When measuring, this is the pivot that the sums are taken about.
+    Mean,
+    /// `xh = (x - mean) * inverse_deviation + correction`, which makes up for the mean's rounding.
+    InverseDeviation,
+    Correction,
+    /// The gradient through the statistics is `inverse_deviation * (c * via_variance + via_mean)`.
+    ViaVariance,
+    ViaMean,
+}
+
+#[derive(Clone, Copy)]
+pub enum Affine {
+    Weight,
+    Bias,
+}
+
 /// Tables with an entry for each row or column of the tile, as its [`Walk`] has it.
 ///
 /// The activation's input is `c * weight + bias`. In a walk that [crosses](Walk::crosses), `c` is
 /// `xh`. In the others it is just `x - mean`, and the rest is folded into `weight` and `bias`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Coefficients<F> {
-    /// When measuring, this is the pivot that the sums are taken about.
-    pub mean: Memory<F>,
-    /// `xh = (x - mean) * inverse_deviation + correction`, which makes up for the mean's rounding.
-    pub inverse_deviation: Memory<F>,
-    pub correction: Memory<F>,
-    /// The gradient through the statistics is `inverse_deviation * (c * via_variance + via_mean)`.
-    pub via_variance: Memory<F>,
-    pub via_mean: Memory<F>,
-    /// The parameters; the others are statistics.
-    pub weight: Memory<F>,
-    pub bias: Memory<F>,
+    /// One for each [`Statistic`]. The others are parameters.
+    pub statistics: [Memory<F>; 5],
+    /// One for each [`Affine`].
+    pub affine: [Memory<F>; 2],
     pub slope: Memory<F>,
     /// Whether the weight and the bias really have the tensors' type, which only the rows walk takes.
     pub are_stored: bool,

@@ -2,12 +2,13 @@
 
 use std::mem::transmute_copy;
 
-use super::job::{Grid, Job, Memory, Walk};
+use super::job::{Affine, Grid, Job, Memory, Statistic, Walk};
+use super::row::Row;
 use super::variant::Variant;
 use super::{Kernel, RowSums};
 use crate::cpu::simd::{
-    CACHE_LINE, Isa, Pack, PackMask, Storage, each, load, load_first, prefetch, store, store_first,
-    stream_whole, vectorized,
+    CACHE_LINE, Isa, Pack, PackMask, Storage, each, load, load_first, opaque, prefetch, store,
+    store_first, stream_whole, vectorized,
 };
 
 /// The pack that `T` is computed in.
@@ -16,6 +17,9 @@ pub type Values<S, T, const N: usize> = Pack<S, <T as Storage>::Real, N>;
 /// A layer, a row and a column of a tile, or a distance in each.
 pub type Point = [usize; 3];
 
+/// The index at which a pack's row starts, and the distance from each of its vectors to the next.
+type Location = (usize, usize);
+
 /// `N` evenly spaced vectors of a tile. They share a row's coefficients, or else a column's.
 ///
 /// A value of this type proves that the place lies inside a sound [`Job`]. Its methods take the
@@ -23,8 +27,7 @@ pub type Point = [usize; 3];
 pub struct Place<'a, S, T: Storage, const N: usize> {
     pub isa: S,
     pub job: &'a Job<T::Real>,
-    layer: usize,
-    row: usize,
+    row: Row<T::Real>,
     column: usize,
     spacing: Point,
     /// The lanes in use. Only a pack of one vector may leave some out.
@@ -43,22 +46,28 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     pub unsafe fn new(
         isa: S,
         job: &'a Job<T::Real>,
-        [layer, row, column]: Point,
+        row: Row<T::Real>,
+        column: usize,
         spacing: Point,
         count: usize,
         stream: bool,
     ) -> Self {
-        debug_assert!(layer + (N - 1) * spacing[0] < job.layers);
-        debug_assert!(row + (N - 1) * spacing[1] < job.rows);
+        debug_assert!(row.layer + (N - 1) * spacing[0] < job.layers);
+        debug_assert!(row.index + (N - 1) * spacing[1] < job.rows);
         debug_assert!(column + (N - 1) * spacing[2] + count <= job.width);
-        Self { isa, job, layer, row, column, spacing, count, stream }
+        Self { isa, job, row, column, spacing, count, stream }
     }
 
-    /// The index of the first vector in a grid, and the distance to each next one.
     #[inline]
-    fn locate(&self, grid: &Grid) -> (usize, usize) {
-        let first = grid.origin + grid.distance([self.layer, self.row, self.column]);
-        (first, grid.distance(self.spacing))
+    fn locate(&self, grid: &Grid) -> Location {
+        let start = grid.origin + grid.distance([self.row.layer, self.row.index, 0]);
+        (start, grid.distance(self.spacing))
+    }
+
+    /// The address of `count` values of one vector. Its row's part is left for the optimiser to hoist.
+    #[inline(always)]
+    fn address<U, M>(&self, memory: &Memory<M>, (start, step): Location, part: usize) -> *mut U {
+        memory.along(start + part * step, self.column, self.count)
     }
 
     #[inline(always)]
@@ -76,15 +85,15 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     fn load_from<U: Storage<Real = T::Real>, M>(
         &self,
         memory: &Memory<M>,
-        (first, step): (usize, usize),
+        at: Location,
     ) -> Values<S, T, N> {
         // SAFETY: the pack lies inside each of the job's grids and tables.
         unsafe {
             if const { N == 1 } {
-                let from = memory.at(first, self.count);
+                let from = self.address(memory, at, 0);
                 return Pack(each!(_ => load_first::<S, U>(self.isa, from, self.count)));
             }
-            Pack(each!(part => load::<S, U>(self.isa, memory.at(first + part * step, Self::LANES))))
+            Pack(each!(part => load::<S, U>(self.isa, self.address(memory, at, part))))
         }
     }
 
@@ -118,15 +127,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         &self,
         Pack(vectors): Values<S, T, N>,
     ) -> [U::Pair<S>; 2] {
-        let low = U::encode_pair(self.isa, [vectors[0], vectors[1 % N]]);
-        [
-            low,
-            if const { N > 2 } {
-                U::encode_pair(self.isa, [vectors[2 % N], vectors[3 % N]])
-            } else {
-                low
-            },
-        ]
+        U::encode_pairs(self.isa, [[vectors[0], vectors[1 % N]], [vectors[2 % N], vectors[3 % N]]])
     }
 
     #[inline(always)]
@@ -140,10 +141,11 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     #[inline]
     pub fn prefetch(&self, grid: &Grid) {
         if self.job.ahead != 0 {
-            let index = self.locate(grid).0 + self.job.ahead;
-            let start = grid.memory.start().wrapping_add(index * size_of::<T>());
+            let row =
+                grid.memory.start().cast::<T>().wrapping_add(self.locate(grid).0 + self.job.ahead);
+            let start = row.wrapping_add(self.column).cast::<u8>();
             let _ = each!(line => if line * CACHE_LINE < N * Self::LANES * size_of::<T>() {
-                prefetch(start.wrapping_add(line * CACHE_LINE));
+                prefetch::<false>(start.wrapping_add(line * CACHE_LINE));
             });
         }
     }
@@ -151,11 +153,11 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     /// Asks for each vector of the pack from [`Job::near`] further on in `grid`.
     #[inline]
     pub fn prefetch_near<K: Kernel>(&self, grid: &Grid) {
-        let (first, step) = self.locate(grid);
-        let start = grid.memory.start().cast::<T>().wrapping_add(first + self.job.near);
+        let (at, column) = (self.locate(grid), opaque(self.column + self.job.near));
         // The vectors of a kernel that writes are neighbours, and may share a line.
         let _ = each!(part => if K::REDUCES || (part * Self::LANES * size_of::<T>()).is_multiple_of(CACHE_LINE) {
-            prefetch(start.wrapping_add(part * step).cast());
+            let row = grid.memory.start().cast::<T>().wrapping_add(at.0 + part * at.1);
+            prefetch::<true>(row.wrapping_add(column).cast());
         });
     }
 
@@ -179,7 +181,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         stream: bool,
     ) {
         if const { N == 1 } {
-            let to = grid.memory.at(self.locate(grid).0, self.count);
+            let to = self.address(&grid.memory, self.locate(grid), 0);
             // SAFETY: the vector lies inside the grid, which this thread owns; the walk has aligned it.
             return unsafe { store_first::<S, U>(to, values.0[0], self.count, stream) };
         }
@@ -188,8 +190,8 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
 
     #[inline(always)]
     fn store_pairs<U: Storage>(&self, grid: &Grid, pairs: [U::Pair<S>; 2], stream: bool) {
-        let (first, step) = self.locate(grid);
-        let to = each!(part => grid.memory.at::<U>(first + part * step, Self::LANES));
+        let at @ (_, step) = self.locate(grid);
+        let to = each!(part => self.address::<U, _>(&grid.memory, at, part));
         // SAFETY: the pack lies inside the grid, which this thread owns; the walk has aligned it.
         unsafe {
             if stream {
@@ -206,13 +208,12 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         }
     }
 
-    /// Loads a table that belongs to the statistics.
     #[inline(always)]
-    pub fn statistic<V: Variant>(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
-        if const { V::WALK.statistics_by_column() } {
-            self.by_column::<V>(table)
+    pub fn statistic<V: Variant>(&self, which: Statistic) -> Values<S, T, N> {
+        if const { !V::WALK.statistics_by_column() } {
+            self.splat(self.row.statistics[which as usize])
         } else {
-            self.by_row(table)
+            self.by_column::<V>(&self.job.coefficients.statistics[which as usize])
         }
     }
 
@@ -226,18 +227,16 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         }
     }
 
-    /// Loads the weight or the bias.
     #[inline(always)]
-    pub fn affine<V: Variant>(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
-        if const { V::ADDS && matches!(V::WALK, Walk::Rows) && size_of::<T>() == 2 }
-            && self.job.coefficients.are_stored
-        {
-            return vectorized!(
-                self.isa,
-                self.load_from::<T, _>(table, (self.column, self.spacing[2]))
-            );
+    pub fn affine<V: Variant>(&self, which: Affine) -> Values<S, T, N> {
+        let table = &self.job.coefficients.affine[which as usize];
+        if const { !V::WALK.parameters_by_column() } {
+            self.splat(self.row.affine[which as usize])
+        } else if const { V::ADDS && size_of::<T>() == 2 } && self.job.coefficients.are_stored {
+            vectorized!(self.isa, self.load_from::<T, _>(table, (0, self.spacing[2])))
+        } else {
+            self.by_column::<V>(table)
         }
-        self.parameter::<V>(table)
     }
 
     /// Loads a table of parameters that run across the statistics, even if the walk does not cross.
@@ -253,7 +252,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     #[inline(always)]
     fn by_row(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
         // SAFETY: the table has an entry for each row.
-        let entry = |part: usize| unsafe { *table.at(self.row + part * self.spacing[1], 1) };
+        let entry = |part: usize| unsafe { *table.at(self.row.index + part * self.spacing[1], 1) };
         Pack(each!(on self.isa, part => Values::<S, T, 1>::splat(self.isa, entry(part)).0[0]))
     }
 
@@ -261,7 +260,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     fn by_column<V: Variant>(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
         self.by_column_of(
             table,
-            if const { matches!(V::WALK, Walk::Columns) } { self.layer } else { 0 },
+            if const { matches!(V::WALK, Walk::Columns) } { self.row.layer } else { 0 },
         )
     }
 
@@ -269,10 +268,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     fn by_column_of(&self, table: &Memory<T::Real>, layer: usize) -> Values<S, T, N> {
         vectorized!(
             self.isa,
-            self.load_from::<T::Real, _>(
-                table,
-                (layer * self.job.width + self.column, self.spacing[2])
-            )
+            self.load_from::<T::Real, _>(table, (layer * self.job.width, self.spacing[2]))
         )
     }
 
@@ -378,7 +374,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     pub fn read_bits(&self, grid: &Grid) -> [u32; N] {
         let (first, step) = self.locate(grid);
         each!(part => {
-            let bit = first + part * step;
+            let bit = first + part * step + self.column;
             // SAFETY: the bit lies inside the map, which is padded for this read.
             let word = unsafe { grid.memory.at::<u8>(bit / 8, 4).cast::<u32>().read_unaligned() };
             u32::from_le(word) >> (bit % 8)
@@ -390,7 +386,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     pub fn write_bits(&self, grid: &Grid, bits: [u32; N]) {
         let (first, step) = self.locate(grid);
         let _ = each!(part => {
-            let (bit, bits) = (first + part * step, bits[part]);
+            let (bit, bits) = (first + part * step + self.column, bits[part]);
             let shift = bit % 8;
             let to = grid.memory.at::<u8>(bit / 8, (shift + self.count).div_ceil(8));
             // SAFETY: these bytes belong to the row, which this thread owns.

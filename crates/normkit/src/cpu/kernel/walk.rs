@@ -10,10 +10,11 @@ use std::slice;
 
 use super::job::{Job, SUMS, Walk};
 use super::place::{Place, Point, Values};
+use super::row::Row;
 use super::turns::Turns;
 use super::variant::{self, SMOOTH, Variant, option};
 use super::{Kernel, RowSums};
-use crate::cpu::simd::{CACHE_LINE, Isa, Pack, Real, Storage};
+use crate::cpu::simd::{CACHE_LINE, Isa, Pack, Real, Storage, opaque};
 use crate::problem::Element;
 
 /// The additions that a sum takes in its own type before it moves to `f64`.
@@ -91,12 +92,28 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
 
     /// # Safety
     ///
+    /// The tile has it.
+    #[inline(always)]
+    unsafe fn row(&self, layer: usize, index: usize) -> Row<T::Real> {
+        // SAFETY: the caller's promise.
+        unsafe { Row::read::<K, V>(self.job, layer, index) }
+    }
+
+    /// # Safety
+    ///
     /// All of the pack lies inside the tile.
     #[inline(always)]
-    unsafe fn pack(&self, point: Point, spacing: Point, sums: &mut RowSums<S, T::Real>) {
+    unsafe fn pack(
+        &self,
+        row: Row<T::Real>,
+        column: usize,
+        spacing: Point,
+        sums: &mut RowSums<S, T::Real>,
+    ) {
         // SAFETY: the caller's promise.
-        let at =
-            unsafe { Place::new(self.isa, self.job, point, spacing, Self::LANES, self.stream) };
+        let at = unsafe {
+            Place::new(self.isa, self.job, row, column, spacing, Self::LANES, self.stream)
+        };
         if const { N > 1 && Self::PREFETCHES } && self.job.near != 0 {
             self.prefetch(&at);
         }
@@ -163,15 +180,16 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
     #[inline(always)]
     unsafe fn edge(
         &self,
-        [layer, row]: [usize; 2],
+        row: Row<T::Real>,
         mut columns: Range<usize>,
         sums: &mut RowSums<S, T::Real>,
     ) {
         while columns.start < columns.end {
-            let (point, count) =
-                ([layer, row, columns.start], Self::LANES.min(columns.end - columns.start));
+            let count = Self::LANES.min(columns.end - columns.start);
             // SAFETY: the caller's promise.
-            let at = unsafe { Place::new(self.isa, self.job, point, [0; 3], count, self.stream) };
+            let at = unsafe {
+                Place::new(self.isa, self.job, row, columns.start, [0; 3], count, self.stream)
+            };
             // Leaving out two lines in eighteen cost a large pass two fifths of its speed.
             if const { N > 1 && Self::PREFETCHES } && self.job.near != 0 {
                 self.prefetch(&at);
@@ -197,25 +215,18 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
                 let (mut sums, mut column) = (self.zeros(), 0);
                 // SAFETY: each step ends inside the row.
                 unsafe {
-                    let mut line = 0;
+                    let (row, mut line) = (self.row(layer, row), 0);
                     while const { Self::PREFETCHES } && job.near != 0 && line < job.width {
-                        self.prefetch::<N>(&Place::new(
-                            self.isa,
-                            job,
-                            [layer, row, line],
-                            [0; 3],
-                            1,
-                            false,
-                        ));
+                        self.prefetch::<N>(&Place::new(self.isa, job, row, line, [0; 3], 1, false));
                         line += CACHE_LINE / size_of::<T>();
                     }
                     while column < whole {
-                        self.pack([layer, row, column], [0; 3], &mut sums);
+                        self.pack(row, column, [0; 3], &mut sums);
                         column += Self::LANES;
                     }
                     if whole < job.width {
                         let rest = job.width % Self::LANES;
-                        self.edge([layer, row], whole..whole + rest, &mut sums);
+                        self.edge(row, whole..whole + rest, &mut sums);
                     }
                 }
                 if const { K::REDUCES } {
@@ -269,7 +280,7 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
     /// output.
     #[inline(always)]
     fn write_turn(&self, [layer, row, column]: Point, rows: usize, len: usize) {
-        let (job, mut unused) = (self.job, self.zeros());
+        let job = self.job;
         let start = job.output.memory.start().addr()
             + (job.output.origin + job.output.distance([layer, row, 0])) * size_of::<T>();
         let gap = if job.stream { start.wrapping_neg() % CACHE_LINE / size_of::<T>() } else { 0 };
@@ -292,19 +303,29 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
             }
             .min(last);
             let stream = job.stream && (job.stream_ends || (head..tail).contains(&column));
-            let part = Self { stream, ..*self };
-            for row in row..row + rows {
-                let mut column = column;
-                // SAFETY: the rows exist, and each step ends by `end`, inside them.
-                unsafe {
-                    while column + N * Self::LANES <= end {
-                        part.pack([layer, row, column], [0, 0, Self::LANES], &mut unused);
-                        column += N * Self::LANES;
-                    }
-                    part.edge([layer, row], column..end, &mut unused);
-                }
-            }
+            // SAFETY: the rows exist, and these columns lie inside them.
+            unsafe { Self { stream, ..*self }.write_part(layer, row..row + rows, column..end) };
             column = end;
+        }
+    }
+
+    /// # Safety
+    ///
+    /// It lies inside the tile.
+    #[inline(always)]
+    unsafe fn write_part(&self, layer: usize, rows: Range<usize>, columns: Range<usize>) {
+        let packed = columns.end - (columns.end - columns.start) % (N * Self::LANES);
+        for row in rows {
+            let (mut column, mut unused) = (columns.start, self.zeros());
+            // SAFETY: the caller's promise.
+            unsafe {
+                let row = self.row(layer, row);
+                while column < packed {
+                    self.pack(row, column, [0, 0, Self::LANES], &mut unused);
+                    column = opaque(column + N * Self::LANES);
+                }
+                self.edge(row, packed..columns.end, &mut unused);
+            }
         }
     }
 
@@ -339,12 +360,17 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
             let (mut sums, end) = (self.zeros(), last.min(column + CHAIN * advance));
             // SAFETY: the layers exist, and `packs` whole packs fit in their rows.
             unsafe {
+                let row = self.row(layer, row);
                 while column < end {
-                    self.pack([layer, row, column], spacing, &mut sums);
-                    column += advance;
+                    self.pack(row, column, spacing, &mut sums);
+                    column = opaque(column + advance);
                 }
                 for part in 0..if column == last && packed < job.width { layers } else { 0 } {
-                    self.edge([layer + part * layer_step, row], packed..job.width, &mut sums);
+                    self.edge(
+                        Row { layer: layer + part * layer_step, ..row },
+                        packed..job.width,
+                        &mut sums,
+                    );
                 }
             }
             self.add_to_row(row, sums);
@@ -367,11 +393,11 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
             unsafe {
                 let mut column = 0;
                 while column < packed {
-                    self.pack([layer, row, column], [0, share, 0], &mut unused);
-                    column += Self::LANES;
+                    self.pack(self.row(layer, row), column, [0, share, 0], &mut unused);
+                    column = opaque(column + Self::LANES);
                 }
                 for part in 0..if packed < job.width { rows } else { 0 } {
-                    self.edge([layer, row + part * share], packed..job.width, &mut unused);
+                    self.edge(self.row(layer, row + part * share), packed..job.width, &mut unused);
                 }
                 if (row + 1) & (chain - 1) == 0 && row + 1 < share {
                     flush_columns(self.isa, job, layer);

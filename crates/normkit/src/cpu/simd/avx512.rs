@@ -89,9 +89,10 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
-    fn pair_to_bf16(self, [first, second]: [Self::f32s; 2]) -> Self::u16s {
+    fn pairs_to_bf16(self, [[a, b], [c, d]]: [[Self::f32s; 2]; 2]) -> [Self::u16s; 2] {
         // SAFETY: AVX-512.
-        unsafe { pair_to_bf16(first.into(), second.into()) }.simd_into(self)
+        let [low, high] = unsafe { pairs_to_bf16(a.into(), b.into(), c.into(), d.into()) };
+        [low.simd_into(self), high.simd_into(self)]
     }
 
     #[inline(always)]
@@ -142,7 +143,8 @@ fn to_upper_halves(halves: __m256i) -> __m512i {
     const BYTES: [u32; 16] = {
         let (mut lanes, mut lane) = ([0; 16], 0);
         while lane < 16 {
-            lanes[lane] = (0x0100 + 0x0202 * lane as u32) << 16;
+            // The last byte of the register is 0.
+            lanes[lane] = (0x0100 + 0x0202 * lane as u32) << 16 | 0x3f3f;
             lane += 1;
         }
         lanes
@@ -151,9 +153,8 @@ fn to_upper_halves(halves: __m256i) -> __m512i {
     // SAFETY: this level has VBMI, and it touches only the registers named.
     unsafe {
         asm!(
-            "vpermb {} {{{}}} {{z}}, {}, {}",
+            "vpermb {}, {}, {}",
             lateout(zmm_reg) lanes,
-            in(kreg) 0xcccc_cccc_cccc_cccc_u64,
             in(zmm_reg) transmute_copy::<_, __m512i>(&BYTES),
             in(zmm_reg) _mm512_zextsi256_si512(halves),
             options(pure, nomem, nostack, preserves_flags),
@@ -179,17 +180,36 @@ fn to_bf16(values: __m512) -> __m256i {
 
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw,avx512dq")]
-fn pair_to_bf16(first: __m512, second: __m512) -> __m512i {
-    let subnormals = [first, second].map(|values| _mm512_fpclass_ps_mask::<SUBNORMAL>(values));
-    if !CONVERTS_BF16.load(Relaxed) || _kortestz_mask16_u8(subnormals[0], subnormals[1]) == 0 {
-        return round_pair(first, second);
+fn pairs_to_bf16(a: __m512, b: __m512, c: __m512, d: __m512) -> [__m512i; 2] {
+    if !CONVERTS_BF16.load(Relaxed) {
+        return [round_pair(a, b), round_pair(c, d)];
     }
-    let halves;
-    // SAFETY: the processor has it, and it touches only the registers named.
+    let (low, high);
+    // SAFETY: the processor has the instructions, and they touch only the registers named.
     unsafe {
-        asm!("vcvtne2ps2bf16 {}, {}, {}", lateout(zmm_reg) halves, in(zmm_reg) second, in(zmm_reg) first, options(nomem, nostack, preserves_flags));
+        // The optimiser would move the masks to other registers to test them.
+        asm!(
+            "vfpclassps k4, {a}, {class}",
+            "vfpclassps k5, {b}, {class}",
+            "korw k4, k4, k5",
+            "vfpclassps k5, {c}, {class}",
+            "vfpclassps k6, {d}, {class}",
+            "korw k5, k5, k6",
+            "kortestw k4, k5",
+            "jnz {subnormal}",
+            a = in(zmm_reg) a,
+            b = in(zmm_reg) b,
+            c = in(zmm_reg) c,
+            d = in(zmm_reg) d,
+            class = const SUBNORMAL,
+            subnormal = label { return [round_pair(a, b), round_pair(c, d)] },
+            out("k4") _, out("k5") _, out("k6") _,
+            options(nomem, nostack),
+        );
+        asm!("vcvtne2ps2bf16 {}, {}, {}", lateout(zmm_reg) low, in(zmm_reg) b, in(zmm_reg) a, options(nomem, nostack, preserves_flags));
+        asm!("vcvtne2ps2bf16 {}, {}, {}", lateout(zmm_reg) high, in(zmm_reg) d, in(zmm_reg) c, options(nomem, nostack, preserves_flags));
     }
-    halves
+    [low, high]
 }
 
 /// Splits the values into their upper and lower words, and so rounds both vectors at once.

@@ -76,6 +76,11 @@ pub trait Isa: Simd + PartialVectors {
     }
 
     #[inline(always)]
+    fn pairs_to_bf16(self, [low, high]: [[Self::f32s; 2]; 2]) -> [Self::u16s; 2] {
+        [self.pair_to_bf16(low), self.pair_to_bf16(high)]
+    }
+
+    #[inline(always)]
     fn f16_to_f32(self, halves: Self::Halves) -> Self::f32s {
         const EXPONENT: u32 = 0x7c00 << 13;
         const REBIAS: u32 = (127 - 15) << 23;

@@ -252,18 +252,35 @@ pub fn finish_streaming() {
     }
 }
 
-/// Asks for the line at `address`, which need not be valid.
+/// Asks for the line at `address`, which need not be valid. One that is needed `SOON` comes to the
+/// first-level cache, and others to the second.
 #[inline(always)]
 #[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), expect(unused_variables))]
-pub fn prefetch(address: *const u8) {
+pub fn prefetch<const SOON: bool>(address: *const u8) {
     // SAFETY: a prefetch cannot fault.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        if SOON {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
     }
     // SAFETY: a prefetch cannot fault.
     #[cfg(target_arch = "aarch64")]
     unsafe {
         std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }
+}
+
+/// A loop's index, hidden from the optimiser. It would give each address a counter of its own, and
+/// run out of registers.
+#[inline(always)]
+pub fn opaque(mut index: usize) -> usize {
+    // SAFETY: it is only a comment.
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(reg) index, options(pure, nomem, nostack, preserves_flags));
+    }
+    index
 }

@@ -19,7 +19,7 @@ pub trait Storage: Element {
 
     fn encode<S: Isa>(isa: S, values: Vector<S, Self::Real>) -> Self::Raw<S>;
 
-    fn encode_pair<S: Isa>(isa: S, pair: [Vector<S, Self::Real>; 2]) -> Self::Pair<S>;
+    fn encode_pairs<S: Isa>(isa: S, pairs: [[Vector<S, Self::Real>; 2]; 2]) -> [Self::Pair<S>; 2];
 
     /// This value, without the processor detection that `half` does on each conversion.
     fn to_real(self) -> Self::Real;
@@ -43,8 +43,8 @@ macro_rules! stored_as_computed {
             }
 
             #[inline(always)]
-            fn encode_pair<S: Isa>(_: S, pair: Self::Pair<S>) -> Self::Pair<S> {
-                pair
+            fn encode_pairs<S: Isa>(_: S, pairs: [Self::Pair<S>; 2]) -> [Self::Pair<S>; 2] {
+                pairs
             }
 
             #[inline(always)]
@@ -73,8 +73,8 @@ impl Storage for f16 {
     }
 
     #[inline(always)]
-    fn encode_pair<S: Isa>(isa: S, [first, second]: [S::f32s; 2]) -> [S::Halves; 2] {
-        [isa.f32_to_f16(first), isa.f32_to_f16(second)]
+    fn encode_pairs<S: Isa>(isa: S, [[a, b], [c, d]]: [[S::f32s; 2]; 2]) -> [[S::Halves; 2]; 2] {
+        [[isa.f32_to_f16(a), isa.f32_to_f16(b)], [isa.f32_to_f16(c), isa.f32_to_f16(d)]]
     }
 
     #[inline(always)]
@@ -99,8 +99,9 @@ impl Storage for bf16 {
     }
 
     #[inline(always)]
-    fn encode_pair<S: Isa>(isa: S, pair: [S::f32s; 2]) -> S::HalfPair {
-        isa.pair_to_bf16(pair).into()
+    fn encode_pairs<S: Isa>(isa: S, pairs: [[S::f32s; 2]; 2]) -> [S::HalfPair; 2] {
+        let [low, high] = isa.pairs_to_bf16(pairs);
+        [low.into(), high.into()]
     }
 
     #[inline(always)]

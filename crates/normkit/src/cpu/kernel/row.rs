@@ -1,0 +1,38 @@
+//! A row of a tile, with the coefficients that all of its values share.
+
+use super::Kernel;
+use super::job::{Job, Memory};
+use super::variant::Variant;
+use crate::cpu::simd::Real;
+
+/// The optimiser cannot know that a store leaves the tables alone, and would read them for each pack.
+#[derive(Clone, Copy)]
+pub struct Row<F> {
+    pub layer: usize,
+    pub index: usize,
+    /// These two are zeros where they belong to the columns.
+    pub statistics: [F; 5],
+    pub affine: [F; 2],
+}
+
+impl<F: Real> Row<F> {
+    /// # Safety
+    ///
+    /// The job is sound for the kernel, and has this row.
+    #[inline(always)]
+    pub unsafe fn read<K: Kernel, V: Variant>(job: &Job<F>, layer: usize, index: usize) -> Self {
+        let mut row =
+            Self { layer, index, statistics: Default::default(), affine: Default::default() };
+        // SAFETY: a table that belongs to the rows has an entry for each.
+        let entry = |table: Memory<F>| unsafe { *table.at::<F>(index, 1) };
+        if const { !V::WALK.statistics_by_column() } {
+            let [a, b, c, d, e] = job.coefficients.statistics;
+            row.statistics = [entry(a), entry(b), entry(c), entry(d), entry(e)];
+        }
+        if const { K::ACTIVATES && !V::WALK.parameters_by_column() } {
+            let [weight, bias] = job.coefficients.affine;
+            row.affine = [entry(weight), entry(bias)];
+        }
+        row
+    }
+}
