@@ -1,7 +1,7 @@
 //! How large tensors come from memory and go to it.
 
 use crate::cpu::cache;
-use crate::cpu::kernel::{Grid, Job, STREAMS, TURN_BYTES, Walk};
+use crate::cpu::kernel::{Grid, Job, STREAMS, TURN_BYTES};
 use crate::cpu::simd::{CACHE_LINE, SimdLevel};
 
 /// Where a pass expects its fresh outputs to lie.
