@@ -137,6 +137,7 @@ impl<F: Real> Scratch<F> {
             keeps_gradient: sweeps == Sweeps::ReduceThenApply
                 && writes
                 && is_smooth(problem.activation),
+            has_large_cache: machine.has_large_cache(),
         };
         let schedule = self.plan(machine, problem, needs)?;
         let parameters = self.parameters.prepare(machine.level, problem, &schedule)?;

@@ -98,6 +98,7 @@ impl<F: Real> Scratch<F> {
             modulated: has_rows(problem),
             sums_by_sample: false,
             keeps_gradient: false,
+            has_large_cache: machine.has_large_cache(),
         };
         let schedule = self.plan(machine, problem, needs)?;
         let parameters = self.parameters.prepare(machine.level, problem, &schedule)?;

@@ -48,3 +48,10 @@ struct Machine<'a> {
     level: SimdLevel,
     executor: &'a dyn Executor,
 }
+
+impl Machine<'_> {
+    /// This can change a result's bits, so it follows the instruction set, as those do already.
+    fn has_large_cache(self) -> bool {
+        self.level == SimdLevel::Avx512
+    }
+}

@@ -1,4 +1,5 @@
-//! How a problem is cut up. Every cut that could change a result depends on its shape alone.
+//! How a problem is cut up. Every cut that could change a result depends on its shape and the
+//! instruction set alone.
 //!
 //! A *unit* is some whole groups of one sample, small enough to stay in cache between its two
 //! passes where the shape allows. A *piece* is a range of a unit's positions. Sums are taken piece
@@ -36,6 +37,8 @@ pub struct Needs {
     pub sums_by_sample: bool,
     /// Whether the second sweep would gain by getting `g` from the first.
     pub keeps_gradient: bool,
+    /// Whether a core's second-level cache is likely to hold a megabyte.
+    pub has_large_cache: bool,
 }
 
 #[derive(Clone, Debug)]

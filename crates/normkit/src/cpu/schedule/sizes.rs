@@ -7,6 +7,8 @@ use crate::problem::{Problem, View};
 pub const KIB: usize = 1024;
 /// The size of unit to aim for: with its gradient it fits any core's second-level cache.
 const UNIT_BYTES: usize = 128 * KIB;
+/// Where that cache is large, a large input starts fewer units.
+const WIDE_UNIT_BYTES: usize = 256 * KIB;
 const LEAST_UNIT_BYTES: usize = 16 * KIB;
 /// The largest unit that is likely to stay in the last-level cache.
 pub const CACHED_BYTES: usize = 2048 * KIB;
@@ -52,7 +54,10 @@ pub fn unit_channels(problem: &Problem, walk: Walk, outer: usize, needs: Needs) 
     }
     let channel_bytes = outer * axes.inner * size;
     // Two threads can share a small input.
-    let cached = (view.elements() * size / 2).clamp(LEAST_UNIT_BYTES, UNIT_BYTES) / channel_bytes;
+    let bytes = view.elements() * size;
+    let may_widen = needs.has_large_cache && !needs.keeps_gradient;
+    let most = if may_widen { (bytes / 16).clamp(UNIT_BYTES, WIDE_UNIT_BYTES) } else { UNIT_BYTES };
+    let cached = (bytes / 2).clamp(LEAST_UNIT_BYTES, most) / channel_bytes;
     let mut step = view.group_size();
     let most = match walk {
         Walk::Planes => cached.min(TABLE_LEN),
