@@ -14,7 +14,7 @@ use super::row::Row;
 use super::turns::Turns;
 use super::variant::{self, SMOOTH, Variant, option};
 use super::{Kernel, RowSums};
-use crate::cpu::simd::{CACHE_LINE, Isa, Pack, Real, Storage, opaque};
+use crate::cpu::simd::{CACHE_LINE, Isa, Pack, Real, Storage, align_frame, opaque};
 use crate::problem::Element;
 
 /// The additions that a sum takes in its own type before it moves to `f64`.
@@ -47,6 +47,10 @@ impl<'a, F: Real> SoundJob<'a, F> {
                 && (N > 1 || !self.stream || self.stream_is_aligned)
         );
         debug_assert!(V::GENERAL || V::KIND == variant::fastest::<K, F>(self.0));
+        // The other loops spill no vectors, and can use the register that this takes.
+        if const { V::SMOOTH || V::GENERAL || Pack::<S, F, 1>::LANES < 16 } {
+            align_frame();
+        }
         // The optimiser can see that no store changes a copy.
         let job = &{ *self.0 };
         let walker = Walker::<K, V, S, T, N> { isa, job, stream: false, kernel: PhantomData };

@@ -284,3 +284,12 @@ pub fn opaque(mut index: usize) -> usize {
     }
     index
 }
+
+/// Makes the calling function align its stack frame to a cache line. It would otherwise spill vectors
+/// across lines, and one that crosses a page too can halve a loop's speed.
+#[inline(always)]
+pub fn align_frame() {
+    #[repr(align(64))]
+    struct Line(#[expect(dead_code, reason = "only its place matters")] u8);
+    black_box(&mut Line(0));
+}

@@ -32,8 +32,8 @@ pub(super) use convert::convert;
 pub(crate) use isa::vectorized;
 pub(super) use isa::{Isa, OnIsa, dispatch};
 pub(super) use memory::{
-    CACHE_LINE, finish_streaming, load, load_first, opaque, prefetch, same_length, store,
-    store_first, stream_lines, stream_whole,
+    CACHE_LINE, align_frame, finish_streaming, load, load_first, opaque, prefetch, same_length,
+    store, store_first, stream_lines, stream_whole,
 };
 pub(super) use pack::{Pack, PackMask, Vector, each};
 pub(super) use real::OnStorage;

@@ -65,12 +65,8 @@ impl Isa for Avx2 {
 
     #[inline(always)]
     fn pair_to_bf16(self, [first, second]: [Self::f32s; 2]) -> Self::u16s {
-        let (first, second) = (self.bf16_bits(first), self.bf16_bits(second));
         // SAFETY: AVX2.
-        unsafe {
-            let interleaved = _mm256_packus_epi32(first.into(), second.into());
-            _mm256_permute4x64_epi64::<0b11_01_10_00>(interleaved).simd_into(self)
-        }
+        unsafe { round_pair(first.into(), second.into()) }.simd_into(self)
     }
 
     #[inline(always)]
@@ -126,4 +122,20 @@ fn to_upper_halves(halves: __m128i) -> __m256i {
         );
     }
     lanes
+}
+
+/// Splits the values into their upper and lower words, and so rounds both vectors at once.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn round_pair(first: __m256, second: __m256) -> __m256i {
+    let (first, second, one) =
+        (_mm256_castps_si256(first), _mm256_castps_si256(second), _mm256_set1_epi16(1));
+    let lower = _mm256_blend_epi16::<0xaa>(first, _mm256_slli_epi32::<16>(second));
+    let upper = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(first), second);
+    let carry = _mm256_srli_epi16::<15>(_mm256_subs_epu16(lower, _mm256_andnot_si256(upper, one)));
+    // A NaN of all ones, of either sign, must not carry.
+    let rounded = _mm256_max_epu16(upper, _mm256_adds_epi16(upper, carry));
+    let (even, odd) = (0x0d0c_0908_0504_0100, 0x0f0e_0b0a_0706_0302);
+    let apart = _mm256_shuffle_epi8(rounded, _mm256_setr_epi64x(even, odd, even, odd));
+    _mm256_permute4x64_epi64::<0b11_01_10_00>(apart)
 }
