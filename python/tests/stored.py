@@ -56,6 +56,29 @@ class Pairs(nn.Module):
         return x
 
 
+class Early(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Linear(4, 4) for _ in range(3))
+        self.norms = nn.ModuleList(nn.BatchNorm1d(4) for _ in range(3))
+
+    def forward(self, x):
+        y = self.first(x)
+        side = self.second(x)
+        y = self.norms[0](y)
+        side = self.norms[1](side)
+        y = self.third(y)
+        side = side + x
+        return self.norms[2](y) * side
+
+
+class Inheriting(Early):
+    """Only the first norm went into its layer."""
+
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
 class Comparing(nn.Module):
     def __init__(self):
         super().__init__()
@@ -116,6 +139,7 @@ MODELS = {
     "folded rows": (dense, folded, ROWS),
     "folded lines": (dense, folded, LINES),
     "folded pairs": (Pairs, folded, LINES),
+    "folded past a shortcut": (Inheriting, folded, ROWS),
     "folded beside a frozen norm": (partly_frozen, folded, IMAGE),
     "compared": (Comparing, nt.convert, IMAGE),
     "traced": (own_layers, traced, ROWS),

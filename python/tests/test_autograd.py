@@ -209,6 +209,18 @@ def test_an_fx_graph_follows_the_mode_and_runs_a_hook_once(training):
     assert_close(traced.state_dict(), model.state_dict())
 
 
+def test_fx_keeps_a_mode_that_a_subclass_sets():
+    class Frozen(nt.BatchNorm1d):
+        def forward(self, x):
+            training, self.training = self.training, False
+            y = super().forward(x)
+            self.training = training
+            return y
+
+    model, x = nn.Sequential(Frozen(4)), torch.randn(3, 4)
+    assert_close(torch.fx.symbolic_trace(model)(x), model(x))
+
+
 @pytest.mark.parametrize("kind", [nt.LayerNorm, nt.RMSNorm])
 def test_fx_keeps_the_norm_of_a_buffer(kind):
     class Positions(nn.Sequential):

@@ -1,7 +1,6 @@
 """The layers that have a mode, as nodes of `torch.fx` that follow `train` and `eval`.
 
-Tracing through one would fix its mode, and a node that calls the module would run a subclass's
-`forward` and any hooks a second time.
+Tracing through one would fix its mode, and a node that calls the module would run its hooks twice.
 """
 
 import sys
@@ -16,7 +15,9 @@ T = TypeVar("T")
 
 
 def is_traced_child(layer: nn.Module, x: Any) -> bool:
-    return isinstance(x, Proxy) and getattr(x.tracer, "root", layer) is not layer
+    """As with `torch.nn`, a subclass's own `forward` is traced through: it may set the mode."""
+    is_child = isinstance(x, Proxy) and getattr(x.tracer, "root", layer) is not layer
+    return is_child and type(layer).forward.__module__.startswith("normkit.")
 
 
 def record(kind: str, layer: nn.Module, x: T, **keywords: Any) -> T:

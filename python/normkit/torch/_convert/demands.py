@@ -68,8 +68,8 @@ def names_itself(kind: type) -> bool:
     return any(method.names_itself for method in _methods(kind))
 
 
-def may_be_compared(kind: type) -> bool:
-    """Whether any loaded class of modules names it in an `is`, where the model is not known yet."""
+def comparers_of(kind: type) -> Iterator[type]:
+    """The loaded classes of modules that name it in an `is`, where the model is not known yet."""
     others: list[type] = [nn.Module]
     for other in others:
         others += type.__subclasses__(other)
@@ -77,8 +77,7 @@ def may_be_compared(kind: type) -> bool:
         if any(kind.__name__ in function.__code__.co_names for function in functions) and any(
             kind is compared for method in _methods(other) for compared in method.by_identity
         ):
-            return True
-    return False
+            yield other
 
 
 class _Method(ast.NodeVisitor):

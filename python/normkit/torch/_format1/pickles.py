@@ -3,6 +3,7 @@
 They name three modules that are gone. This one stands in for them.
 """
 
+import gc
 import sys
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from normkit.torch import _layers, functional
 from normkit.torch._convert import classes, known
-from normkit.torch._convert.demands import may_be_compared, names_itself
+from normkit.torch._convert.demands import comparers_of, names_itself
 from normkit.torch._convert.synchronize import FORMER_CLASS, SyncBatchNormAct  # noqa: F401
 from normkit.torch._private import BatchNormBase, InstanceNormBase, has_own_pre_hooks
 from normkit.torch._sync import SyncBatchNorm as _SyncBatchNorm
@@ -23,8 +24,15 @@ def _create(create: Any, arguments: tuple[Any, ...]) -> nn.Module:
     """A module that had rewritten methods."""
     kind = arguments[0]
     is_norm = issubclass(kind, (*known.NORM_LAYERS, BatchNormBase, InstanceNormBase))
-    keeps_class = is_norm or names_itself(kind) or may_be_compared(kind)
+    keeps_class = is_norm or names_itself(kind) or _is_compared(kind)
     return create(*arguments) if keeps_class else classes.new_converted(kind)  # type: ignore[no-any-return]
+
+
+def _is_compared(kind: type) -> bool:
+    """The modules around the one that is being unpickled exist already, with no attributes yet."""
+    comparers = tuple(comparers_of(kind))
+    objects = gc.get_objects() if comparers else ()
+    return any(issubclass(type(one), comparers) and not vars(one) for one in objects)
 
 
 class _Replaced(nn.Module):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from normkit.torch._convert import classes, folded
 from normkit.torch._convert.reporting.forecast import Forecast
 from normkit.torch._format1.absorbed import was_absorbed
+from normkit.torch._format1.uses import Uses
 
 
 def _upgrade_folded(model: nn.Module, state: dict[str, Any], prefix: str) -> None:
@@ -26,12 +27,14 @@ def _upgrade_folded(model: nn.Module, state: dict[str, Any], prefix: str) -> Non
         or (model.state_dict(prefix=prefix).keys() - own) - state.keys()
     ):
         return
-    forecast = Forecast(model)
+    forecast, uses = Forecast(model), Uses(model)
     for norm in found:
         path = paths[id(norm)]
         inner = path + "norm." * bool(norm.following)
         scale, offset = (state.pop(inner + name, None) for name in ("scale", "offset"))
-        layer = next(iter(forecast.layers_before.get(id(norm), ())), None)
+        layer = next(
+            iter([*uses.layers_before(norm), *forecast.layers_before.get(id(norm), ())]), None
+        )
         before = paths.get(id(layer), "")
         added = (
             state.pop(before + "bias", None) if layer is not None and layer.bias is None else None
@@ -42,7 +45,8 @@ def _upgrade_folded(model: nn.Module, state: dict[str, Any], prefix: str) -> Non
             scale = torch.ones_like(norm.running_var)
             offset = torch.zeros_like(scale) if added is None else added
         elif layer is not None and (
-            added is not None or was_absorbed(model, layer, norm, path, scale, offset)
+            added is not None
+            or was_absorbed(uses, layer, norm, path, state[before + "weight"], scale, offset)
         ):
             weight = state[before + "weight"]
             state[before + "weight"] = folded.scaled_weight(layer, weight, 1 / scale)
