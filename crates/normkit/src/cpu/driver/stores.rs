@@ -1,7 +1,7 @@
 //! How large tensors come from memory and go to it.
 
 use crate::cpu::cache;
-use crate::cpu::kernel::{Grid, Job, STREAMS, TURN_BYTES};
+use crate::cpu::kernel::{Grid, Job, STREAMS, TURN_BYTES, Walk};
 use crate::cpu::simd::{CACHE_LINE, SimdLevel};
 
 /// Where a pass expects its fresh outputs to lie.
@@ -34,10 +34,13 @@ impl Stores {
 
 /// How far ahead a pass prefetches, unless its stores are cached.
 const PREFETCH_BYTES: usize = 2048;
+/// The rows walk has one stream in each tensor, where the others have several.
+const PREFETCH_BYTES_IN_ROWS: usize = 4096;
 
 /// That in elements. Past the end of a short row may lie another unit's values.
 pub fn prefetch_distance<F>(job: &Job<F>, size: usize) -> usize {
-    let (ahead, stride) = (PREFETCH_BYTES / size, job.x.row_stride.max(job.dy.row_stride));
+    let bytes = if job.walk == Walk::Rows { PREFETCH_BYTES_IN_ROWS } else { PREFETCH_BYTES };
+    let (ahead, stride) = (bytes / size, job.x.row_stride.max(job.dy.row_stride));
     let skips = job.walk.statistics_by_column() && job.width < stride.min(2 * ahead);
     if skips { ahead.div_ceil(job.width) * stride } else { ahead }
 }
