@@ -5,12 +5,12 @@ use std::ops::Range;
 
 use normkit::backend::{Owner, Stored};
 use normkit::{DType, Operands, Saved, Strided};
-use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
 use crate::collective::Exchange;
 use crate::error::{Result, Stop, bad_type};
+use crate::lookup::intern;
 
 pub type Object<'py> = Bound<'py, PyAny>;
 pub type Shape = SmallVec<[usize; 6]>;

@@ -4,6 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use crate::array::Object;
+use crate::error::Result;
 
 /// Caches a function by the very object that comes first, and lets that object die.
 ///
@@ -22,7 +23,7 @@ impl IdCache {
     }
 
     #[pyo3(signature = (*arguments))]
-    fn __call__<'py>(&self, arguments: &Bound<'py, PyTuple>) -> PyResult<Object<'py>> {
+    fn __call__<'py>(&self, arguments: &Bound<'py, PyTuple>) -> Result<Object<'py>> {
         self.get(&arguments.get_item(0)?, || Ok(arguments.clone()))
     }
 }
@@ -31,22 +32,18 @@ impl IdCache {
     pub fn get<'py>(
         &self,
         key: &Object<'py>,
-        arguments: impl FnOnce() -> PyResult<Bound<'py, PyTuple>>,
-    ) -> PyResult<Object<'py>> {
+        arguments: impl FnOnce() -> Result<Bound<'py, PyTuple>>,
+    ) -> Result<Object<'py>> {
         let found = self.results.bind(key.py()).get_item(key.as_ptr() as usize)?;
         found.map_or_else(|| self.fill(key, &arguments()?), Ok)
     }
 
     #[cold]
-    fn fill<'py>(
-        &self,
-        key: &Object<'py>,
-        arguments: &Bound<'py, PyTuple>,
-    ) -> PyResult<Object<'py>> {
+    fn fill<'py>(&self, key: &Object<'py>, arguments: &Bound<'py, PyTuple>) -> Result<Object<'py>> {
         let (py, id) = (key.py(), key.as_ptr() as usize);
         let (result, results) = (self.function.bind(py).call1(arguments)?, self.results.bind(py));
         py.import("weakref")?
             .call_method1("finalize", (key, results.getattr("pop")?, id, py.None()))?;
-        results.set_item(id, &result).map(|()| result)
+        Ok(results.set_item(id, &result).map(|()| result)?)
     }
 }

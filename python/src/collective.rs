@@ -2,11 +2,11 @@
 
 use normkit::{Collective, Error};
 use numpy::{PyArray1, PyReadonlyArray2};
-use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::array::Object;
 use crate::error::Result;
+use crate::lookup::intern;
 
 pub struct Exchange {
     pub object: Py<PyAny>,

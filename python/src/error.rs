@@ -1,4 +1,7 @@
-//! Why a call stopped before it changed anything.
+//! Why a call stopped.
+//!
+//! Between a model's operators, fetching code takes longer than running it. This error is small and
+//! its conversions are cold, so the compiler moves each `?` out of the way, as it cannot for `PyErr`.
 
 use std::fmt::Display;
 
@@ -8,6 +11,7 @@ use pyo3::exceptions::{
     PyMemoryError, PyNotImplementedError, PyRuntimeError, PyTypeError, PyValueError,
 };
 use pyo3::prelude::*;
+use pyo3::{CastError, CastIntoError};
 
 pub enum Stop {
     /// The engine cannot serve these tensors, and PyTorch's own operators must.
@@ -34,10 +38,10 @@ pub fn decline_if(condition: bool) -> Result<()> {
 }
 
 /// The outcome as Python sees it, where a call that the engine cannot serve gives `None`.
-pub fn or_none<T>(outcome: Result<T>) -> PyResult<Option<T>> {
+pub fn or_none<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Ok(value) => Ok(Some(value)),
-        Err(Stop::Raised(error)) => Err(*error),
+        Err(raised @ Stop::Raised(_)) => Err(raised),
         Err(_) => Ok(None),
     }
 }
@@ -55,14 +59,21 @@ pub fn count(name: &str, object: &Bound<PyAny>) -> Result<usize> {
     value.try_into().map_err(|_| bad_value(name, "an integer of at least 0", value))
 }
 
-impl From<PyErr> for Stop {
-    #[cold]
-    fn from(error: PyErr) -> Self {
-        Self::Raised(error.into())
-    }
+macro_rules! raises {
+    ($($error:ty),*) => {$(
+        impl From<$error> for Stop {
+            #[cold]
+            #[inline(never)]
+            fn from(error: $error) -> Self {
+                Self::Raised(Box::new(error.into()))
+            }
+        }
+    )*};
 }
+raises!(PyErr, CastError<'_, '_>, CastIntoError<'_>);
 
 impl From<Stop> for PyErr {
+    #[cold]
     fn from(stop: Stop) -> Self {
         match stop {
             Stop::Declined => PyNotImplementedError::new_err("the engine cannot read these arrays"),

@@ -6,6 +6,7 @@ mod binder;
 mod cache;
 mod collective;
 mod error;
+mod lookup;
 mod numpy;
 mod outline;
 mod passes;

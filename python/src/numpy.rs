@@ -15,13 +15,13 @@ use numpy::{
     PyArrayDescr, PyArrayDescrMethods, PyReadonlyArray1, PyReadwriteArray1, PyUntypedArray,
     PyUntypedArrayMethods,
 };
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyEllipsis, PyTuple};
 
 use crate::array::{Array, Host, Object, Pass, Shape, Strides};
 use crate::collective::Exchange;
 use crate::error::{Result, bad_type, bad_value, count, extract};
+use crate::lookup::intern;
 use crate::passes::{Given, Outputs, Record, backward, forward};
 use crate::spec::Spec;
 use crate::threads::{ForkSafe, run_on};

@@ -9,6 +9,7 @@ use pyo3::types::{PyDict, PyString, PyTuple};
 
 use crate::array::{Array, Object, Shape};
 use crate::error::{Result, bad_value, count, extract, or_none};
+use crate::lookup::intern;
 use crate::outline::Outline;
 use crate::passes::{Given, forward};
 
@@ -112,7 +113,7 @@ impl Spec {
 
     /// Raises what a forward pass would, for operands given as their sizes and type.
     #[pyo3(signature = (**operands))]
-    fn check<'py>(this: &Bound<'py, Self>, operands: Option<&Bound<'py, PyDict>>) -> PyResult<()> {
+    fn check<'py>(this: &Bound<'py, Self>, operands: Option<&Bound<'py, PyDict>>) -> Result<()> {
         let given = Given::new(std::iter::empty(), operands)?;
         or_none(forward(&Outline::default(), this, &given)).map(drop)
     }
@@ -232,7 +233,7 @@ fn read_sizes(sizes: &Object) -> Result<Shape> {
     let size = |size: Object| count("normalized_shape", &size);
     if let Ok(tuple) = sizes.cast::<PyTuple>() {
         tuple.iter().map(size).collect()
-    } else if sizes.hasattr(pyo3::intern!(sizes.py(), "__len__"))? {
+    } else if sizes.hasattr(intern!(sizes.py(), "__len__"))? {
         sizes.try_iter()?.map(|item| size(item?)).collect()
     } else {
         Ok(Shape::from_elem(size(sizes.clone())?, 1))

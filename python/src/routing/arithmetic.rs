@@ -1,7 +1,6 @@
 //! The operators of rewritten code, on values that may be waiting.
 
 use normkit::Operand;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -9,27 +8,29 @@ use super::norm::Norm;
 use super::trust::{Places, agreed, is_unobserved};
 use super::waiting::{Product, Step, Sum, Terms, Waiting, force};
 use crate::array::Object;
-use crate::torch::api::{Torch, python};
+use crate::error::Result;
+use crate::lookup::{intern, python};
+use crate::torch::api::Torch;
 use crate::torch::layout::has_formats;
 use crate::torch::sketch::Sketch;
 
-fn are_operators_trusted(py: Python) -> PyResult<bool> {
+fn are_operators_trusted(py: Python) -> Result<bool> {
     python!(py, "_convert.known", "OPERATORS").cast::<Places>()?.get().are_trusted(py)
 }
 
-fn step<'py>(callee: &Object<'py>, other: &Object<'py>) -> PyResult<Step<'py>> {
-    (callee, (other,), PyDict::new(callee.py())).into_pyobject(callee.py())
+fn step<'py>(callee: &Object<'py>, other: &Object<'py>) -> Result<Step<'py>> {
+    Ok((callee, (other,), PyDict::new(callee.py())).into_pyobject(callee.py())?)
 }
 
 /// Whether `tensor` is a plain one that leaves the type of x as it is.
 #[pyfunction]
-pub fn is_beside(tensor: &Object, x: &Object) -> PyResult<bool> {
+pub fn is_beside(tensor: &Object, x: &Object) -> Result<bool> {
     Ok(Sketch::of(tensor)?.zip(Sketch::of(x)?).is_some_and(|(tensor, x)| tensor.is_beside(&x)))
 }
 
 /// Whether it also leaves the shape and the layout of x as they are.
 #[pyfunction]
-pub fn broadcasts(tensor: &Object, x: &Object) -> PyResult<bool> {
+pub fn broadcasts(tensor: &Object, x: &Object) -> Result<bool> {
     Ok(Sketch::of(tensor)?.zip(Sketch::of(x)?).is_some_and(|(tensor, x)| tensor.broadcasts(&x)))
 }
 
@@ -37,7 +38,7 @@ pub fn broadcasts(tensor: &Object, x: &Object) -> PyResult<bool> {
 ///
 /// The left operand's layout is the sum's.
 #[pyfunction]
-pub fn add_to_norm(value: &Object, other: &Object, step: Step, is_left: bool) -> PyResult<bool> {
+pub fn add_to_norm(value: &Object, other: &Object, step: Step, is_left: bool) -> Result<bool> {
     let py = value.py();
     let Some(norm) =
         value.cast::<Norm>().ok().filter(|norm| norm.borrow().absorbed.residual.is_none())
@@ -48,7 +49,7 @@ pub fn add_to_norm(value: &Object, other: &Object, step: Step, is_left: bool) ->
     let (Some(x), Some(added), true) = (x, Sketch::of(other)?, are_operators_trusted(py)?) else {
         return Ok(false);
     };
-    let is_kept = || -> PyResult<bool> {
+    let is_kept = || -> Result<bool> {
         Ok(x.is_contiguous()
             || (has_formats(&x)
                 && x.is_channels_last()
@@ -69,7 +70,7 @@ pub fn add_to_norm(value: &Object, other: &Object, step: Step, is_left: bool) ->
 
 /// `left + right`.
 #[pyfunction]
-pub fn add<'py>(left: Object<'py>, right: Object<'py>) -> PyResult<Object<'py>> {
+pub fn add<'py>(left: Object<'py>, right: Object<'py>) -> Result<Object<'py>> {
     let py = left.py();
     let is_norm = |value: &Object| value.is_instance_of::<Norm>() && Waiting::is_pending(value);
     let is_product = |value: &Object| value.is_exact_instance_of::<Product>();
@@ -79,7 +80,7 @@ pub fn add<'py>(left: Object<'py>, right: Object<'py>) -> PyResult<Object<'py>> 
         return if add_to_norm(&left, &other, step, true)? {
             Ok(left)
         } else {
-            force(left)?.add(other)
+            Ok(force(left)?.add(other)?)
         };
     }
     // A value that is both sides has two readers.
@@ -93,7 +94,7 @@ pub fn add<'py>(left: Object<'py>, right: Object<'py>) -> PyResult<Object<'py>> 
         return if add_to_norm(&right, &other, step, false)? {
             Ok(right)
         } else {
-            other.add(force(right)?)
+            Ok(other.add(force(right)?)?)
         };
     }
     let right = if is_product(&right) && !is_product(&left) { right } else { force(right)? };
@@ -102,11 +103,11 @@ pub fn add<'py>(left: Object<'py>, right: Object<'py>) -> PyResult<Object<'py>> 
     {
         return Waiting::pending(py, Sum { terms: Some(Terms { spent, ..terms }) });
     }
-    force(left)?.add(force(right)?)
+    Ok(force(left)?.add(force(right)?)?)
 }
 
 /// The terms of a sum that a norm could compute. At most one side is a product.
-fn terms_of(left: &Object, right: &Object) -> PyResult<Option<Terms>> {
+fn terms_of(left: &Object, right: &Object) -> Result<Option<Terms>> {
     let (py, is_swapped) = (left.py(), left.is_exact_instance_of::<Product>());
     let (x, side) = if is_swapped { (right, left) } else { (left, right) };
     let is_tensor = Torch::get(py)?.is_tensor(x);
@@ -154,25 +155,25 @@ fn terms_of(left: &Object, right: &Object) -> PyResult<Option<Terms>> {
 
 /// `left += right`.
 #[pyfunction]
-pub fn add_in_place<'py>(left: Object<'py>, right: Object<'py>) -> PyResult<Object<'py>> {
+pub fn add_in_place<'py>(left: Object<'py>, right: Object<'py>) -> Result<Object<'py>> {
     let (other, add) =
         (force(right)?, python!(left.py(), "_convert.running.arithmetic", "add_into"));
     if add_to_norm(&left, &other, step(add, &other)?, true)? {
         Ok(left)
     } else {
-        add.call1((force(left)?, other))
+        Ok(add.call1((force(left)?, other))?)
     }
 }
 
 /// `left * right`, which may be a gate and its branch.
 #[pyfunction]
-pub fn multiply<'py>(left: Object<'py>, right: Object<'py>) -> PyResult<Object<'py>> {
+pub fn multiply<'py>(left: Object<'py>, right: Object<'py>) -> Result<Object<'py>> {
     let (py, torch) = (left.py(), Torch::get(left.py())?);
     if !(torch.is_plain_type(&left)
         && torch.is_plain_type(&right)
         && agreed(py, is_unobserved(py)?)?)
     {
-        return left.mul(right);
+        return Ok(left.mul(right)?);
     }
     Waiting::pending(py, Product { factors: Some([left.unbind(), right.unbind()]) })
 }

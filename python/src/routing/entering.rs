@@ -3,7 +3,6 @@
 //! Where nothing can tell, they run their rewritten code in the open: a waiting value may go in,
 //! and one may come out.
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 
@@ -13,7 +12,8 @@ use super::trust::{agreed, is_unobserved};
 use super::waiting::{Output, Waiting};
 use crate::array::Object;
 use crate::cache::IdCache;
-use crate::torch::api::python;
+use crate::error::Result;
+use crate::lookup::{intern, python};
 use crate::torch::module::{Module, Table};
 
 /// A class of modules that is not PyTorch's own layer.
@@ -34,20 +34,20 @@ struct Opened<'py> {
     finder: Option<Object<'py>>,
 }
 
-fn is_function(callee: &Object) -> PyResult<bool> {
+fn is_function(callee: &Object) -> Result<bool> {
     Ok(callee.get_type().is(python!(callee.py(), "_convert.running.routes", "FunctionType")))
 }
 
 impl<'py> Opened<'py> {
     /// `module` is the function's first argument, if it is a method.
-    fn of(function: &Object<'py>, module: Option<&Object<'py>>) -> PyResult<Self> {
+    fn of(function: &Object<'py>, module: Option<&Object<'py>>) -> Result<Self> {
         let py = function.py();
         if !is_function(function)? {
             return Ok(Self::default());
         }
         let owner = module.map_or(py.None().as_ptr(), |module| module.get_type_ptr().cast());
         let opened = python!(py, "_convert.running.routes", "OPENED").cast::<PyDict>()?;
-        let is_current = |entry: &Object| -> PyResult<bool> {
+        let is_current = |entry: &Object| -> Result<bool> {
             let entry = entry.cast::<PyTuple>()?;
             Ok(function.getattr(intern!(py, "__code__"))?.is(entry.get_borrowed_item(0)?)
                 && function.getattr(intern!(py, "__defaults__"))?.is(entry.get_borrowed_item(1)?))
@@ -74,7 +74,7 @@ impl<'py> Opened<'py> {
         rewritten: &Object<'py>,
         module: Option<&Object<'py>>,
         call: Call<'_, 'py>,
-    ) -> PyResult<Object<'py>> {
+    ) -> Result<Object<'py>> {
         let call = if self.takes_waiting { call } else { call.forced()? };
         match module {
             Some(module) => run_method(rewritten, module, &[module], &call),
@@ -88,7 +88,7 @@ fn run_method<'py>(
     module: &Object<'py>,
     first: &[&Object<'py>],
     call: &Call<'_, 'py>,
-) -> PyResult<Object<'py>> {
+) -> Result<Object<'py>> {
     let py = call.py();
     if Module::new(module)?.own.contains(python!(py, "_memory", "FLAG"))? {
         return call.pass_to(python!(py, "_memory", "call"), &[&[rewritten], first].concat());
@@ -97,7 +97,7 @@ fn run_method<'py>(
 }
 
 /// Whether a call to an instance goes through `Module`'s own code.
-fn is_called_as_module(kind: &Object) -> PyResult<bool> {
+fn is_called_as_module(kind: &Object) -> Result<bool> {
     let py = kind.py();
     let call = python!(py, "_private", "Module").getattr(intern!(py, "__call__"))?;
     let inner = kind.getattr_opt(python!(py, "_private", "INNER_CALL").cast::<PyString>()?)?;
@@ -106,7 +106,7 @@ fn is_called_as_module(kind: &Object) -> PyResult<bool> {
             == python!(py, "_private", "MODULE_INNER_CALL").as_ptr())
 }
 
-pub fn call_module<'py>(class: &Class, call: Call<'_, 'py>) -> PyResult<Object<'py>> {
+pub fn call_module<'py>(class: &Class, call: Call<'_, 'py>) -> Result<Object<'py>> {
     let (py, callee) = (call.py(), call.callee.clone());
     let module = Module::new(&callee)?;
     let is_wanted = class.is_norm
@@ -154,7 +154,7 @@ struct Traits {
 }
 
 impl Traits {
-    fn of(function: &Object) -> PyResult<Self> {
+    fn of(function: &Object) -> Result<Self> {
         let py = function.py();
         if !is_function(function)? {
             return Ok(Self::default());
@@ -162,25 +162,25 @@ impl Traits {
         let code = function.getattr(intern!(py, "__code__"))?;
         let cache = python!(py, "_convert.running.routes", "traits_of").cast::<IdCache>()?;
         let (may_rewrite, names_norm, is_converted) =
-            cache.get().get(&code, || (&code, function).into_pyobject(py))?.extract()?;
+            cache.get().get(&code, || Ok((&code, function).into_pyobject(py)?))?.extract()?;
         Ok(Self { may_rewrite, names_norm, is_converted })
     }
 
     /// The function that a converted class has given out a rewritten form of.
-    fn original<'py>(&self, function: Object<'py>) -> PyResult<Object<'py>> {
+    fn original<'py>(&self, function: Object<'py>) -> Result<Object<'py>> {
         if self.is_converted {
-            function.getattr(intern!(function.py(), "__wrapped__"))
+            Ok(function.getattr(intern!(function.py(), "__wrapped__"))?)
         } else {
             Ok(function)
         }
     }
 }
 
-fn is_module(value: &Object) -> PyResult<bool> {
+fn is_module(value: &Object) -> Result<bool> {
     Ok(Route::of(value)?.get().is_of_modules())
 }
 
-pub fn call_function<'py>(call: Call<'_, 'py>) -> PyResult<Object<'py>> {
+pub fn call_function<'py>(call: Call<'_, 'py>) -> Result<Object<'py>> {
     let (py, function) = (call.py(), call.callee.clone());
     let known = python!(py, "_convert.known", "FUNCTIONS").cast::<PyDict>()?;
     if let Some(known) = known.get_item(function.as_ptr() as usize)? {
@@ -211,7 +211,7 @@ pub fn call_function<'py>(call: Call<'_, 'py>) -> PyResult<Object<'py>> {
     call.plainly()
 }
 
-pub fn call_method<'py>(call: Call<'_, 'py>) -> PyResult<Object<'py>> {
+pub fn call_method<'py>(call: Call<'_, 'py>) -> Result<Object<'py>> {
     let py = call.py();
     let module = call.callee.getattr(intern!(py, "__self__"))?;
     if !is_module(&module)? {
@@ -222,7 +222,7 @@ pub fn call_method<'py>(call: Call<'_, 'py>) -> PyResult<Object<'py>> {
 }
 
 /// The callee is a function that takes `module` first.
-fn call_on<'py>(module: &Object<'py>, call: Call<'_, 'py>) -> PyResult<Object<'py>> {
+fn call_on<'py>(module: &Object<'py>, call: Call<'_, 'py>) -> Result<Object<'py>> {
     let (py, function) = (call.py(), call.callee.clone());
     if agreed(py, is_unobserved(py)?)? {
         if call.has_only_value() && Route::of(module)?.get().is_of_norms() {
@@ -244,7 +244,7 @@ fn call_on<'py>(module: &Object<'py>, call: Call<'_, 'py>) -> PyResult<Object<'p
 }
 
 /// The same where the module is the only argument that has no name.
-fn call_bare_method<'py>(function: Object<'py>, call: Call<'_, 'py>) -> PyResult<Object<'py>> {
+fn call_bare_method<'py>(function: Object<'py>, call: Call<'_, 'py>) -> Result<Object<'py>> {
     let py = call.py();
     if agreed(py, is_unobserved(py)?)?
         && let Some(rewritten) = Opened::of(&function, Some(&call.value))?.rewritten
@@ -255,7 +255,7 @@ fn call_bare_method<'py>(function: Object<'py>, call: Call<'_, 'py>) -> PyResult
 }
 
 /// An object that is handed a module may call its norms, as an attention processor does.
-pub fn call_object<'py>(call: Call<'_, 'py>) -> PyResult<Object<'py>> {
+pub fn call_object<'py>(call: Call<'_, 'py>) -> Result<Object<'py>> {
     let py = call.py();
     if call.callee.is_callable() && is_module(&call.value)? && agreed(py, is_unobserved(py)?)? {
         let function =

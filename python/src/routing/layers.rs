@@ -1,7 +1,5 @@
 //! Calls to PyTorch's own layers and functions.
 
-use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyString};
 
@@ -11,7 +9,9 @@ use super::trust::{Places, agreed, is_unobserved};
 use super::views::Viewed;
 use super::waiting::{Output, Waiting};
 use crate::array::Object;
-use crate::torch::api::{Torch, python};
+use crate::error::{Result, bad_value};
+use crate::lookup::{intern, python};
+use crate::torch::api::Torch;
 use crate::torch::direct::unless_refused;
 use crate::torch::module::{Module, Table};
 
@@ -32,7 +32,7 @@ pub enum Role {
 }
 
 impl Role {
-    pub fn named(name: &str) -> PyResult<Self> {
+    pub fn named(name: &str) -> Result<Self> {
         Ok(match name {
             "norm" => Self::Norm,
             "activation" => Self::Activation,
@@ -41,7 +41,7 @@ impl Role {
             "dropout" => Self::Dropout,
             "linear" => Self::Linear,
             "pool" => Self::Pool,
-            _ => return Err(PyValueError::new_err(format!("no layer has the role {name}"))),
+            _ => return Err(bad_value("role", "that of a layer", name)),
         })
     }
 }
@@ -53,29 +53,31 @@ pub struct Layer {
     pub helper: Py<PyAny>,
 }
 
-pub fn call_layer<'py>(layer: &Layer, call: Call<'_, 'py>) -> PyResult<Object<'py>> {
+pub fn call_layer<'py>(layer: &Layer, call: Call<'_, 'py>) -> Result<Object<'py>> {
     let (py, callee) = (call.py(), call.callee.clone());
     if !call.has_only_value() {
         return if layer.role == Role::Norm { call.once() } else { call.plainly() };
     }
     let (module, helper, torch) = (Module::new(&callee)?, layer.helper.bind(py), Torch::get(py)?);
     let is_own =
-        || -> PyResult<bool> { Ok(layer.places.get().are_trusted(py)? && module.is_plain()?) };
+        || -> Result<bool> { Ok(layer.places.get().are_trusted(py)? && module.is_plain()?) };
     // Nothing can tell whether such a layer is called as written.
-    let is_bare = || -> PyResult<bool> { Ok(is_own()? && is_unobserved(py)?) };
+    let is_bare = || -> Result<bool> { Ok(is_own()? && is_unobserved(py)?) };
     match layer.role {
-        Role::Norm if agreed(py, is_bare()?)? => return helper.call1((&callee, call.value)),
+        Role::Norm if agreed(py, is_bare()?)? => return Ok(helper.call1((&callee, call.value))?),
         Role::Norm => return call.once(),
         Role::Activation | Role::Prelu if takes_activation(&call.value) => {
             if agreed(py, is_bare()?)?
-                && let Some(fused) = unless_refused(py, helper.call1((&callee,)))?
+                && let Some(fused) = unless_refused(py, Ok(helper.call1((&callee,))?))?
             {
                 let slopes = (layer.role == Role::Prelu)
                     .then(|| module.get(Table::Parameters, intern!(py, "weight")));
                 let (activation, step) = ((fused, slopes.transpose()?), call.step()?);
                 return match call.value.cast::<Norm>() {
                     Ok(norm) => Norm::run(norm, Some(activation), Some(step)),
-                    Err(_) => call.value.call_method1(intern!(py, "run"), (activation, step)),
+                    Err(_) => {
+                        Ok(call.value.call_method1(intern!(py, "run"), (activation, step))?)
+                    }
                 };
             }
         }
@@ -106,7 +108,7 @@ pub fn call_layer<'py>(layer: &Layer, call: Call<'_, 'py>) -> PyResult<Object<'p
         return call.plainly();
     }
     if layer.role != Role::Linear {
-        return callee.call_method1(intern!(py, "forward"), (call.value,));
+        return Ok(callee.call_method1(intern!(py, "forward"), (call.value,))?);
     }
     let y = run_linear(&module, helper, call.value)?;
     if torch.is_tensor(&y) {
@@ -135,7 +137,7 @@ pub fn is_idle_dropout(
         .is_some_and(|p| p == 0.0 || (is_off && (0.0..=1.0).contains(&p)))
 }
 
-fn is_idle(dropout: &Module) -> PyResult<bool> {
+fn is_idle(dropout: &Module) -> Result<bool> {
     let py = dropout.object.py();
     let (p, training) =
         (dropout.setting(intern!(py, "p"))?, dropout.setting(intern!(py, "training"))?);
@@ -147,26 +149,26 @@ fn run_linear<'py>(
     layer: &Module<'_, 'py>,
     helper: &Object<'py>,
     x: Object<'py>,
-) -> PyResult<Object<'py>> {
+) -> Result<Object<'py>> {
     let py = x.py();
     let parameter = |name: &Bound<'py, PyString>| layer.shown(Table::Parameters, name);
     match (parameter(intern!(py, "weight"))?, parameter(intern!(py, "bias"))?) {
         (Some(weight), Some(bias)) if !helper.is_none() => match helper.cast::<PyString>() {
-            Ok(name) => layer.object.call_method1(name, (x, weight, bias)),
-            Err(_) => helper.call1((x, weight, bias)),
+            Ok(name) => Ok(layer.object.call_method1(name, (x, weight, bias))?),
+            Err(_) => Ok(helper.call1((x, weight, bias))?),
         },
-        _ => layer.object.call_method1(intern!(py, "forward"), (x,)),
+        _ => Ok(layer.object.call_method1(intern!(py, "forward"), (x,))?),
     }
 }
 
 /// `known` is the function's entry in `known.FUNCTIONS`.
-pub fn call_function<'py>(known: &Object<'py>, call: Call<'_, 'py>) -> PyResult<Object<'py>> {
+pub fn call_function<'py>(known: &Object<'py>, call: Call<'_, 'py>) -> Result<Object<'py>> {
     let py = call.py();
     let (role, places, name, _): (Object, Bound<Places>, Object, Object) = known.extract()?;
     if role.eq(intern!(py, "norm"))? {
         if !agreed(py, places.get().are_trusted(py)? && is_unobserved(py)?)? {
-            return python!(py, "_convert.running.norms", "call_function_once")
-                .call1((call.step()?, call.forced()?.value));
+            return Ok(python!(py, "_convert.running.norms", "call_function_once")
+                .call1((call.step()?, call.forced()?.value))?);
         }
         let waiting = python!(py, "_convert.running.norms", "FUNCTIONS").get_item(name)?;
         let norm = waiting.call1((call.step()?, call.value))?;
@@ -176,11 +178,11 @@ pub fn call_function<'py>(known: &Object<'py>, call: Call<'_, 'py>) -> PyResult<
         return Ok(norm);
     }
     if Waiting::is_pending(&call.value) || role.eq(intern!(py, "cat"))? {
-        return python!(py, "_convert.running.functions", "call_function").call1((
+        return Ok(python!(py, "_convert.running.functions", "call_function").call1((
             known,
             call.step()?,
             call.value,
-        ));
+        ))?);
     }
     call.plainly()
 }

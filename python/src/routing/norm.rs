@@ -1,14 +1,15 @@
 //! A norm that waits, with the modulation and the add that have followed it so far.
 
 use normkit::Operand;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 
 use super::trust::{Places, agreed};
 use super::waiting::{Output, Step, Sum, Waiting, apply, failed_earlier, force};
 use crate::array::Object;
-use crate::torch::api::{Torch, python};
+use crate::error::Result;
+use crate::lookup::{intern, python};
+use crate::torch::api::Torch;
 use crate::torch::entry::{Activation, Fused};
 use crate::torch::observers::is_autocast_enabled;
 use crate::torch::reader::Reader;
@@ -36,7 +37,7 @@ pub struct Absorbed {
 #[pymethods]
 impl Norm {
     #[new]
-    fn new(layer: Py<PyAny>, value: Object) -> PyResult<PyClassInitializer<Self>> {
+    fn new(layer: Py<PyAny>, value: Object) -> Result<PyClassInitializer<Self>> {
         let owns_input = Waiting::is_fresh(&value);
         let waits = value.is_exact_instance_of::<Sum>() && Waiting::is_pending(&value);
         let x = Some(if waits { value } else { force(value)? }.unbind());
@@ -54,7 +55,7 @@ impl Norm {
         self.absorbed.steps.push(step);
     }
 
-    pub fn like<'py>(this: &Bound<'py, Self>) -> PyResult<Option<Object<'py>>> {
+    pub fn like<'py>(this: &Bound<'py, Self>) -> Result<Option<Object<'py>>> {
         let py = this.py();
         let mut x = this.borrow().x.as_ref().map(|x| x.bind(py).clone());
         if let Some(sum) = x.as_ref().and_then(|x| x.cast_exact::<Sum>().ok()) {
@@ -75,7 +76,7 @@ impl Norm {
         this: &Bound<'py, Self>,
         activation: Option<Activation<'py>>,
         step: Option<Step<'py>>,
-    ) -> PyResult<Object<'py>> {
+    ) -> Result<Object<'py>> {
         let py = this.py();
         if !Waiting::is_pending(this) {
             return Waiting::run(this.as_super(), None, step);
@@ -134,7 +135,7 @@ impl<'py> Run<'_, 'py> {
         x: &Object<'py>,
         fused: &mut Fused<'py>,
         last: Option<&Step<'py>>,
-    ) -> PyResult<Option<Object<'py>>> {
+    ) -> Result<Option<Object<'py>>> {
         let bound = |tensor: &Py<PyAny>| tensor.bind(x.py()).clone();
         let Ok(sum) = x.cast_exact::<Sum>() else { return Ok(None) };
         let first = sum.borrow().terms.as_ref().map(|terms| {
@@ -158,7 +159,7 @@ impl<'py> Run<'_, 'py> {
         x: &Object<'py>,
         fused: &Fused<'py>,
         last: Option<&Step<'py>>,
-    ) -> PyResult<Option<Object<'py>>> {
+    ) -> Result<Option<Object<'py>>> {
         let py = x.py();
         let result = match self.engine.cast_exact::<Reader>() {
             Ok(reader) => reader.get().run(&self.layer, x, fused)?,
@@ -171,7 +172,7 @@ impl<'py> Run<'_, 'py> {
         Ok(result)
     }
 
-    fn in_python(&self, x: &Object<'py>, fused: &Fused<'py>) -> PyResult<Option<Object<'py>>> {
+    fn in_python(&self, x: &Object<'py>, fused: &Fused<'py>) -> Result<Option<Object<'py>>> {
         let (py, more) = (x.py(), PyDict::new(x.py()));
         for (operand, part) in fused.parts() {
             part.iter()
@@ -188,7 +189,7 @@ impl<'py> Run<'_, 'py> {
     }
 
     /// The norm alone, and then each step as the model wrote it.
-    fn apart(&self, x: Object<'py>, steps: Vec<Step<'py>>) -> PyResult<Object<'py>> {
+    fn apart(&self, x: Object<'py>, steps: Vec<Step<'py>>) -> Result<Object<'py>> {
         let alone =
             if steps.is_empty() { None } else { self.on_engine(&x, &Fused::default(), None)? };
         let y =
@@ -199,7 +200,7 @@ impl<'py> Run<'_, 'py> {
 
 /// `value`, which goes on waiting only if a call to `callee` cannot tell.
 #[pyfunction]
-pub fn before<'py>(value: Object<'py>, callee: Object<'py>) -> PyResult<Object<'py>> {
+pub fn before<'py>(value: Object<'py>, callee: Object<'py>) -> Result<Object<'py>> {
     let (py, mut waits) = (value.py(), value.is_exact_instance_of::<Output>());
     if let Some(norm) = value.cast::<Norm>().ok().filter(|norm| Waiting::is_pending(norm)) {
         let follows_add =
@@ -215,7 +216,7 @@ pub fn before<'py>(value: Object<'py>, callee: Object<'py>) -> PyResult<Object<'
 }
 
 /// Whoever wants to hear what runs, while `report` tries an example.
-pub fn journal<'py>(norm: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+pub fn journal<'py>(norm: &Object<'py>) -> Result<Option<Object<'py>>> {
     Ok(Some(norm.getattr(intern!(norm.py(), "journal"))?).filter(|journal| !journal.is_none()))
 }
 
@@ -227,7 +228,7 @@ pub fn as_layer<'py>(
     following: Object<'py>,
     module: Object<'py>,
     value: Object<'py>,
-) -> PyResult<Option<(Object<'py>, Object<'py>)>> {
+) -> Result<Option<(Object<'py>, Object<'py>)>> {
     let is_known = places.are_trusted(module.py())?;
     is_known.then(|| Ok((waiting.call1((module, value))?, following))).transpose()
 }

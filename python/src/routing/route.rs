@@ -10,7 +10,8 @@ use super::trust::{Places, doubt};
 use super::waiting::force;
 use crate::array::Object;
 use crate::cache::IdCache;
-use crate::torch::api::python;
+use crate::error::Result;
+use crate::lookup::python;
 
 /// `callee(value, *rest, **keywords)`, where the value may be waiting.
 #[derive(Clone)]
@@ -31,40 +32,42 @@ impl<'py> Call<'_, 'py> {
     }
 
     /// Calls `function` with the `first` arguments, and then with all of these.
-    pub fn pass_to(&self, function: &Object<'py>, first: &[&Object<'py>]) -> PyResult<Object<'py>> {
+    pub fn pass_to(&self, function: &Object<'py>, first: &[&Object<'py>]) -> Result<Object<'py>> {
         let all = first.iter().copied().chain([&self.value]).chain(self.rest);
-        function.call(PyTuple::new(self.py(), SmallVec::<[_; 8]>::from_iter(all))?, self.keywords)
+        Ok(function
+            .call(PyTuple::new(self.py(), SmallVec::<[_; 8]>::from_iter(all))?, self.keywords)?)
     }
 
-    pub fn forced(self) -> PyResult<Self> {
+    pub fn forced(self) -> Result<Self> {
         Ok(Self { value: force(self.value)?, ..self })
     }
 
     /// The same for code that is not known, which gets no waiting value.
-    pub fn leave_to(self, function: &Object<'py>, first: &[&Object<'py>]) -> PyResult<Object<'py>> {
+    pub fn leave_to(self, function: &Object<'py>, first: &[&Object<'py>]) -> Result<Object<'py>> {
         let call = self.forced()?;
         doubt();
         call.pass_to(function, first)
     }
 
     /// The call as the model wrote it.
-    pub fn plainly(self) -> PyResult<Object<'py>> {
+    pub fn plainly(self) -> Result<Object<'py>> {
         let callee = self.callee.clone();
         self.leave_to(&callee, &[])
     }
 
     /// The same for a norm, which in a recomputation must not update its state again.
-    pub fn once(self) -> PyResult<Object<'py>> {
+    pub fn once(self) -> Result<Object<'py>> {
         self.pass_to(python!(self.py(), "_convert.running.norms", "call_once"), &[&self.callee; 2])
     }
 
     /// The callee, and the other arguments.
-    pub fn step(&self) -> PyResult<Bound<'py, PyTuple>> {
+    pub fn step(&self) -> Result<Bound<'py, PyTuple>> {
         let keywords = self.keywords.cloned().unwrap_or_else(|| PyDict::new(self.py()));
-        (&self.callee, PyTuple::new(self.py(), self.rest)?, keywords).into_pyobject(self.py())
+        Ok((&self.callee, PyTuple::new(self.py(), self.rest)?, keywords)
+            .into_pyobject(self.py())?)
     }
 
-    pub fn route(self) -> PyResult<Object<'py>> {
+    pub fn route(self) -> Result<Object<'py>> {
         match &Route::of(&self.callee)?.get().0 {
             Way::Layer(layer) => layers::call_layer(layer, self),
             Way::Module(class) => entering::call_module(class, self),
@@ -90,7 +93,7 @@ pub struct Route(Way);
 #[pymethods]
 impl Route {
     #[staticmethod]
-    fn of_layers(role: &str, places: Py<Places>, helper: Py<PyAny>) -> PyResult<Self> {
+    fn of_layers(role: &str, places: Py<Places>, helper: Py<PyAny>) -> Result<Self> {
         Ok(Self(Way::Layer(Layer { role: Role::named(role)?, places, helper })))
     }
 
@@ -113,10 +116,10 @@ impl Route {
 }
 
 impl Route {
-    pub fn of<'py>(callee: &Object<'py>) -> PyResult<Bound<'py, Self>> {
+    pub fn of<'py>(callee: &Object<'py>) -> Result<Bound<'py, Self>> {
         let (py, kind) = (callee.py(), callee.get_type());
         let routes = python!(py, "_convert.running.routes", "route_of").cast::<IdCache>()?;
-        Ok(routes.get().get(&kind, || (&kind,).into_pyobject(py))?.cast_into()?)
+        Ok(routes.get().get(&kind, || Ok((&kind,).into_pyobject(py)?))?.cast_into()?)
     }
 
     pub fn is_of_modules(&self) -> bool {
@@ -135,12 +138,12 @@ impl Route {
 fn with_call<'py>(
     arguments: &Bound<'py, PyTuple>,
     keywords: Option<&Bound<'py, PyDict>>,
-    way: fn(Call<'_, 'py>) -> PyResult<Object<'py>>,
-) -> PyResult<Object<'py>> {
+    way: fn(Call<'_, 'py>) -> Result<Object<'py>>,
+) -> Result<Object<'py>> {
     let callee = arguments.get_item(0)?;
     if arguments.len() == 1 {
         doubt();
-        return callee.call((), keywords);
+        return Ok(callee.call((), keywords)?);
     }
     let rest: SmallVec<[_; 6]> = arguments.iter().skip(2).collect();
     way(Call { callee, value: arguments.get_item(1)?, rest: &rest, keywords })
@@ -152,7 +155,7 @@ fn with_call<'py>(
 pub fn call<'py>(
     arguments: &Bound<'py, PyTuple>,
     keywords: Option<&Bound<'py, PyDict>>,
-) -> PyResult<Object<'py>> {
+) -> Result<Object<'py>> {
     with_call(arguments, keywords, |call| call.route())
 }
 
@@ -162,6 +165,6 @@ pub fn call<'py>(
 pub fn call_plainly<'py>(
     arguments: &Bound<'py, PyTuple>,
     keywords: Option<&Bound<'py, PyDict>>,
-) -> PyResult<Object<'py>> {
+) -> Result<Object<'py>> {
     with_call(arguments, keywords, |call| call.plainly())
 }

@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
-use crate::torch::api::python;
+use crate::error::Result;
+use crate::lookup::python;
 use crate::torch::observers::{has_saved_hooks, is_watched};
 
 /// A check counts only in the period in which it began.
@@ -31,8 +32,8 @@ pub fn doubt() {
 fn trusted(
     held: u64,
     note: impl FnOnce(u64),
-    check: impl FnOnce() -> PyResult<bool>,
-) -> PyResult<bool> {
+    check: impl FnOnce() -> Result<bool>,
+) -> Result<bool> {
     let period = PERIOD.load(Relaxed);
     let holds = held == period || check()?;
     if holds {
@@ -58,7 +59,7 @@ impl Places {
     }
 
     /// Whether they have those values now.
-    fn hold(&self, py: Python) -> PyResult<bool> {
+    fn hold(&self, py: Python) -> Result<bool> {
         for (owner, name, own) in &self.places {
             let found = match owner.bind(py).cast_exact::<PyDict>() {
                 Ok(table) => table.get_item(name)?,
@@ -72,7 +73,7 @@ impl Places {
     }
 
     /// The same, for rewritten code.
-    pub fn are_trusted(&self, py: Python) -> PyResult<bool> {
+    pub fn are_trusted(&self, py: Python) -> Result<bool> {
         trusted(
             self.held.load(Relaxed),
             |period| self.held.store(period, Relaxed),
@@ -83,15 +84,15 @@ impl Places {
 
 /// Whether no tracer, transform or mode would see the calls that the model's code makes.
 #[pyfunction]
-pub fn is_unobserved(py: Python) -> PyResult<bool> {
+pub fn is_unobserved(py: Python) -> Result<bool> {
     trusted(UNOBSERVED.get(), |period| UNOBSERVED.set(period), || Ok(!is_watched(py)?))
 }
 
 /// `_checkpoint.same_route(fused)`, which has nothing to say outside a checkpoint.
 #[pyfunction]
-pub fn agreed(py: Python, fused: bool) -> PyResult<bool> {
+pub fn agreed(py: Python, fused: bool) -> Result<bool> {
     if trusted(UNHOOKED.get(), |period| UNHOOKED.set(period), || Ok(!has_saved_hooks(py)?))? {
         return Ok(fused);
     }
-    python!(py, "_checkpoint", "same_route").call1((fused,))?.is_truthy()
+    Ok(python!(py, "_checkpoint", "same_route").call1((fused,))?.is_truthy()?)
 }

@@ -1,6 +1,5 @@
 //! Tensor methods on values that may be waiting, and the views that go on waiting.
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 
@@ -8,7 +7,8 @@ use super::norm::Norm;
 use super::trust::Places;
 use super::waiting::{Step, Waiting, force};
 use crate::array::Object;
-use crate::torch::api::python;
+use crate::error::Result;
+use crate::lookup::{intern, python};
 use crate::torch::entry::Activation;
 
 /// A waiting value with its axes rearranged.
@@ -21,11 +21,11 @@ pub struct Viewed {
 
 #[pymethods]
 impl Viewed {
-    fn view<'py>(&self, tensor: Object<'py>) -> PyResult<Object<'py>> {
-        tensor.call_method1(&self.name, self.args.bind(tensor.py()))
+    fn view<'py>(&self, tensor: Object<'py>) -> Result<Object<'py>> {
+        Ok(tensor.call_method1(&self.name, self.args.bind(tensor.py()))?)
     }
 
-    fn compute<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+    fn compute<'py>(&self, py: Python<'py>) -> Result<Object<'py>> {
         self.view(force(self.inner.bind(py).clone())?)
     }
 
@@ -34,7 +34,7 @@ impl Viewed {
         this: &Bound<'py, Self>,
         activation: Option<Activation<'py>>,
         step: Option<Step<'py>>,
-    ) -> PyResult<Object<'py>> {
+    ) -> Result<Object<'py>> {
         let py = this.py();
         // PReLU's slopes lie along an axis, and a flattened copy has a layout of its own.
         let commutes =
@@ -60,7 +60,7 @@ pub fn method<'py>(
     name: Bound<'py, PyString>,
     args: Bound<'py, PyTuple>,
     kwargs: Option<&Bound<'py, PyDict>>,
-) -> PyResult<Object<'py>> {
+) -> Result<Object<'py>> {
     let py = value.py();
     if Waiting::is_pending(&value) {
         let known = python!(py, "_convert.known", "METHODS").get_item(&name)?;
@@ -83,10 +83,10 @@ pub fn method<'py>(
             }
         }
     }
-    force(value)?.call_method(name, args, kwargs)
+    Ok(force(value)?.call_method(name, args, kwargs)?)
 }
 
-fn is_viewable(value: &Object) -> PyResult<bool> {
+fn is_viewable(value: &Object) -> Result<bool> {
     Ok(value.is_instance_of::<Norm>()
         || value.is_exact_instance_of::<Viewed>()
         || value.get_type().is(python!(value.py(), "_convert.folded", "Linear")))
@@ -94,7 +94,7 @@ fn is_viewable(value: &Object) -> PyResult<bool> {
 
 /// `value`, which goes on waiting only if it has no running statistics to update.
 #[pyfunction]
-pub fn stateless(value: Object) -> PyResult<Object> {
+pub fn stateless(value: Object) -> Result<Object> {
     let (py, mut inner) = (value.py(), value.clone());
     while let Ok(viewed) = inner.clone().cast_into_exact::<Viewed>() {
         inner = viewed.borrow().inner.bind(py).clone();

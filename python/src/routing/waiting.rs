@@ -3,19 +3,21 @@
 //! Each has one reader, unless it is a `Sum` or has been run, and none leaves rewritten code.
 
 use normkit::Operand;
+use pyo3::PyClass;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use pyo3::{PyClass, intern};
 
 use crate::array::Object;
+use crate::error::Result;
+use crate::lookup::intern;
 
 /// A call on the value before it: a tuple of the callee, the other arguments and the keywords.
 pub type Step<'py> = Bound<'py, PyTuple>;
 
-pub fn apply<'py>(step: &Step<'py>, value: Object<'py>) -> PyResult<Object<'py>> {
+pub fn apply<'py>(step: &Step<'py>, value: Object<'py>) -> Result<Object<'py>> {
     let (callee, args, kwargs): (Object, Bound<PyTuple>, Bound<PyDict>) = step.extract()?;
     let args: Vec<_> = [value].into_iter().chain(args).collect();
-    callee.call(PyTuple::new(step.py(), args)?, Some(&kwargs))
+    Ok(callee.call(PyTuple::new(step.py(), args)?, Some(&kwargs))?)
 }
 
 /// A subclass has `compute`, or a `run` of its own.
@@ -43,7 +45,7 @@ impl Waiting {
         this: &Bound<'py, Self>,
         activation: Option<Object<'py>>,
         step: Option<Step<'py>>,
-    ) -> PyResult<Object<'py>> {
+    ) -> Result<Object<'py>> {
         drop(activation);
         let value = match Self::result(this) {
             Some(value) => value,
@@ -66,7 +68,7 @@ impl Waiting {
 }
 
 impl Waiting {
-    pub fn pending<T: PyClass<BaseType = Self>>(py: Python, work: T) -> PyResult<Object> {
+    pub fn pending<T: PyClass<BaseType = Self>>(py: Python, work: T) -> Result<Object> {
         Ok(Bound::new(py, PyClassInitializer::from(Self::default()).add_subclass(work))?.into_any())
     }
 
@@ -106,9 +108,9 @@ pub struct Product {
 
 #[pymethods]
 impl Product {
-    fn compute<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+    fn compute<'py>(this: &Bound<'py, Self>) -> Result<Object<'py>> {
         let [left, right] = this.borrow_mut().factors.take().ok_or_else(failed_earlier)?;
-        left.bind(this.py()).mul(right)
+        Ok(left.bind(this.py()).mul(right)?)
     }
 }
 
@@ -129,7 +131,7 @@ pub struct Terms {
 
 #[pymethods]
 impl Sum {
-    fn compute<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+    fn compute<'py>(this: &Bound<'py, Self>) -> Result<Object<'py>> {
         let sides = this
             .borrow()
             .terms
@@ -161,13 +163,14 @@ pub fn failed_earlier() -> PyErr {
 
 /// The result of a waiting value, and any other value as it is.
 #[pyfunction]
-pub fn force(value: Object) -> PyResult<Object> {
+pub fn force(value: Object) -> Result<Object> {
     let Ok(waiting) = value.cast::<Waiting>() else { return Ok(value) };
-    Waiting::result(waiting).map_or_else(|| value.call_method0(intern!(value.py(), "run")), Ok)
+    Ok(Waiting::result(waiting)
+        .map_or_else(|| value.call_method0(intern!(value.py(), "run")), Ok)?)
 }
 
 /// `value`, for one of several readers.
 #[pyfunction]
-pub fn share(value: Object) -> PyResult<Object> {
+pub fn share(value: Object) -> Result<Object> {
     if value.is_exact_instance_of::<Sum>() { Ok(value) } else { force(value) }
 }

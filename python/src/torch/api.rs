@@ -11,15 +11,7 @@ use pyo3::types::PyCapsule;
 
 use super::pool::Pool;
 use crate::array::Object;
-
-/// An attribute of a module of `normkit.torch`, which is looked up once.
-macro_rules! python {
-    ($py:expr, $module:literal, $name:literal) => {{
-        static FOUND: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
-        FOUND.import($py, concat!("normkit.torch.", $module), $name)?
-    }};
-}
-pub(crate) use python;
+use crate::error::Result;
 
 pub static TORCH: OnceLock<Torch> = OnceLock::new();
 
@@ -37,18 +29,18 @@ pub struct Torch {
 }
 
 /// Something that PyTorch keeps private, from the one module that knows where.
-pub fn private(py: Python, name: &str) -> PyResult<Py<PyAny>> {
-    py.import("normkit.torch._private")?.getattr(name).map(Bound::unbind)
+pub fn private(py: Python, name: &str) -> Result<Py<PyAny>> {
+    Ok(py.import("normkit.torch._private")?.getattr(name).map(Bound::unbind)?)
 }
 
 impl Torch {
     #[inline]
-    pub fn get(py: Python) -> PyResult<&'static Self> {
+    pub fn get(py: Python) -> Result<&'static Self> {
         TORCH.get().map_or_else(|| Self::load(py), Ok)
     }
 
     #[cold]
-    fn load(py: Python) -> PyResult<&'static Self> {
+    fn load(py: Python) -> Result<&'static Self> {
         let torch = py.import("torch")?.into_any();
         let find = |path: &str| {
             path.split('.')
@@ -62,7 +54,7 @@ impl Torch {
         let (1, Some(describe)) =
             (table.header.version.major, table.dltensor_from_py_object_no_sync)
         else {
-            return Err(PyImportError::new_err("normkit needs DLPack 1 from PyTorch"));
+            return Err(PyImportError::new_err("normkit needs DLPack 1 from PyTorch").into());
         };
         let package: PathBuf = torch.getattr("__path__")?.get_item(0)?.extract()?;
         let pool = Pool::load(&package).map_err(|error| {

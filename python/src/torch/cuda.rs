@@ -13,15 +13,15 @@ use normkit::{DType, Error, Operands};
 use normkit_gpu::cuda::{Device, add_search_path, prefer_version};
 use normkit_gpu::{Block, Collective, Gpu, Tensor};
 use pyo3::exceptions::PyRuntimeWarning;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
-use super::api::{Torch, private, python};
+use super::api::{Torch, private};
 use crate::array::{Array, Host, Object, Pass};
 use crate::collective::Exchange;
 use crate::error::{Result, Stop, decline_if};
+use crate::lookup::{intern, python};
 
 /// The functions that only CUDA calls use, looked up at the first.
 struct Functions {
@@ -128,8 +128,7 @@ impl<'py> Cuda<'py> {
         let allocate = |bytes: usize| {
             let block = |py: Python| -> PyResult<Block> {
                 let tensor = empty_strided.call1(py, ((bytes,), (1,), byte_type))?;
-                let address =
-                    tensor.call_method0(py, pyo3::intern!(py, "data_ptr"))?.extract(py)?;
+                let address = tensor.call_method0(py, intern!(py, "data_ptr"))?.extract(py)?;
                 Ok(Block { owner: Arc::new(tensor), address })
             };
             // PyTorch's own error is the one that callers catch, so it is left for below.
@@ -214,7 +213,7 @@ struct Ranks<'a> {
 
 impl<'a> Ranks<'a> {
     fn new(py: Python, exchange: &'a Exchange) -> PyResult<Self> {
-        let notes = exchange.object.getattr(py, pyo3::intern!(py, "engine_flags"))?.extract(py)?;
+        let notes = exchange.object.getattr(py, intern!(py, "engine_flags"))?.extract(py)?;
         Ok(Self { exchange, notes })
     }
 

@@ -4,24 +4,25 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use super::api::{Torch, python};
+use super::api::Torch;
 use super::observers::{is_grad_enabled, is_intercepted, may_repeat};
 use super::settings::spec_of;
 use crate::array::Object;
-use crate::error::or_none;
+use crate::error::{Result, Stop, or_none};
+use crate::lookup::python;
 use crate::passes::Given;
 
 /// `None` for an error about the call: the general route mends what PyTorch allows, and raises the rest.
-pub fn unless_refused<T>(py: Python, outcome: PyResult<T>) -> PyResult<Option<T>> {
+pub fn unless_refused<T>(py: Python, outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
-        Err(error)
-            if error.is_instance_of::<PyTypeError>(py)
-                || error.is_instance_of::<PyValueError>(py) =>
-        {
-            Ok(None)
-        }
+        Err(Stop::Raised(error)) if is_about_call(py, &error) => Ok(None),
         outcome => outcome.map(Some),
     }
+}
+
+#[cold]
+fn is_about_call(py: Python, error: &PyErr) -> bool {
+    error.is_instance_of::<PyTypeError>(py) || error.is_instance_of::<PyValueError>(py)
 }
 
 /// Returns y, or `(y, total)` after an add; or `None` if the call needs the general route.
@@ -30,7 +31,7 @@ pub fn run_directly<'py>(
     settings: &Bound<'py, PyTuple>,
     inputs: &Bound<'py, PyTuple>,
     state: &Bound<'py, PyDict>,
-) -> PyResult<Option<Object<'py>>> {
+) -> Result<Option<Object<'py>>> {
     let py = settings.py();
     if is_intercepted(py)? {
         return Ok(None);
@@ -47,7 +48,7 @@ pub fn run<'py>(
     given: &mut Given<'py>,
     grad_enabled: bool,
     attach: &Object<'py>,
-) -> PyResult<Option<Object<'py>>> {
+) -> Result<Option<Object<'py>>> {
     let (py, torch) = (settings.py(), Torch::get(settings.py())?);
     let x = inputs.get_borrowed_item(0)?;
     if !torch.is_plain_type(&x) || given.get(normkit::Operand::Slopes).is_some() {

@@ -9,13 +9,14 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyTuple};
 use smallvec::SmallVec;
 
-use super::api::python;
 use super::direct;
 use super::kind::Kind;
 use super::layout::{self, Format};
 use super::observers::is_grad_enabled;
 use super::sketch::Sketch;
 use crate::array::Object;
+use crate::error::Result;
+use crate::lookup::python;
 use crate::passes::Given;
 
 /// A norm as PyTorch's functions take it.
@@ -64,7 +65,7 @@ impl<'py> Fused<'py> {
     }
 
     /// Whether PyTorch's operators for these would leave a norm's output in its `format`.
-    fn keeps_format(&self, x: &Sketch, format: Option<Format>) -> PyResult<bool> {
+    fn keeps_format(&self, x: &Sketch, format: Option<Format>) -> Result<bool> {
         if !layout::is_ambiguous(x) {
             return Ok(true);
         }
@@ -75,7 +76,7 @@ impl<'py> Fused<'py> {
     }
 
     /// Whether the result would have the type and the shape of x.
-    fn suits(&self, x: &Sketch) -> PyResult<bool> {
+    fn suits(&self, x: &Sketch) -> Result<bool> {
         let residual = (Operand::Residual, &self.residual);
         for (operand, part) in self.parts().into_iter().chain([residual]) {
             let Some(part) = part else { continue };
@@ -98,7 +99,7 @@ impl<'py> Described<'py> {
         x: &Object<'py>,
         sketch: &Sketch,
         fused: &Fused<'py>,
-    ) -> PyResult<Option<Object<'py>>> {
+    ) -> Result<Option<Object<'py>>> {
         let py = x.py();
         if !(self.takes(sketch)? && fused.suits(sketch)?) {
             return Ok(None);
@@ -139,7 +140,7 @@ impl<'py> Described<'py> {
 
     /// The function of `_as_written` for when the model's own code saves x. It cannot change one
     /// that `is_unseen`.
-    fn attach(&self, x: &Sketch, is_unseen: bool) -> PyResult<&'py Object<'py>> {
+    fn attach(&self, x: &Sketch, is_unseen: bool) -> Result<&'py Object<'py>> {
         let py = self.eps.py();
         // On the CPU, PyTorch's RMS norm is arithmetic on a float32 x.
         let is_arithmetic = self.kind == Kind::Rms && x.is_on_cpu();
@@ -157,7 +158,7 @@ impl<'py> Described<'py> {
         x: &Object<'py>,
         sketch: &Sketch,
         fused: &Fused,
-    ) -> PyResult<Option<Object<'py>>> {
+    ) -> Result<Option<Object<'py>>> {
         let is_arithmetic = self.kind == Kind::Rms || self.keeps_x.is_some();
         let format = layout::of_output(sketch, self.kind);
         if (is_arithmetic && layout::is_misleading(sketch))
@@ -172,7 +173,7 @@ impl<'py> Described<'py> {
     }
 
     /// Whether PyTorch would take such an x beside these tensors.
-    fn takes(&self, x: &Sketch) -> PyResult<bool> {
+    fn takes(&self, x: &Sketch) -> Result<bool> {
         let count = x.len();
         let mut vectors = [None, None];
         vectors[0] = [&self.weight, &self.bias].into_iter().find(|vector| !vector.is_none());
@@ -200,18 +201,18 @@ impl<'py> Described<'py> {
     }
 
     /// The first fields of `_description.Settings`.
-    fn settings(&self, activation: Option<Object<'py>>) -> PyResult<Bound<'py, PyTuple>> {
+    fn settings(&self, activation: Option<Object<'py>>) -> Result<Bound<'py, PyTuple>> {
         let py = self.eps.py();
         let (kind, eps, size) = (self.kind.name(py), &self.eps, &self.size);
         match (&self.tracking, &self.rows) {
             (Some(Tracking { training, momentum, .. }), _) => {
-                (kind, eps, activation, size, training, momentum).into_pyobject(py)
+                Ok((kind, eps, activation, size, training, momentum).into_pyobject(py)?)
             }
             (_, Some([axis, offset, is_floor])) => {
-                (kind, eps, activation, size, true, py.None(), axis, offset, is_floor)
-                    .into_pyobject(py)
+                Ok((kind, eps, activation, size, true, py.None(), axis, offset, is_floor)
+                    .into_pyobject(py)?)
             }
-            _ => (kind, eps, activation, size).into_pyobject(py),
+            _ => Ok((kind, eps, activation, size).into_pyobject(py)?),
         }
     }
 }

@@ -1,9 +1,10 @@
 //! The norms that PyTorch has.
 
 use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
+
+use crate::lookup::intern;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {

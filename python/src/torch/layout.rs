@@ -1,13 +1,14 @@
 //! The layout that PyTorch gives a norm's output. Later code may depend on it, through `view`,
 //! through the format that a convolution chooses, or through dropout's draws.
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
 use super::kind::Kind;
 use super::sketch::Sketch;
 use crate::array::Object;
+use crate::error::Result;
+use crate::lookup::intern;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
@@ -44,7 +45,7 @@ pub fn of_output(x: &Sketch, kind: Kind) -> Option<Format> {
 }
 
 /// x, or a copy of it in this format.
-pub fn convert<'py>(x: &Object<'py>, sketch: &Sketch, format: Format) -> PyResult<Object<'py>> {
+pub fn convert<'py>(x: &Object<'py>, sketch: &Sketch, format: Format) -> Result<Object<'py>> {
     let (py, rank) = (x.py(), sketch.shape.len());
     // PyTorch reads a format from the strides of axes of size 1 too.
     let (is_ready, name) = match (format, rank) {
@@ -57,18 +58,18 @@ pub fn convert<'py>(x: &Object<'py>, sketch: &Sketch, format: Format) -> PyResul
         return Ok(x.clone());
     }
     let format = [("memory_format", py.import("torch")?.getattr(name)?)].into_py_dict(py)?;
-    x.call_method(intern!(py, "clone"), (), Some(&format))
+    Ok(x.call_method(intern!(py, "clone"), (), Some(&format))?)
 }
 
 /// [`is_misleading`], for a tensor.
 #[pyfunction]
-pub fn misleads(x: &Object) -> PyResult<bool> {
+pub fn misleads(x: &Object) -> Result<bool> {
     Ok(Sketch::of(x)?.is_some_and(|x| is_misleading(&x)))
 }
 
 /// x in the layout of the output of PyTorch's norm, if it is a tensor that the engine can take.
 #[pyfunction]
-pub fn prepare<'py>(x: Object<'py>, kind: Kind) -> PyResult<Object<'py>> {
+pub fn prepare<'py>(x: Object<'py>, kind: Kind) -> Result<Object<'py>> {
     let Some(sketch) = Sketch::of(&x)? else { return Ok(x) };
     of_output(&sketch, kind).map_or(Ok(x.clone()), |format| convert(&x, &sketch, format))
 }

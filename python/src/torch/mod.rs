@@ -16,13 +16,14 @@ pub mod sketch;
 mod tensor;
 
 use normkit::Operand;
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use pyo3::{IntoPyObjectExt, intern};
 
 use self::api::Torch;
 use crate::array::Object;
 use crate::error::{Result, bad_value, decline_if, or_none};
+use crate::lookup::intern;
 use crate::passes::{Given, INPUTS, Outputs, Record, backward, forward, repeat};
 use crate::spec::Spec;
 
@@ -42,7 +43,7 @@ macro_rules! on_device {
 }
 
 impl Torch {
-    fn requires_grad(&self, tensor: &Object) -> PyResult<bool> {
+    fn requires_grad(&self, tensor: &Object) -> Result<bool> {
         let flag = intern!(tensor.py(), "requires_grad");
         Ok(self.is_plain_type(tensor) && tensor.getattr(flag)?.is_truthy()?)
     }
@@ -98,12 +99,12 @@ impl Torch {
 }
 
 /// The outputs as Python gets them, without the last ones that are absent.
-fn packed(outputs: Outputs) -> PyResult<Object> {
+fn packed(outputs: Outputs) -> Result<Object> {
     let py = outputs.0.py();
     match outputs {
         (y, None, None) => Ok(y),
-        (y, record, None) => (y, record).into_bound_py_any(py),
-        all => all.into_bound_py_any(py),
+        (y, record, None) => Ok((y, record).into_bound_py_any(py)?),
+        all => Ok(all.into_bound_py_any(py)?),
     }
 }
 
@@ -114,7 +115,7 @@ fn packed(outputs: Outputs) -> PyResult<Object> {
 pub fn torch_forward<'py>(
     arguments: &Bound<'py, PyTuple>,
     operands: Option<&Bound<'py, PyDict>>,
-) -> PyResult<Option<Object<'py>>> {
+) -> Result<Option<Object<'py>>> {
     let (py, spec) = (arguments.py(), arguments.get_borrowed_item(0)?);
     let (spec, grad_enabled) =
         (&*spec.cast::<Spec>()?, arguments.get_borrowed_item(1)?.is_truthy()?);
@@ -136,7 +137,7 @@ pub fn torch_backward<'py>(
     wanted: &Bound<'py, PyTuple>,
     dtotal: Option<Object<'py>>,
     constant: bool,
-) -> PyResult<Option<Bound<'py, PyTuple>>> {
+) -> Result<Option<Bound<'py, PyTuple>>> {
     let (torch, exchange) = (Torch::get(dy.py())?, record.exchange.as_ref().filter(|_| !constant));
     let run = || {
         let mut given = Given::new(inputs.iter_borrowed(), None)?;
@@ -152,7 +153,7 @@ pub fn torch_backward<'py>(
 pub fn torch_repeat<'py>(
     record: &Record,
     inputs: &Bound<'py, PyTuple>,
-) -> PyResult<Option<Object<'py>>> {
+) -> Result<Option<Object<'py>>> {
     let torch = Torch::get(inputs.py())?;
     let run = |given: Given<'py>| on_device!(torch, given, |host| repeat(host, record, &given));
     or_none(Given::new(inputs.iter_borrowed(), None).and_then(run))
@@ -161,7 +162,7 @@ pub fn torch_repeat<'py>(
 /// Whether the kernels can run on this CUDA device.
 #[pyfunction]
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
-pub fn serves_cuda(py: Python, ordinal: i32) -> PyResult<bool> {
+pub fn serves_cuda(py: Python, ordinal: i32) -> Result<bool> {
     #[cfg(feature = "cuda")]
     return Ok(or_none(cuda::open(py, ordinal))?.is_some());
     #[cfg(not(feature = "cuda"))]

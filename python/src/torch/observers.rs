@@ -1,9 +1,9 @@
 //! Who would see a call. Each question goes to PyTorch through `_private.py`.
 
-use pyo3::intern;
 use pyo3::prelude::*;
 
-use super::api::python;
+use crate::error::Result;
+use crate::lookup::{intern, python};
 
 macro_rules! asks {
     ($py:expr, $name:literal) => {
@@ -12,7 +12,7 @@ macro_rules! asks {
 }
 
 /// Whether a dispatch mode, a transform, TorchScript's tracer or forward-mode autograd is on.
-fn is_traced(py: Python) -> PyResult<bool> {
+fn is_traced(py: Python) -> Result<bool> {
     Ok(asks!(py, "dispatch_modes")
         || asks!(py, "is_transformed")
         || asks!(py, "is_jit_tracing")
@@ -21,13 +21,13 @@ fn is_traced(py: Python) -> PyResult<bool> {
 
 /// Whether something must see each operator, so that the engine declines.
 #[pyfunction]
-pub fn is_intercepted(py: Python) -> PyResult<bool> {
+pub fn is_intercepted(py: Python) -> Result<bool> {
     Ok(is_traced(py)? || (asks!(py, "has_function_mode") && asks!(py, "pre_dispatch_modes")))
 }
 
 /// Whether anything but Dynamo would see the calls that the model's code makes.
 #[pyfunction]
-pub fn is_watched(py: Python) -> PyResult<bool> {
+pub fn is_watched(py: Python) -> Result<bool> {
     // `torch.fx` replaces this while it traces.
     let call = python!(py, "_private", "Module").getattr(intern!(py, "__call__"))?;
     Ok(is_traced(py)?
@@ -36,22 +36,22 @@ pub fn is_watched(py: Python) -> PyResult<bool> {
 }
 
 /// Whether there are hooks on saved tensors, as there are in a checkpoint.
-pub fn has_saved_hooks(py: Python) -> PyResult<bool> {
+pub fn has_saved_hooks(py: Python) -> Result<bool> {
     Ok(asks!(py, "top_hooks"))
 }
 
 /// False for nearly every call that neither is a recomputation nor will have one.
 #[pyfunction]
-pub fn may_repeat(py: Python) -> PyResult<bool> {
+pub fn may_repeat(py: Python) -> Result<bool> {
     Ok(has_saved_hooks(py)?
         || python!(py, "_private", "backward_id").call0()?.extract::<i64>()? != -1
         || !(asks!(py, "has_forward_gradients") || asks!(py, "is_inference_mode_enabled")))
 }
 
-pub fn is_grad_enabled(py: Python) -> PyResult<bool> {
+pub fn is_grad_enabled(py: Python) -> Result<bool> {
     Ok(asks!(py, "is_grad_enabled"))
 }
 
-pub fn is_autocast_enabled(py: Python) -> PyResult<bool> {
+pub fn is_autocast_enabled(py: Python) -> Result<bool> {
     Ok(asks!(py, "is_autocast_enabled"))
 }

@@ -2,17 +2,17 @@
 
 use normkit::Operand;
 use pyo3::exceptions::PyKeyError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyTuple};
 
-use super::api::python;
 use super::direct::unless_refused;
 use super::entry::{Activation, Described, Fused, Tracking};
 use super::kind::Kind;
 use super::module::{Module, Table};
 use super::sketch::Sketch;
 use crate::array::Object;
+use crate::error::Result;
+use crate::lookup::{intern, python};
 
 enum Source {
     Layer(Layer),
@@ -72,7 +72,7 @@ impl Reader {
         shift: Option<Object<'py>>,
         branch: Option<Object<'py>>,
         gate: Option<Object<'py>>,
-    ) -> PyResult<Option<Object<'py>>> {
+    ) -> Result<Option<Object<'py>>> {
         let spent = overwrite.then_some(Operand::X);
         self.run(norm, x, &Fused { activation, residual, scale, shift, branch, gate, spent })
     }
@@ -84,7 +84,7 @@ impl Reader {
         norm: &Object<'py>,
         x: &Object<'py>,
         fused: &Fused<'py>,
-    ) -> PyResult<Option<Object<'py>>> {
+    ) -> Result<Option<Object<'py>>> {
         let Some(sketch) = Sketch::of(x)?.filter(Sketch::may_be_served) else { return Ok(None) };
         let described = match &self.0 {
             Source::Layer(layer) => layer.read(&Module::new(norm)?, &sketch)?,
@@ -97,7 +97,7 @@ impl Reader {
 }
 
 impl Layer {
-    fn read<'py>(&self, module: &Module<'_, 'py>, x: &Sketch) -> PyResult<Option<Described<'py>>> {
+    fn read<'py>(&self, module: &Module<'_, 'py>, x: &Sketch) -> Result<Option<Described<'py>>> {
         let (py, kind) = (module.object.py(), self.kind);
         if !(self.ranks.0..=self.ranks.1).contains(&x.shape.len()) {
             return Ok(None);
@@ -119,11 +119,7 @@ impl Layer {
         Ok(Some(Described { kind, weight, bias, eps, size, tracking, rows: None, keeps_x: None }))
     }
 
-    fn tracking<'py>(
-        &self,
-        module: &Module<'_, 'py>,
-        x: &Sketch,
-    ) -> PyResult<Option<Tracking<'py>>> {
+    fn tracking<'py>(&self, module: &Module<'_, 'py>, x: &Sketch) -> Result<Option<Tracking<'py>>> {
         let py = module.object.py();
         let (none, buffer) = (|| py.None().into_bound(py), |name| module.get(Table::Buffers, name));
         let mut training = module.setting(intern!(py, "training"))?.is_truthy()?;
@@ -161,18 +157,18 @@ impl Layer {
 fn read_function<'py>(
     functions: &Bound<'py, PyDict>,
     call: &Object<'py>,
-) -> PyResult<Option<Described<'py>>> {
+) -> Result<Option<Described<'py>>> {
     let (function, args, kwargs): (Object, Bound<PyTuple>, Bound<PyDict>) = call.extract()?;
     let read =
         functions.get_item(function)?.ok_or_else(|| PyKeyError::new_err("no norm of PyTorch's"))?;
-    unless_refused(call.py(), read.call(args, Some(&kwargs)))?
+    unless_refused(call.py(), Ok(read.call(args, Some(&kwargs))?))?
         .map_or(Ok(None), |norm| read_tuple(norm.cast()?))
 }
 
 fn read_names<'py>(
     names: &Bound<'py, PyTuple>,
     module: &Module<'_, 'py>,
-) -> PyResult<Option<Described<'py>>> {
+) -> Result<Option<Described<'py>>> {
     let Some(mut norm) = read_tuple(names)? else { return Ok(None) };
     for vector in [&mut norm.weight, &mut norm.bias].into_iter().filter(|name| !name.is_none()) {
         let Some(found) = module.find(vector)? else { return Ok(None) };
@@ -183,7 +179,7 @@ fn read_names<'py>(
 
 /// The tuple has the first five fields of `Described`. Then come whether it trains, the momentum
 /// and the running statistics; or else, perhaps, its `rows`. A hand-written norm ends with `keeps_x`.
-fn read_tuple<'py>(norm: &Bound<'py, PyTuple>) -> PyResult<Option<Described<'py>>> {
+fn read_tuple<'py>(norm: &Bound<'py, PyTuple>) -> Result<Option<Described<'py>>> {
     let (py, item) = (norm.py(), |index| norm.get_item(index));
     let (kind, mut tracking, mut rows) = (item(0)?.extract()?, None, None);
     if matches!(kind, Kind::Batch | Kind::Instance) {

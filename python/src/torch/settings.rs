@@ -7,7 +7,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyString, PyTuple};
 use smallvec::SmallVec;
 
-use super::api::python;
+use crate::error::Result;
+use crate::lookup::python;
 use crate::spec::Spec;
 
 const MOST_SPECS: usize = 1024;
@@ -48,7 +49,7 @@ fn spell(key: &mut Key, value: Borrowed<PyAny>, depth: u8) -> bool {
 
 #[pyfunction]
 #[pyo3(signature = (*settings))]
-pub fn spec_of<'py>(settings: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, Spec>> {
+pub fn spec_of<'py>(settings: &Bound<'py, PyTuple>) -> Result<Bound<'py, Spec>> {
     let (py, mut key) = (settings.py(), Key::new());
     let specs = || SPECS.lock().expect("nothing panics under the lock");
     let has_key = spell(&mut key, settings.as_any().as_borrowed(), 2);

@@ -3,10 +3,10 @@
 use dlpk::sys::{DLDevice, DLDeviceType};
 use normkit::DType;
 use normkit::backend::Stored;
-use pyo3::prelude::*;
 
 use super::api::Torch;
 use crate::array::{Object, Shape, Strides};
+use crate::error::Result;
 
 /// A plain, strided tensor of floats, on any device.
 pub struct Sketch {
@@ -17,7 +17,7 @@ pub struct Sketch {
 }
 
 impl Sketch {
-    pub fn of(object: &Object) -> PyResult<Option<Self>> {
+    pub fn of(object: &Object) -> Result<Option<Self>> {
         let (torch, mut device) = (Torch::get(object.py())?, None);
         if !torch.is_plain_type(object) {
             return Ok(None);

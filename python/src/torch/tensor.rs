@@ -8,7 +8,6 @@ use std::sync::atomic::AtomicU32;
 use dlpk::sys::{DLDevice, DLDeviceType, DLTensor};
 use normkit::backend::{Owner, Stored};
 use normkit::{DType, Engine, Operands};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use smallvec::SmallVec;
@@ -17,6 +16,7 @@ use super::api::{TORCH, Torch};
 use crate::array::{Array, Host, Object, Pass};
 use crate::collective::Exchange;
 use crate::error::{Result, Stop};
+use crate::lookup::intern;
 use crate::threads::{ForkSafe, run_on};
 
 static POOL_OWNER: AtomicU32 = AtomicU32::new(0);
