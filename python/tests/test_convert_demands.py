@@ -198,7 +198,17 @@ def test_a_change_through_data_reaches_the_backward_pass(kind, save_memory):
 
 def test_a_change_to_parameters_through_data_does_not_stop_a_fusion():
     class Averages(Parts):
+        def get_base_layer(self):
+            return self.conv
+
+        def unmerge(self, name):
+            layer = self.get_base_layer()
+            parameter = getattr(layer, name)
+            parameter.data -= 0.1
+            next(self.children()).bias.data[0] = 0
+
         def forward(self, x):
+            self.unmerge("weight")
             weight = self.conv.weight
             weight.data.clamp_(-1, 1)
             x.data["seen"] = isinstance(x, types.UnionType)

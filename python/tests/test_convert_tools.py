@@ -20,7 +20,16 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import normkit.torch as nt
-from comparing import Parts, assert_same, converted_pair, image, operators, statuses
+from comparing import (
+    Parts,
+    assert_same,
+    converted_pair,
+    image,
+    operators,
+    randomized,
+    statuses,
+    step,
+)
 from programs import load
 from test_convert import Block, is_fused, stack
 
@@ -216,6 +225,35 @@ class Decorated(Parts):
 
     def __finish(self, x):
         return self.act(x)
+
+
+def checkpointed(function):
+    @functools.wraps(function)
+    def wrapper(self, x, how):
+        if how == "partial":
+            return checkpoint(functools.partial(function, self), x, use_reentrant=True)
+        return checkpoint(function, self, x, use_reentrant=False)
+
+    return wrapper
+
+
+class Checkpointed(Parts):
+    @checkpointed
+    def forward(self, x):
+        return self.conv(self.act(self.bn(x)))
+
+
+@pytest.mark.parametrize("save_memory", [False, True])
+@pytest.mark.parametrize("how", ["partial", "arguments"])
+def test_a_decorator_may_hand_its_method_to_a_checkpoint(how, save_memory):
+    original = randomized(Checkpointed()).eval()
+    converted, x = nt.convert(copy.deepcopy(original), save_memory=save_memory), image()
+    with operators() as counts:
+        found = step(converted, x, how=how)
+    assert not {"relu", "batch_norm"}.intersection(counts)
+    assert_close(found, step(original, x, how=how))
+    step(converted.train(), x, how=how)
+    assert converted.bn.num_batches_tracked == 1
 
 
 def test_decorators_take_effect_and_the_method_fuses():

@@ -440,3 +440,13 @@ def test_a_written_batch_norm_keeps_its_type_under_autocast(context):
     folded = nt.fold(copy.deepcopy(original))
     with torch.autocast("cpu"), context():
         assert_close(folded(x), original(x))
+
+
+def test_a_tool_may_trace_both_modes():
+    from torchvision.models.feature_extraction import create_feature_extractor
+
+    original = randomized(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())).eval()
+    extractor, x = create_feature_extractor(nt.fold(copy.deepcopy(original)), ["2"]), image()
+    assert_close(extractor(x)["2"], original(x))
+    with pytest.raises(RuntimeError, match="inference only"):
+        extractor.train()(x)

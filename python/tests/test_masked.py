@@ -1,6 +1,7 @@
 """A padded batch's mask, given to the norms of an existing model."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -82,3 +83,21 @@ def test_a_block_that_calls_a_norms_function_is_refused():
 
     with pytest.raises(ValueError, match="take a mask"), nt.masked(Block(), torch.ones(1) > 0):
         pass
+
+
+def test_each_thread_has_its_own_mask():
+    model, x = nt.convert(nn.Sequential(nn.GroupNorm(2, 4), nn.ReLU())), torch.randn(3, 4, 5)
+
+    def within(length):
+        with nt.masked(model, torch.arange(5) < length):
+            return model(x)
+
+    plain, short, long = model(x), within(2), within(4)
+    with ThreadPoolExecutor(1) as other, nt.masked(model, torch.arange(5) < 2):
+        assert_close(other.submit(model, x).result(), plain)
+        assert_close(other.submit(within, 4).result(), long)
+        twin = other.submit(copy.deepcopy, model).result()
+        assert_close((model(x), twin(x)), (short, plain))
+        with pytest.raises(ValueError, match="no mask yet"):
+            within(4)
+    assert not any("forward" in vars(module) for module in (*model, *twin))

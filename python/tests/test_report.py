@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as nt
 from comparing import assert_same, converted_pair, image
@@ -154,3 +155,21 @@ def test_an_example_leaves_the_model_and_the_generators_as_they_were():
     assert nt.report(model, torch.arange(4)).difference < 1e-4
     assert state() == before
     assert model.norm.weight.grad is None
+
+
+def test_a_recomputation_that_stops_within_a_norm_is_no_refusal():
+    class Ends(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self.inner, x, use_reentrant=False)
+
+        def inner(self, x):
+            return self[1](self[0](x) + x)
+
+    model = nt.convert(Ends(nn.Linear(4, 4), nn.LayerNorm(4)))
+    assert [entry.status for entry in nt.report(model, torch.randn(3, 4))] == ["fused"]
+
+
+def test_an_example_runs_beside_offloaded_parameters():
+    model = nt.convert(nn.Sequential(nn.LayerNorm(4), nn.ReLU()))
+    model.offloaded = nn.Parameter(torch.empty(4, device="meta"))
+    assert nt.report(model, torch.randn(3, 4)).difference < 1e-5

@@ -6,8 +6,9 @@ It passes for the original wherever Python lets it, and only its instances see r
 import copy
 import copyreg
 import functools
+import inspect
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 from torch import nn
@@ -18,6 +19,7 @@ from normkit.torch import _memory
 from normkit.torch._convert import known
 from normkit.torch._convert.rewriting.rewritten import rewriting, with_code
 from normkit.torch._scope import own_methods
+from normkit.torch._source import decorated
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -76,6 +78,24 @@ def _closed_form(function: Any, owner: type) -> Any:
     # The mark names its function, since `functools.wraps` copies it to others.
     vars(form)[_ORIGINAL] = id(form)
     return form
+
+
+def handed_on(function: Any, module: nn.Module) -> Any:
+    """What a decorator's wrapper passes to other code in place of the method within it."""
+    kind = type(module)
+    is_method = type(function) is FunctionType and is_converted_class(kind)
+    if not (is_method and any(function is one for one in _wrapped_by(kind, function.__name__))):
+        return function
+    return _kept_form(function, function.__code__, _SUBCLASSES[id(getattr(kind, _ORIGINAL))])
+
+
+def _wrapped_by(kind: type, name: str) -> list[Any]:
+    return decorated(inspect.getattr_static(getattr(kind, _ORIGINAL), name, None))[1:]
+
+
+@functools.cache
+def _kept_form(function: FunctionType, _: CodeType, owner: type) -> Any:
+    return _closed_form(function, owner)
 
 
 def original_of(function: Any) -> Any:

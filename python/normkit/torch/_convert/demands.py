@@ -22,6 +22,7 @@ _TELLING = frozenset({"type", "__class__", "isinstance", "issubclass", "data"})
 _TESTS = {dis.opmap["MATCH_CLASS"], dis.opmap["IS_OP"]}
 _MESSAGES = {"warn", "warning", "warning_once", "info", "debug", "error", "print", "_assert"}
 """Calls of these only tell the user something."""
+_GETTERS = re.compile(r"get_(\w+_)?(layer|(sub)?module|param(eter)?|buffer)")
 
 
 class Demands(NamedTuple):
@@ -99,7 +100,9 @@ class _Method(ast.NodeVisitor):
         for node in nodes:
             self._scope.note_import(node)
         self._aliases: set[str] = set()
-        self._stored = {name for node in nodes for name in self._bound_to_stored(node)}
+        self._stored: set[str] = set()
+        for node in nodes:
+            self._stored.update(self._bound_to_stored(node))
         if tree:
             self.generic_visit(tree)
         # The cache must not keep the class alive.
@@ -189,17 +192,29 @@ class _Method(ast.NodeVisitor):
             case ast.Subscript(_, ast.Constant(str())):
                 return False
             case ast.Attribute(owner, "data"):
-                root = _root(owner)
-                return not (self._scope.is_self(root) or getattr(root, "id", "") in self._stored)
+                return not self._is_stored(owner)
             case ast.Subscript(inner) | ast.Call(ast.Attribute(inner, "view" | "narrow")):
                 return self._is_data(inner)
         return getattr(node, "id", None) in self._aliases
 
-    def _bound_to_stored(self, node: ast.AST) -> list[str]:
-        """The variables that `node` binds to parameters or buffers."""
+    def _is_stored(self, node: ast.expr) -> bool:
+        """Whether `node` is a layer, a parameter or a buffer, and so no activation."""
         match node:
-            case ast.Assign([ast.Name(name)], ast.Attribute() as value):
-                return [name] if self._scope.is_self(_root(value)) else []
+            case ast.Attribute(attr=name) if name.endswith(("weight", "bias")):
+                return True
+            case ast.Attribute(owner) | ast.Subscript(owner):
+                return self._is_stored(owner)
+            case ast.Call(ast.Name("getattr"), [owner, *_]):
+                return self._is_stored(owner)
+            case ast.Call(ast.Attribute(owner, name)) if _GETTERS.fullmatch(name):
+                return self._is_stored(owner)
+        return self._scope.is_self(node) or getattr(node, "id", "") in self._stored
+
+    def _bound_to_stored(self, node: ast.AST) -> list[str]:
+        """The variables that `node` binds to such things."""
+        match node:
+            case ast.Assign([ast.Name(name)], value):
+                return [name] if self._is_stored(value) else []
             case ast.For(target, items) if re.search("parameters|buffers", ast.unparse(items)):
                 return [part.id for part in ast.walk(target) if type(part) is ast.Name]
         return []
@@ -246,12 +261,6 @@ def _models_code(value: Any) -> FunctionType | None:
     """The function within any decorators, if it is the model's and no library's."""
     function = decorated(value)[-1] if type(value) is FunctionType else None
     return function if type(function) is FunctionType and known.may_rewrite(function) else None
-
-
-def _root(node: ast.expr) -> ast.expr:
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        node = node.value
-    return node
 
 
 def _has_test(function: FunctionType) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy, has_side_effect
 
 from normkit._native import (
     Output,
@@ -75,7 +76,9 @@ class FoldedBatchNorm(nn.Module):
 
     def normalize(self, input: Tensor) -> Tensor:
         if self.training:
-            raise RuntimeError("a folded model is for inference only: call model.eval()")
+            message = "a folded model is for inference only: call model.eval()"
+            if torch.jit.is_scripting() or not _refuses_later(input, message):  # type: ignore[attr-defined]
+                raise RuntimeError(message)
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             if not self.ranks >> input.dim() & 1:
                 raise RuntimeError("this folded layer is no BatchNorm for an input of that rank")
@@ -111,6 +114,20 @@ class FoldedBatchNormAct(FoldedBatchNorm):
 
 
 CLASSES = (FoldedBatchNorm, FoldedBatchNormAct)
+
+
+@torch.jit.unused
+def _refuses_later(x: Tensor, message: str) -> bool:
+    """Leaves the error to a graph that is being traced, since some tools trace both modes."""
+    traced: Any = x
+    if isinstance(traced, Proxy):
+        traced.tracer.create_proxy("call_function", _refuse, (message,), {})
+    return isinstance(traced, Proxy)
+
+
+@has_side_effect
+def _refuse(message: str) -> None:
+    raise RuntimeError(message)
 
 
 def become(norm: nn.Module, has_children: bool, eps: float, ranks: int) -> None:

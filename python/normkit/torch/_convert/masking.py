@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.autograd import set_multithreading_enabled
 from torch.compiler import is_dynamo_compiling
 
 from normkit._call import bad_value
@@ -25,6 +27,7 @@ _KINDS: dict[type[nn.Module], str] = {
     InstanceNormBase: "instance",
     nn.GroupNorm: "group",
 }
+_CHANGING = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -33,21 +36,32 @@ def masked(model: nn.Module, mask: Mask) -> Iterator[None]:
 
     `mask` is as for `normkit.torch.functional`. Where the norms see different sizes, it is a
     function of a norm and its input that returns that norm's mask, or `None`.
+
+    Like `torch.no_grad`, it holds for this thread alone.
     """
     modules_of(model)
-    found = [
-        (module, _layer_class(name, module))
-        for name, module in model.named_modules()
-        if _kind_of(module) or _calls_function(module)
-    ]
-    changed: list[nn.Module] = []
-    try:
+    block = _Block(mask, [])
+    with _CHANGING:
+        found = [
+            (module, _layer_class(name, module))
+            for name, module in model.named_modules()
+            if _kind_of(module) or _calls_function(module)
+        ]
         for module, kind in found:
-            vars(module)["forward"] = _Forward(module, kind, mask, changed)
-        yield
+            vars(module).setdefault("forward", _Forward(module, kind)).join(block)
+    try:
+        # Autograd would recompute a checkpoint on a GPU in a thread of its own.
+        with set_multithreading_enabled(False):
+            yield
     finally:
-        for module in changed:
-            vars(module).pop("forward", None)
+        with _CHANGING:
+            for forward in block.joined:
+                forward.leave()
+
+
+class _Block(NamedTuple):
+    mask: Mask
+    joined: list["_Forward"]
 
 
 def _class_of(module: nn.Module) -> Any:
@@ -71,26 +85,44 @@ def _layer_class(name: str, module: nn.Module) -> Any:
     kind = _class_of(module)
     base = norms.base_of(kind.forward, kind)
     is_ours = issubclass(kind, FusedNorm) and not hasattr(module, "act")
-    if "forward" in vars(module) or not (
-        is_ours or (base in known.NORM_LAYERS and base is not nn.SyncBatchNorm)
-    ):
+    forward = vars(module).get("forward")
+    if isinstance(forward, _Forward):
+        if forward.own.block is not None:
+            raise bad_value("model", f"a norm with no mask yet at {name!r}", "one in `masked`")
+    elif forward or not (is_ours or (base in known.NORM_LAYERS and base is not nn.SyncBatchNorm)):
         raise bad_value(
             "model", f"a norm that can take a mask at {name!r}", "one with its own `forward`"
         )
     return kind if is_ours or base is None else getattr(_layers, base.__name__)
 
 
-class _Forward:
-    """A norm's `forward` until the block ends, which takes it from all that are `changed`."""
+class _Own(threading.local):
+    block: _Block | None = None
 
-    def __init__(self, module: Any, kind: Any, mask: Mask, changed: list[nn.Module]) -> None:
-        self.module, self.kind, self.mask, self.changed = module, kind, mask, changed
-        self.family = _kind_of(module) or ""
-        changed.append(module)
+
+class _Forward:
+    """A norm's `forward` while any thread has a mask for it."""
+
+    def __init__(self, module: Any, kind: Any) -> None:
+        self.module, self.kind, self.family = module, kind, _kind_of(module) or ""
+        self.own, self.threads = _Own(), 0
+        self.copies: list[_Forward] = []
+
+    def join(self, block: _Block) -> None:
+        self.own.block, self.threads = block, self.threads + 1
+        block.joined.append(self)
+
+    def leave(self) -> None:
+        self.own.block, self.threads = None, self.threads - 1
+        for forward in () if self.threads else (self, *self.copies):
+            if not forward.threads:
+                vars(forward.module).pop("forward", None)
 
     def __call__(self, input: Tensor, **keywords: Any) -> Any:
         layer = module = self.module
-        mask = self.mask if isinstance(self.mask, Tensor) else self.mask(module, input)
+        if (block := self.own.block) is None:
+            return type(module).forward(module, input, **keywords)
+        mask = block.mask if isinstance(block.mask, Tensor) else block.mask(module, input)
         if self.kind is not type(module):
             layer = object.__new__(self.kind)
             layer.__dict__.update(module.__dict__, activation=None)
@@ -98,7 +130,12 @@ class _Forward:
         return type(layer).forward(layer, input, **{"mask": mask, **keywords})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
-        return _Forward(copy.deepcopy(self.module, memo), self.kind, self.mask, self.changed)
+        twin = _Forward(copy.deepcopy(self.module, memo), self.kind)
+        if self.own.block is None:
+            self.copies.append(twin)
+        else:
+            twin.join(self.own.block)
+        return twin
 
     def __reduce__(self) -> Any:
         raise TypeError("a model cannot be pickled within `masked`")

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import random
 import statistics
@@ -23,6 +24,7 @@ from normkit.torch._convert.reporting.turns import stopwatch, take_turns
 from normkit.torch._convert.running import norms
 from normkit.torch._convert.running.waiting import Norm
 from normkit.torch._convert.synchronize import FORMER_CLASS
+from normkit.torch._private import backward_id
 
 _ROUNDS, _PATIENCE_SECONDS = 15, 3.0
 
@@ -64,7 +66,7 @@ class _Journal:
             last is not None and outcomes.name_of(last[0]),
         )
         owner = getattr(norm, "owner", norm.layer)
-        if isinstance(owner, nn.Module):
+        if isinstance(owner, nn.Module) and backward_id() == -1:
             self.outcomes.of(owner).append(outcomes.fused_with(tuple(filter(None, steps))))  # type: ignore[arg-type]
 
     def unproved(self, module: nn.Module, reason: str) -> None:
@@ -96,10 +98,17 @@ def try_example(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, A
         vars(module).pop(FORMER_CLASS, None)
     revert(original)
     steps = [_stepper(twin, inputs, keywords) for twin in (original, converted)]
-    device = next(tensors_in((list(model.parameters()), inputs, keywords)), torch.empty(0)).device
+    # Offloaded parameters wait on the meta device.
+    tensors = tensors_in((list(model.parameters()), inputs, keywords))
+    device = next((one for one in tensors if not one.is_meta), torch.empty(0)).device
     calls: Counter[str] = Counter()
+
+    def count(name: str, *_: Any) -> None:
+        # A recomputation takes the same route again, and may stop within a norm.
+        calls[name] += backward_id() == -1
+
     handles = [
-        module.register_forward_pre_hook(lambda *_, name=name: calls.update([name]))
+        module.register_forward_pre_hook(functools.partial(count, name))
         for name, module in original.named_modules()
         if norms.is_norm(module)
     ]
@@ -127,7 +136,7 @@ def _gap(found: Tensor, expected: Tensor) -> float:
 def _same_draws(device: torch.device) -> Iterator[None]:
     """Leaves the generators as they were."""
     pythons, numpys = random.getstate(), np.random.get_state()
-    devices, kind = ((), "cuda") if device.type in ("cpu", "meta") else ([device], device.type)
+    devices, kind = ((), "cuda") if device.type == "cpu" else ([device], device.type)
     try:
         with torch.random.fork_rng(devices, device_type=kind):
             yield

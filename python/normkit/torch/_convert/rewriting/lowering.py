@@ -1,4 +1,4 @@
-"""The last changes to a rewritten tree, which only make it cheap to run."""
+"""The last changes to a rewritten tree, which need no knowledge of what waits."""
 
 import ast
 import inspect
@@ -21,6 +21,7 @@ class Lowering(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
+        self._hand_on(node)
         match node:
             case ast.Call(ast.Attribute(ast.Name(name), function)) if name == RUNTIME:
                 if function == "call":
@@ -32,6 +33,15 @@ class Lowering(ast.NodeTransformer):
                 return node
         both = ast.Tuple([node, runtime("doubt", node)], ast.Load())
         return ast.copy_location(ast.Subscript(both, ast.Constant(0), ast.Load()), node)
+
+    def _hand_on(self, node: ast.Call) -> None:
+        """A wrapper may leave its call to other code, as in `partial(function, self)`."""
+        is_routed = getattr(getattr(node.func, "value", None), "id", None) == RUNTIME
+        for index in range(int(is_routed), len(node.args) - 1):
+            function, module = node.args[index : index + 2]
+            is_free = getattr(function, "id", None) in self._names.function.__code__.co_freevars
+            if is_free and self._names.is_self(module):
+                node.args[index] = runtime("handed_on", node, function, module)
 
     def _callee(self, node: ast.expr) -> ast.expr:
         match node:

@@ -25,6 +25,7 @@ from normkit._native import (
     stateless,
 )
 from normkit.torch._convert import known
+from normkit.torch._convert.classes import handed_on
 from normkit.torch._convert.rewriting.rewritten import RUNTIME_CELL
 from normkit.torch._convert.running import routes  # noqa: F401, since `call` needs it
 from normkit.torch._convert.running.arithmetic import modulate
@@ -38,6 +39,7 @@ __all__ = [
     "before",
     "child",
     "doubt",
+    "handed_on",
     "method",
     "modulate",
     "multiply",
