@@ -157,6 +157,10 @@ impl<'a> Call<'a> {
         matches!(self.plan.spec().kind, Kind::Layer { .. } | Kind::Channel)
     }
 
+    pub fn has_gradients(&self) -> bool {
+        self.inputs.iter().any(|(_, tensor)| tensor.track_op())
+    }
+
     pub fn update(&self) -> Update {
         match self.statistics {
             Statistics::Tracked(running) => {

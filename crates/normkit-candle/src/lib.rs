@@ -22,6 +22,7 @@ pub mod batch_norm;
 mod call;
 mod composed;
 mod data_norm;
+mod derivatives;
 mod error;
 mod fold;
 mod fused;

@@ -1,22 +1,16 @@
 //! The choice of what runs a call.
 
-use std::sync::LazyLock;
-
 use candle_core::{DType, Result, Tensor};
 use normkit::Operand;
 
 use crate::call::{Call, Extras, Statistics};
 use crate::error::require;
 use crate::recipe::Recipe;
-use crate::{composed, fused};
+use crate::{composed, derivatives, fused};
 
-/// candle's switch for derivatives of gradients, which only its own operations can give.
-static HIGHER_DERIVATIVES: LazyLock<bool> = LazyLock::new(|| {
-    std::env::var("CANDLE_GRAD_DO_NOT_DETACH").is_ok_and(|value| !matches!(&*value, "" | "0"))
-});
-
-fn has_kernel(x: &Tensor) -> Result<bool> {
-    Ok(fused::has_kernels(x.device())? && !(*HIGHER_DERIVATIVES && x.elem_count() > 0))
+fn has_kernel(call: &Call) -> Result<bool> {
+    let is_composed = derivatives::are_kept(call.has_gradients()) && call.x.elem_count() > 0;
+    Ok(fused::has_kernels(call.x.device())? && !is_composed)
 }
 
 impl Recipe {
@@ -24,7 +18,7 @@ impl Recipe {
         let mask = extras.mask.map(|mask| self.as_bytes(mask, x.rank())).transpose()?;
         let mut call = Call::new(self, x, extras.offsets, statistics)?;
         add_extras(&mut call, Extras { mask: mask.as_ref(), ..extras })?;
-        let fused = if has_kernel(x)? { fused::run(&mut call)? } else { None };
+        let fused = if has_kernel(&call)? { fused::run(&mut call)? } else { None };
         self.fusion.finish(match fused {
             Some((y, _)) => y,
             None => composed::run(call)?,
@@ -54,8 +48,8 @@ impl Recipe {
         add_extras(&mut call, extras)?;
         call.add(Operand::Branch, Some(branch))?;
         // One of candle's operations has one output, so only a call without gradients can fuse both.
-        if has_kernel(x)?
-            && !call.inputs.iter().any(|(_, tensor)| tensor.track_op())
+        if has_kernel(&call)?
+            && !call.has_gradients()
             && let Some((y, Some(total))) = fused::run(&mut call)?
         {
             return Ok((self.fusion.finish(y)?, total));

@@ -78,6 +78,8 @@ fn costs_and_floors_follow_the_case() {
     // One channel fits in the cache, but with channels last it is spread over the whole tensor.
     let results = &bench("--shape 4,64,32,32 --cache-mb 1")["results"];
     assert_eq!([&results[0]["floor_tensors"], &results[1]["floor_tensors"]], [5, 8]);
+    let packed = "--op instance --shape 20000,16 --cache-mb 1 --offsets 0,0,0,20000";
+    assert_eq!(bench(packed)["results"][0]["floor_tensors"], 8);
 }
 
 #[test]

@@ -22,7 +22,7 @@ use storage::Buffer;
 /// Returns the output and, after an add, the total; or `None` if the engine lacks this form.
 pub fn run(call: &mut Call) -> Result<Option<(Tensor, Option<Tensor>)>> {
     let (x, update) = (call.x, call.update());
-    let mut saved = call.inputs.iter().any(|(_, tensor)| tensor.track_op()).then(Saved::new);
+    let mut saved = call.has_gradients().then(Saved::new);
     let (mut state, mut outputs) = (Vec::new(), Named::new());
     let offsets = call
         .offsets

@@ -11,6 +11,7 @@ use normkit::{Activation, Operand, Saved};
 use super::pass::{self, Direction, in_own_order};
 use super::storage::{Buffer, Written};
 use crate::call::Named;
+use crate::derivatives;
 use crate::error::IntoCandle;
 
 /// A custom operation has three arguments.
@@ -50,11 +51,15 @@ pub fn attach(
     let activation = saved.plan().candle()?.spec().activation;
     let needs_residual = activation.backward_needs_residual();
     let read = inputs.iter().filter(|(operand, _)| needs_residual || *operand != Operand::Residual);
-    // The activation's input is made again, and an optimiser may step before that.
+    // The input of the activation or the scale is made again, and an optimiser may step before that.
+    let is_remade = activation != Activation::Identity || find(inputs, Operand::Scale).is_some();
     let kept = |&(operand, tensor): &(Operand, &Tensor)| {
-        let is_affine = matches!(operand, Operand::Weight | Operand::Bias);
-        let copies = is_affine && tensor.is_variable() && activation != Activation::Identity;
-        Ok((operand, if copies { tensor.detach().copy()? } else { tensor.clone() }))
+        // A view does not show that it is a variable's, so all that is small is copied.
+        let may_step = !operand.follows_x()
+            || (!operand.is_like_x()
+                && (tensor.is_variable() || tensor.elem_count() < inputs[0].1.elem_count()));
+        let copies = is_remade && may_step && operand != Operand::Mask;
+        Ok((operand, if copies { tensor.detach().force_contiguous()? } else { tensor.clone() }))
     };
     let offsets = offsets.map(|offsets| Ok((Operand::Offsets, offsets)));
     let inputs = read.map(kept).chain(offsets).collect::<Result<_>>()?;
@@ -149,6 +154,9 @@ impl CustomOp3 for Node {
         _: &Tensor,
         dy: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
+        if derivatives::are_kept(true) && dy.elem_count() > 0 {
+            bail!("{}: set it before a norm's forward pass, not after", derivatives::SWITCH);
+        }
         arguments(self.gradients(dy)?).map(Into::into)
     }
 }

@@ -231,3 +231,20 @@ fn second_derivatives_match_if_candle_keeps_them() -> Result<()> {
     assert_same_function(&ours, &theirs, if std::env::var(COMPOSED).is_ok() { &kept } else { &[] });
     Ok(())
 }
+
+#[test]
+fn the_switch_may_be_set_after_a_call_on_the_engine() -> Result<()> {
+    const ALONE: &str = "NORMKIT_TEST_IS_ALONE";
+    if std::env::var(ALONE).is_err() {
+        let mut tests = std::process::Command::new(std::env::current_exe()?);
+        let run = tests.arg("the_switch_may_be_set").env(ALONE, "1").output()?;
+        assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stdout));
+        return Ok(());
+    }
+    let layer = LayerNorm::new_no_bias(variable(2, &[4], DType::F64)?, 1e-5);
+    let early = layer.forward(&variable(1, &[3, 4], DType::F64)?)?;
+    // SAFETY: this process runs no other test, and has started no pool.
+    unsafe { std::env::set_var(COMPOSED, "1") };
+    assert!(early.backward().is_err_and(|error| error.to_string().contains(COMPOSED)));
+    second_derivatives_match_if_candle_keeps_them()
+}

@@ -1,6 +1,6 @@
 //! What candle-nn does not have.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Result, Tensor, Var};
 use normkit_candle::*;
 
 use crate::harness::*;
@@ -121,6 +121,28 @@ fn a_step_between_the_passes_does_not_move_a_fused_relu() -> Result<()> {
     let bias = variables.data().lock().unwrap()["bias"].clone();
     bias.set(&Tensor::new(&[9f32, 9.0], CPU)?)?;
     assert_eq!(loss.backward()?.get(&bias).unwrap().to_vec1::<f32>()?, [1.0, 1.0]);
+    Ok(())
+}
+
+#[test]
+fn a_step_between_the_passes_reaches_no_view_or_modulation() -> Result<()> {
+    let filled = |value: f64, shape: &[usize]| Tensor::full(value, shape, CPU);
+    let [one, bias, extra] = [1.0, 0.0, 0.0].map(|at| Var::new(&[at, at], CPU).unwrap());
+    let gradient = |y: Tensor, stepped: &Var, of: &Var| -> Result<Vec<f64>> {
+        stepped.set(&filled(1.5, &[2])?)?;
+        let found = values(y.sum_all()?.backward()?.get(of).unwrap());
+        stepped.set(&filled(0.0, &[2])?).map(|()| found)
+    };
+    let x = Tensor::new(&[[1.0, 3.0]], CPU)?;
+    let group = GroupNorm::new(one.unsqueeze(0)?, bias.unsqueeze(0)?, 2, 1, 0.0)?;
+    let y = group.with_activation(Activation::Relu).forward(&x.unsqueeze(2)?)?;
+    assert_eq!(gradient(y, &bias, &bias)?, [0.0, 1.0]);
+    let layer = LayerNorm::new(one.as_tensor().clone(), bias.as_tensor().clone(), 0.0);
+    let y = layer.forward_with(&x, Extras::new().scale(&extra))?;
+    assert_eq!(gradient(y, &bias, &extra)?, [-1.0, 1.0]);
+    let y =
+        layer.with_activation(Activation::Relu).forward_with(&x, Extras::new().shift(&extra))?;
+    assert_eq!(gradient(y, &extra, &extra)?, [0.0, 1.0]);
     Ok(())
 }
 

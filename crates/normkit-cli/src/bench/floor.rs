@@ -18,8 +18,12 @@ pub fn tensors_moved(case: &Case, cache_bytes: u64) -> Result<u64> {
     Ok(once + if spills { read_again } else { 0 })
 }
 
-/// The elements of one group or, where channels interleave, of all groups in a sample.
+/// The elements of one group or, where channels interleave, of all groups in the longest sample.
 fn block_elements(case: &Case) -> Result<usize> {
+    if let Some(offsets) = &case.offsets {
+        let longest = offsets.array_windows().map(|[start, end]| end - start).max();
+        return Ok(longest.unwrap_or(0) * case.shape[1]);
+    }
     let statistics = case.outline()?.statistic_count();
     let interleaved = match case.operation {
         Operation::Layer | Operation::Rms => 1,

@@ -22,7 +22,8 @@ fn extent(shape: &[usize], strides: &[isize], standard: bool) -> Result<(usize, 
 }
 
 /// Borrows an array in the standard layout, or a range of columns of a matrix in it. For others,
-/// permute the axes into memory order or call `as_standard_layout`.
+/// permute the axes into memory order or call `as_standard_layout`. As with a slice, the norm's own
+/// shape says how the values are read, so make the norm from the array's.
 ///
 /// ```
 /// use ndarray::{Array2, array, s};
