@@ -353,3 +353,16 @@ def test_a_default_of_a_keyword_is_checked_at_each_call():
     converted(x)
     Keyword.forward.__kwdefaults__["eps"] = 1.0
     assert_close(converted(x), original(x))
+
+
+def test_a_very_wide_near_miss_is_listed():
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(65536))
+
+        def forward(self, x):
+            return self.weight * x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 1e-6)
+
+    model = nt.fold(nn.Sequential(Wide()).eval())
+    assert [entry.status for entry in nt.report(model)] == ["skipped"]

@@ -1,6 +1,7 @@
 """What a module computes for an input, proved once and checked cheaply at each call."""
 
 import dis
+import math
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -19,6 +20,8 @@ _AVERAGES = frozenset({"mean", "sum", "var", "var_mean", "running_var", "varianc
 _ROOTS = frozenset({"rsqrt", "sqrt", 0.5, -0.5})
 _BOTH = frozenset({"normalize", "vector_norm", "std"})
 _MOST_RESULTS = 256
+_MOST_VALUES = 1 << 56
+"""Even a tensor without memory must have a size in bytes."""
 
 
 @IdCache
@@ -131,6 +134,8 @@ def by_rank(module: nn.Module) -> Iterator[tuple[int, Formula | str]]:
     dtype = tensors[0].dtype if tensors else torch.float32
     for rank in (4, 3, 5, 2):
         sizes = ([shape[0] if shape else 2] * rank + shape)[-rank:]
+        if math.prod(sizes) > _MOST_VALUES:
+            sizes = [size if axis in (1, rank - 1) else 2 for axis, size in enumerate(sizes)]
         yield rank, match(module, torch.empty(sizes, dtype=dtype, device="meta"))
 
 
