@@ -7,7 +7,7 @@ use super::stores::{Stores, prefetch_distance};
 use super::tables::Table;
 use super::tiles::{Keeping, Sweep, Tiler, Total};
 use crate::cpu::kernel::{Coefficients, Crossing, Grid, Job, Memory, SUMS, Walk};
-use crate::cpu::schedule::{LANES, Piece, Unit};
+use crate::cpu::schedule::{Piece, Unit};
 use crate::cpu::simd::Real;
 
 /// Where a tile lies in the view.
@@ -56,14 +56,11 @@ impl<F: Real> Tiler<'_, F> {
         let (walk, channels, operands) = (job.walk, unit.channels.len(), &self.operands);
         let (axes, layered) = (&self.schedule.view.axes, self.schedule.layers_samples);
         let (outer, inner) = (tile.outer.len(), tile.inner.len());
+        job.layer_entries = axes.channels * self.fold;
+        let joined = self.fold.min(outer);
         [job.layers, job.rows, job.width] = match walk {
-            _ if layered => {
-                [channels / axes.channels, outer / self.fold, axes.channels * self.fold]
-            }
-            Walk::Columns | Walk::Positions => {
-                let joined = self.fold.min(outer);
-                [1, outer / joined, joined * channels * inner]
-            }
+            _ if layered => [channels / axes.channels, outer / joined, joined * axes.channels],
+            Walk::Columns | Walk::Positions => [1, outer / joined, joined * channels * inner],
             _ if sweep.joined > 1 => [outer, unit.statistics.len(), inner * sweep.joined],
             _ => [outer, channels, inner],
         };
@@ -113,7 +110,6 @@ impl<F: Real> Tiler<'_, F> {
         }
         *across = sweep.parameter_sums.unwrap_or([Memory::ABSENT; SUMS]);
         (job.sums.third, job.sums.recent) = (sweep.third_sum, tables.recent.memory());
-        job.sums.have_edge = !(axes.channels * axes.inner * self.fold).is_multiple_of(LANES);
 
         job.frozen = self.frozen;
         if self.stores != Stores::Cached {

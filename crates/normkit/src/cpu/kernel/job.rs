@@ -234,8 +234,6 @@ pub const SUMS: usize = 3;
 pub struct Sums<F> {
     /// Whether the last sum is wanted: the count of live values, or the gradient of PReLU's slope.
     pub third: bool,
-    /// Whether a row of this tile, or of one beside it, may end within a vector.
-    pub have_edge: bool,
     /// Each sum for each row, and for each column. In a walk that crosses, those that are not
     /// wanted are absent.
     pub rows: [Memory<f64>; SUMS],
@@ -246,13 +244,15 @@ pub struct Sums<F> {
 }
 
 /// A tile of `layers` by `rows` by `width` elements. A walk that crosses has one layer. In the
-/// columns walk each layer has its own `width` entries in every table but the recent sums.
+/// columns walk each layer has its own entries in every table but the recent sums.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Job<F> {
     pub walk: Walk,
     pub layers: usize,
     pub rows: usize,
     pub width: usize,
+    /// The distance from one layer's entries to the next one's.
+    pub layer_entries: usize,
     pub x: Grid,
     pub dy: Grid,
     pub residual: Grid,

@@ -7,8 +7,8 @@ use super::row::Row;
 use super::variant::Variant;
 use super::{Kernel, RowSums};
 use crate::cpu::simd::{
-    CACHE_LINE, Isa, Pack, PackMask, Storage, each, load, load_first, opaque, prefetch, store,
-    store_first, stream_whole, vectorized,
+    CACHE_LINE, Isa, Pack, PackMask, Real, Storage, each, load, load_first, opaque, prefetch,
+    store, store_first, stream_whole, vectorized,
 };
 
 /// The pack that `T` is computed in.
@@ -268,7 +268,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     fn by_column_of(&self, table: &Memory<T::Real>, layer: usize) -> Values<S, T, N> {
         vectorized!(
             self.isa,
-            self.load_from::<T::Real, _>(table, (layer * self.job.width, self.spacing[2]))
+            self.load_from::<T::Real, _>(table, (layer * self.job.layer_entries, self.spacing[2]))
         )
     }
 
@@ -283,7 +283,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         if const { matches!(V::WALK, Walk::Positions) } {
             self.add_to_columns(which, terms);
         } else {
-            self.add_folded::<V>(sums, which, terms.fold());
+            sums[which] = sums[which] + terms.fold();
         }
     }
 
@@ -298,7 +298,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         if const { matches!(V::WALK, Walk::Positions) } {
             self.add_to_columns(which, first * second);
         } else {
-            self.add_folded::<V>(sums, which, first.fold_products(second));
+            sums[which] = sums[which] + first.fold_products(second);
         }
     }
 
@@ -313,38 +313,18 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         if const { matches!(V::WALK, Walk::Rows) } {
             self.add_to_columns(which, terms);
         } else {
-            self.add_folded::<V>(sums, which, terms.fold());
-        }
-    }
-
-    /// For terms that all belong to one row, or in the columns walk to one vector of columns.
-    #[inline(always)]
-    fn add_folded<V: Variant>(
-        &self,
-        sums: &mut RowSums<S, T::Real>,
-        which: usize,
-        terms: Values<S, T, 1>,
-    ) {
-        if const { matches!(V::WALK, Walk::Columns) } {
-            self.add_to_recent(which, 0, terms);
-        } else {
-            sums[which] = sums[which] + terms;
+            sums[which] = sums[which] + terms.fold();
         }
     }
 
     /// For a pack that lies along a row.
     #[inline(always)]
     fn add_to_columns(&self, which: usize, terms: Values<S, T, N>) {
-        let _ = each!(on self.isa, part => self.add_to_recent(which, part, Pack([terms.0[part]])));
-    }
-
-    #[inline(always)]
-    fn add_to_recent(&self, which: usize, part: usize, terms: Values<S, T, 1>) {
-        // Terms past the end of a row are 0, and the next row's load would stall on part of a vector.
-        let column = self.column + part * self.spacing[2];
-        let sums = self.job.sums.recent[which].at(column, Self::LANES);
-        // SAFETY: sums start on whole vectors, the table ends on one, and this thread owns it.
-        unsafe { store::<S, T::Real>(sums, load::<S, T::Real>(self.isa, sums) + terms.0[0]) }
+        let (table, step) = (&self.job.sums.recent[which], self.spacing[2]);
+        // SAFETY: the pack lies inside a job that has column sums, and starts on a whole vector.
+        let _ = each!(on self.isa, part => unsafe {
+            add_to_recent(self.isa, table, self.column + part * step, Pack([terms.0[part]]))
+        });
     }
 
     /// `values` with 0 in the lanes that do not count, whatever they held.
@@ -402,4 +382,21 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
             }
         });
     }
+}
+
+/// Adds a whole vector: terms past the end of a row are 0, and the next row's load would stall on a part.
+///
+/// # Safety
+///
+/// `table` is one of a sound job's recent sums, and a vector of its tile starts at `column`.
+#[inline(always)]
+pub unsafe fn add_to_recent<S: Isa, F: Real>(
+    isa: S,
+    table: &Memory<F>,
+    column: usize,
+    terms: Pack<S, F, 1>,
+) {
+    let sums = table.at(column, Pack::<S, F, 1>::LANES);
+    // SAFETY: the table ends on a whole vector, and this thread owns it.
+    unsafe { store::<S, F>(sums, load::<S, F>(isa, sums) + terms.0[0]) }
 }

@@ -8,13 +8,13 @@ use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 use std::slice;
 
-use super::job::{Job, SUMS, Walk};
-use super::place::{Place, Point, Values};
+use super::job::{Job, Memory, SUMS, Sums, Walk};
+use super::place::{Place, Point, Values, add_to_recent};
 use super::row::Row;
 use super::turns::Turns;
 use super::variant::{self, SMOOTH, Variant, option};
 use super::{Kernel, RowSums};
-use crate::cpu::simd::{CACHE_LINE, Isa, Pack, Real, Storage, align_frame, opaque};
+use crate::cpu::simd::{CACHE_LINE, Isa, Pack, Real, Storage, align_frame, opaque, vectorized};
 use crate::problem::Element;
 
 /// The additions that a sum takes in its own type before it moves to `f64`.
@@ -90,7 +90,8 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
 
     #[inline(always)]
     fn zeros(&self) -> RowSums<S, T::Real> {
-        let zero = Pack::splat(self.isa, Default::default());
+        // The optimiser drops an addition to this zero, and not to the other.
+        let zero = Pack::splat(self.isa, T::Real::from_f64(-0.0));
         [zero, zero, zero]
     }
 
@@ -176,6 +177,28 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
         }
     }
 
+    /// Does the first `count` lanes of one vector.
+    ///
+    /// # Safety
+    ///
+    /// They lie inside the tile.
+    #[inline(always)]
+    unsafe fn vector(
+        &self,
+        row: Row<T::Real>,
+        column: usize,
+        count: usize,
+        sums: &mut RowSums<S, T::Real>,
+    ) {
+        // SAFETY: the caller's promise.
+        let at = unsafe { Place::new(self.isa, self.job, row, column, [0; 3], count, self.stream) };
+        // Leaving out two lines in eighteen cost a large pass two fifths of its speed.
+        if const { N > 1 && Self::PREFETCHES } && self.job.near != 0 {
+            self.prefetch(&at);
+        }
+        K::step::<V, S, T, 1>(&at, sums);
+    }
+
     /// Does some columns of a row, a vector at a time.
     ///
     /// # Safety
@@ -185,21 +208,21 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
     unsafe fn edge(
         &self,
         row: Row<T::Real>,
-        mut columns: Range<usize>,
+        columns: Range<usize>,
         sums: &mut RowSums<S, T::Real>,
     ) {
-        while columns.start < columns.end {
-            let count = Self::LANES.min(columns.end - columns.start);
-            // SAFETY: the caller's promise.
-            let at = unsafe {
-                Place::new(self.isa, self.job, row, columns.start, [0; 3], count, self.stream)
-            };
-            // Leaving out two lines in eighteen cost a large pass two fifths of its speed.
-            if const { N > 1 && Self::PREFETCHES } && self.job.near != 0 {
-                self.prefetch(&at);
+        // The last vector has a step of its own, so that all rows share the work on its mask.
+        let (mut column, rest) = (columns.start, (columns.end - columns.start) % Self::LANES);
+        let whole = columns.end - rest;
+        // SAFETY: the caller's promise.
+        unsafe {
+            while column < whole {
+                self.vector(row, column, Self::LANES, sums);
+                column = opaque(column + Self::LANES);
             }
-            K::step::<V, S, T, 1>(&at, sums);
-            columns.start += count;
+            if rest > 0 {
+                self.vector(row, whole, rest, sums);
+            }
         }
     }
 
@@ -213,10 +236,9 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
     #[inline(always)]
     fn short_rows(&self) {
         let job = self.job;
-        let whole = job.width / Self::LANES * Self::LANES;
         for layer in 0..self.layers() {
             for row in 0..job.rows {
-                let (mut sums, mut column) = (self.zeros(), 0);
+                let mut sums = self.zeros();
                 // SAFETY: each step ends inside the row.
                 unsafe {
                     let (row, mut line) = (self.row(layer, row), 0);
@@ -224,14 +246,7 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
                         self.prefetch::<N>(&Place::new(self.isa, job, row, line, [0; 3], 1, false));
                         line += CACHE_LINE / size_of::<T>();
                     }
-                    while column < whole {
-                        self.pack(row, column, [0; 3], &mut sums);
-                        column += Self::LANES;
-                    }
-                    if whole < job.width {
-                        let rest = job.width % Self::LANES;
-                        self.edge(row, whole..whole + rest, &mut sums);
-                    }
+                    self.edge(row, 0..job.width, &mut sums);
                 }
                 if const { K::REDUCES } {
                     self.add_to_row(row, sums);
@@ -387,29 +402,54 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
     /// Packs reach across `N` rows, which then share each load of a coefficient or a sum.
     #[inline(always)]
     fn sum_columns(&self, layer: usize) {
-        let (job, share, mut unused) = (self.job, self.job.rows / N, self.zeros());
-        let whole = job.width / Self::LANES * Self::LANES;
-        // The last columns of a row are summed one row at a time, so their chains grow faster.
-        let chain = if job.sums.have_edge { CHAIN / 2 } else { CHAIN };
+        let (job, share) = (self.job, self.job.rows / N);
+        let (whole, rest) = (job.width / Self::LANES * Self::LANES, job.width % Self::LANES);
         for row in (0..share).chain(share * N..job.rows) {
             let (packed, rows) = if row < share { (whole, N) } else { (0, 1) };
             // SAFETY: the rows exist, each step ends inside them, and the job has column sums.
             unsafe {
                 let mut column = 0;
                 while column < packed {
-                    self.pack(self.row(layer, row), column, [0, share, 0], &mut unused);
+                    let mut sums = self.zeros();
+                    self.pack(self.row(layer, row), column, [0, share, 0], &mut sums);
+                    self.add_to_columns(column, sums);
                     column = opaque(column + Self::LANES);
                 }
-                for part in 0..if packed < job.width { rows } else { 0 } {
-                    self.edge(self.row(layer, row + part * share), packed..job.width, &mut unused);
+                for column in (packed..whole).step_by(Self::LANES) {
+                    let mut sums = self.zeros();
+                    self.vector(self.row(layer, row), column, Self::LANES, &mut sums);
+                    self.add_to_columns(column, sums);
                 }
-                if (row + 1) & (chain - 1) == 0 && row + 1 < share {
+                if rest > 0 {
+                    let mut sums = self.zeros();
+                    for part in 0..rows {
+                        self.vector(self.row(layer, row + part * share), whole, rest, &mut sums);
+                    }
+                    self.add_to_columns(whole, sums);
+                }
+                if (row + 1).is_multiple_of(CHAIN) && row + 1 < share {
                     flush_columns(self.isa, job, layer);
                 }
             }
         }
         // SAFETY: the job has column sums.
         unsafe { flush_columns(self.isa, job, layer) };
+    }
+
+    /// # Safety
+    ///
+    /// A vector of the tile starts at `column`, and the job has column sums.
+    #[inline(always)]
+    unsafe fn add_to_columns(&self, column: usize, [first, second, third]: RowSums<S, T::Real>) {
+        let [to_first, to_second, to_third] = &self.job.sums.recent;
+        // SAFETY: the caller's promise.
+        unsafe {
+            add_to_recent(self.isa, to_first, column, first);
+            add_to_recent(self.isa, to_second, column, second);
+            if option!(self.job.sums.third) {
+                add_to_recent(self.isa, to_third, column, third);
+            }
+        }
     }
 }
 
@@ -420,30 +460,40 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
 /// The job is sound, and has column sums.
 #[inline(always)]
 unsafe fn flush_columns<S: Isa, F: Real>(isa: S, job: &Job<F>, layer: usize) {
-    for which in 0..SUMS - usize::from(!job.sums.third) {
-        // SAFETY: both tables have an entry for each column, and this thread owns them.
-        let (recent, totals) = unsafe {
-            (
-                slice::from_raw_parts_mut(job.sums.recent[which].at(0, job.width), job.width),
-                slice::from_raw_parts_mut(
-                    job.sums.columns[which].at(layer * job.width, job.width),
-                    job.width,
-                ),
-            )
-        };
-        move_sums::<S, F>(isa, recent, totals);
-    }
+    let Sums { third, recent, columns, .. } = job.sums;
+    let entries = layer * job.layer_entries..layer * job.layer_entries + job.width;
+    // SAFETY: the caller's promise.
+    unsafe { move_sums(isa, recent, columns, SUMS - usize::from(!third), entries) };
 }
 
-/// Compiled once, instead of in every loop.
+/// Compiled once, instead of in every loop. It gets copies: any index into the job itself would keep
+/// that in memory, to be read again for each pack.
+///
+/// # Safety
+///
+/// The first `used` tables of each kind have those entries, the recent ones from 0, and this thread
+/// owns them.
 #[inline(never)]
-fn move_sums<S: Isa, F: Real>(isa: S, recent: &mut [F], totals: &mut [f64]) {
-    isa.vectorize(
-        #[inline(always)]
-        || {
+unsafe fn move_sums<S: Isa, F: Real>(
+    isa: S,
+    recent: [Memory<F>; SUMS],
+    totals: [Memory<f64>; SUMS],
+    used: usize,
+    entries: Range<usize>,
+) {
+    let len = entries.len();
+    vectorized!(isa, {
+        for (recent, totals) in recent.iter().zip(&totals).take(used) {
+            // SAFETY: the caller's promise.
+            let (recent, totals) = unsafe {
+                (
+                    slice::from_raw_parts_mut(recent.at::<F>(0, len), len),
+                    slice::from_raw_parts_mut(totals.at::<f64>(entries.start, len), len),
+                )
+            };
             for (total, recent) in totals.iter_mut().zip(recent) {
                 *total += std::mem::take(recent).to_f64();
             }
-        },
-    );
+        }
+    });
 }

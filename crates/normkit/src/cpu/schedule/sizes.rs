@@ -141,11 +141,12 @@ pub fn fold(width: usize, rows: usize) -> usize {
     }
 }
 
-/// The same for samples that are layers, which can leave no row over: the most that fit in a vector.
+/// The same for samples that are layers, up to one vector. Rows left over cost about two more.
 pub fn layer_fold(width: usize, rows: usize, needs: Needs) -> usize {
     // Each row's signs must start on a byte.
     let most = if needs.has_signs { 1 } else { LANES / width };
-    (2..=most).rfind(|&fold| rows.is_multiple_of(fold)).unwrap_or(1)
+    let cost = |&fold: &usize| rows / fold + 2 * usize::from(!rows.is_multiple_of(fold));
+    (1..=most.min(rows)).min_by_key(cost).unwrap_or(1)
 }
 
 pub fn floor_power_of_two(value: usize) -> usize {
