@@ -21,7 +21,7 @@ pub enum Stop {
     Raised(Box<PyErr>),
 }
 
-pub type Result<T> = std::result::Result<T, Stop>;
+pub type Result<T, E = Stop> = std::result::Result<T, E>;
 
 #[cold]
 pub fn bad_value(argument: &str, expected: impl Display, found: impl Display) -> Stop {

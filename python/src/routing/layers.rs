@@ -68,7 +68,7 @@ pub fn call_layer<'py>(layer: &Layer, call: Call<'_, 'py>) -> Result<Object<'py>
         Role::Norm => return call.once(),
         Role::Activation | Role::Prelu if takes_activation(&call.value) => {
             if agreed(py, is_bare()?)?
-                && let Some(fused) = unless_refused(py, Ok(helper.call1((&callee,))?))?
+                && let Some(fused) = unless_refused(py, helper.call1((&callee,)))?
             {
                 let slopes = (layer.role == Role::Prelu)
                     .then(|| module.get(Table::Parameters, intern!(py, "weight")));

@@ -13,8 +13,8 @@ use crate::lookup::python;
 use crate::passes::Given;
 
 /// `None` for an error about the call: the general route mends what PyTorch allows, and raises the rest.
-pub fn unless_refused<T>(py: Python, outcome: Result<T>) -> Result<Option<T>> {
-    match outcome {
+pub fn unless_refused<T>(py: Python, outcome: Result<T, impl Into<Stop>>) -> Result<Option<T>> {
+    match outcome.map_err(Into::into) {
         Err(Stop::Raised(error)) if is_about_call(py, &error) => Ok(None),
         outcome => outcome.map(Some),
     }

@@ -161,7 +161,7 @@ fn read_function<'py>(
     let (function, args, kwargs): (Object, Bound<PyTuple>, Bound<PyDict>) = call.extract()?;
     let read =
         functions.get_item(function)?.ok_or_else(|| PyKeyError::new_err("no norm of PyTorch's"))?;
-    unless_refused(call.py(), Ok(read.call(args, Some(&kwargs))?))?
+    unless_refused(call.py(), read.call(args, Some(&kwargs)))?
         .map_or(Ok(None), |norm| read_tuple(norm.cast()?))
 }
 
