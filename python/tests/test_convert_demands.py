@@ -179,6 +179,48 @@ class InFunction(Parts):
         return self.conv(Prune.apply(F.relu(self.bn(x))))
 
 
+def halve(values):
+    values.mul_(0.5)
+
+
+def halve_later(y):
+    halve(y.data)
+
+
+def halve_much_later(y):
+    halve_later(y)
+
+
+class Flattens(Parts):
+    def forward(self, x):
+        y = F.relu(self.bn(x))
+        y.data.transpose(0, 1).detach().mT.sub_(0.5)
+        return self.conv(y)
+
+
+class ByFunction(Parts):
+    def forward(self, x):
+        y = F.relu(self.bn(x))
+        torch.clamp_(y.data, min=0.5)
+        return self.conv(y)
+
+
+class ByHelpers(Parts):
+    def forward(self, x):
+        y = F.relu(self.bn(x))
+        halve_much_later(y)
+        return self.conv(y)
+
+
+class Rebinds(Parts):
+    def forward(self, x):
+        y = self.absent
+        if y is None:
+            y = F.relu(self.bn(x))
+        y.data.sub_(0.5)
+        return self.conv(y)
+
+
 def test_a_second_convert_sees_code_that_was_added():
     converted, original = converted_pair(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()))
     added = randomized(Zeroes())
@@ -188,7 +230,9 @@ def test_a_second_convert_sees_code_that_was_added():
 
 
 @pytest.mark.parametrize("save_memory", [False, True])
-@pytest.mark.parametrize("kind", [Zeroes, Clips, InMixin, InFunction])
+@pytest.mark.parametrize(
+    "kind", [Zeroes, Clips, InMixin, InFunction, Flattens, ByFunction, ByHelpers, Rebinds]
+)
 def test_a_change_through_data_reaches_the_backward_pass(kind, save_memory):
     original = randomized(nn.Sequential(kind()))
     converted = nt.convert(copy.deepcopy(original), save_memory=save_memory)
@@ -214,6 +258,9 @@ def test_a_change_to_parameters_through_data_does_not_stop_a_fusion():
             x.data["seen"] = isinstance(x, types.UnionType)
             for parameter in self.other_conv.parameters():
                 parameter.data.mul_(0.9)
+            first, second = self.bn.running_mean, self.bn.running_var
+            for buffer in (first, second):
+                buffer.data.add_(x.data.abs().mean().mul_(0.1))
             return self.act(self.bn(self.conv(x)))
 
     assert statuses(nt.convert(Averages()))["bn"] == "fused"

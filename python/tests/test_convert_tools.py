@@ -8,6 +8,7 @@ import io
 import pickle
 import pickletools
 import time
+import typing
 import weakref
 from unittest import mock
 
@@ -101,6 +102,34 @@ def test_a_base_class_hears_of_no_subclass():
     assert_same(converted, original, image())
     assert not issubclass(int, Registered)
     assert Registered.subclasses == 0
+
+
+@pytest.mark.parametrize("first", [abc.ABC, typing.Generic[typing.AnyStr]])
+def test_the_first_base_may_have_no_attributes(first):
+    class Mixed(first, Block):
+        pass
+
+    converted, original = converted_pair(Mixed())
+    assert_same(converted, original, image())
+    assert is_fused(converted)
+    assert type(nt.revert(converted)) is Mixed
+    assert "__init_subclass__" not in vars(Mixed)
+
+
+def test_a_forward_that_a_removed_hook_has_left_is_no_obstacle():
+    model = Block().double()
+    for module in model.modules():
+        module.forward = module.forward
+    assert is_fused(nt.convert(model))
+
+
+@pytest.mark.parametrize("is_converted_first", [False, True])
+def test_a_wrapped_forward_is_reported_and_reverted(is_converted_first):
+    model = (nt.convert(Block()) if is_converted_first else Block()).double()
+    model.forward = scaled(model.forward)
+    assert is_fused(nt.convert(model)) == is_converted_first
+    assert statuses(model)["bn"] == ("fused" if is_converted_first else "skipped")
+    assert not is_fused(nt.revert(model))
 
 
 class HoldsTensor(Block):
@@ -243,10 +272,16 @@ class Checkpointed(Parts):
         return self.conv(self.act(self.bn(x)))
 
 
+class CallsCheckpointed(Checkpointed):
+    def forward(self, x, how):
+        return super().forward(x, how) * 2
+
+
 @pytest.mark.parametrize("save_memory", [False, True])
 @pytest.mark.parametrize("how", ["partial", "arguments"])
-def test_a_decorator_may_hand_its_method_to_a_checkpoint(how, save_memory):
-    original = randomized(Checkpointed()).eval()
+@pytest.mark.parametrize("kind", [Checkpointed, CallsCheckpointed])
+def test_a_decorator_may_hand_its_method_to_a_checkpoint(kind, how, save_memory):
+    original = randomized(kind()).eval()
     converted, x = nt.convert(copy.deepcopy(original), save_memory=save_memory), image()
     with operators() as counts:
         found = step(converted, x, how=how)

@@ -101,3 +101,12 @@ def test_each_thread_has_its_own_mask():
         with pytest.raises(ValueError, match="no mask yet"):
             within(4)
     assert not any("forward" in vars(module) for module in (*model, *twin))
+
+
+def test_a_forward_that_was_set_within_stays():
+    norm, x = nn.GroupNorm(2, 4), torch.randn(3, 4, 5)
+    expected = 2 * norm(x)
+    with nt.masked(norm, torch.arange(5) < 2):
+        inner = norm.forward
+        norm.forward = lambda x: 2 * inner(x)
+    assert_close(norm(x), expected)

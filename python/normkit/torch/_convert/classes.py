@@ -3,11 +3,11 @@
 It passes for the original wherever Python lets it, and only its instances see rewritten methods.
 """
 
+import contextlib
 import copy
 import copyreg
 import functools
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -58,11 +58,12 @@ def _closed_form(function: Any, owner: type) -> Any:
     if found is None:
         return function
     rewritten = with_code(function, found.code)
-    is_compiling, memory, doubt = is_dynamo_compiling, _memory, _native.doubt
+    is_compiling, is_ours = is_dynamo_compiling, is_converted_class
+    memory, doubt = _memory, _native.doubt
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        # Whatever has kept a bound method may compile it later.
-        if is_compiling():
+        # Whatever has kept a bound method may compile it later, or call it after `revert`.
+        if is_compiling() or not is_ours(self.__class__):
             return function(self, *args, **kwargs)
         doubt()
         try:
@@ -81,16 +82,18 @@ def _closed_form(function: Any, owner: type) -> Any:
 
 
 def handed_on(function: Any, module: nn.Module) -> Any:
-    """What a decorator's wrapper passes to other code in place of the method within it."""
-    kind = type(module)
-    is_method = type(function) is FunctionType and is_converted_class(kind)
-    if not (is_method and any(function is one for one in _wrapped_by(kind, function.__name__))):
+    """What a decorator's wrapper passes on in place of the method within it."""
+    subclass = _SUBCLASSES.get(id(getattr(type(module), _ORIGINAL, None)))
+    if subclass is None or type(function) is not FunctionType or function not in _wrapped(subclass):
         return function
-    return _kept_form(function, function.__code__, _SUBCLASSES[id(getattr(kind, _ORIGINAL))])
+    return _kept_form(function, function.__code__, subclass)
 
 
-def _wrapped_by(kind: type, name: str) -> list[Any]:
-    return decorated(inspect.getattr_static(getattr(kind, _ORIGINAL), name, None))[1:]
+@_native.IdCache
+def _wrapped(kind: type) -> set[FunctionType]:
+    methods = (one for base in kind.__mro__ for one in vars(base).values())
+    layers = (decorated(one)[1:] for one in methods if type(one) is FunctionType)
+    return {inner for wrapped in layers for inner in wrapped if type(inner) is FunctionType}
 
 
 @functools.cache
@@ -148,11 +151,16 @@ def _reduce_class(kind: type) -> Any:
     )
 
 
-class _Quiet:
-    """Keeps a base class from hearing of a subclass, which it might register."""
-
-    def __init_subclass__(cls) -> None:
-        pass
+@contextlib.contextmanager
+def _unheard(base: type) -> Iterator[None]:
+    """Keeps a class and its bases from hearing of a subclass, which they might register."""
+    name = "__init_subclass__"
+    own = vars(base).get(name)
+    type.__setattr__(base, name, classmethod(lambda _: None))
+    try:
+        yield
+    finally:
+        type.__delattr__(base, name) if own is None else type.__setattr__(base, name, own)
 
 
 def subclass_of(original: type) -> Any:
@@ -161,9 +169,9 @@ def subclass_of(original: type) -> Any:
         namespace.update({name: _Method(original, name) for name in _rewritable(original)})
         namespace.update({_ORIGINAL: original, "__reduce_ex__": _reduce})
         namespace.update(__qualname__=original.__qualname__, _load_from_state_dict=_load)
-        bases = (_Quiet, original)
-        subclass = type.__new__(_metaclass(type(original)), original.__name__, bases, namespace)
-        type.__setattr__(subclass, "__bases__", (original,))
+        metaclass = _metaclass(type(original))
+        with _unheard(original):
+            subclass = type.__new__(metaclass, original.__name__, (original,), namespace)
         _SUBCLASSES[id(original)] = subclass
     return _SUBCLASSES[id(original)]
 
@@ -208,6 +216,21 @@ def _load(module: nn.Module, state_dict: dict[str, Any], prefix: str, *args: Any
         upgrade(module, state_dict, prefix)
     subclass = subclass_of(getattr(type(module), _ORIGINAL))
     return super(subclass, module)._load_from_state_dict(state_dict, prefix, *args, **kw)
+
+
+def drop_idle_forward(module: nn.Module) -> None:
+    """A tool that has removed its hook often leaves the module's own method on the instance."""
+    left: Any = vars(module).get("forward")
+    is_own = type(left) is MethodType and left.__self__ is module
+    if is_own and original_of(left.__func__) is original_class(type(module)).forward:
+        del vars(module)["forward"]
+
+
+def hides_rewriting(module: nn.Module) -> bool:
+    """Whether a `forward` on the instance wraps the original method, as it was before `convert`."""
+    inner = decorated(vars(module).get("forward"))
+    methods = [one.__func__ for one in inner if type(one) is MethodType and one.__self__ is module]
+    return bool(methods) and methods[0] is original_class(type(module)).forward
 
 
 def restore_class(module: nn.Module) -> None:

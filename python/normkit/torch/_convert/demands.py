@@ -5,7 +5,6 @@ It may ask about the classes of its modules, or change a tensor where autograd c
 
 import ast
 import dis
-import re
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, NamedTuple, get_args
@@ -15,6 +14,7 @@ from torch.autograd import Function
 
 from normkit._native import IdCache
 from normkit.torch._convert import classes, known
+from normkit.torch._convert.data_writes import writes_data
 from normkit.torch._scope import UNKNOWN, Names
 from normkit.torch._source import codes, decorated, parse
 
@@ -22,7 +22,6 @@ _TELLING = frozenset({"type", "__class__", "isinstance", "issubclass", "data"})
 _TESTS = {dis.opmap["MATCH_CLASS"], dis.opmap["IS_OP"]}
 _MESSAGES = {"warn", "warning", "warning_once", "info", "debug", "error", "print", "_assert"}
 """Calls of these only tell the user something."""
-_GETTERS = re.compile(r"get_(\w+_)?(layer|(sub)?module|param(eter)?|buffer)")
 
 
 class Demands(NamedTuple):
@@ -99,12 +98,9 @@ class _Method(ast.NodeVisitor):
         self._types = {name for node in nodes for name in _bound_to_type(node)}
         for node in nodes:
             self._scope.note_import(node)
-        self._aliases: set[str] = set()
-        self._stored: set[str] = set()
-        for node in nodes:
-            self._stored.update(self._bound_to_stored(node))
         if tree:
             self.generic_visit(tree)
+            self.writes_data = "data" in self.names and writes_data(tree, self._scope)
         # The cache must not keep the class alive.
         del self._scope
 
@@ -122,26 +118,10 @@ class _Method(ast.NodeVisitor):
         self.by_kind += self._classes(node.cls)
         self.generic_visit(node)
 
-    def visit_AugAssign(self, node: ast.AugAssign) -> None:
-        self.writes_data |= self._is_data(node.target)
-        self.generic_visit(node)
-
-    def visit_Assign(self, node: ast.Assign) -> None:
-        if self._is_data(node.value):
-            self._aliases |= {target.id for target in node.targets if type(target) is ast.Name}
-        self.generic_visit(node)
-
-    def visit_Subscript(self, node: ast.Subscript) -> None:
-        self.writes_data |= isinstance(node.ctx, ast.Store) and self._is_data(node)
-        self.generic_visit(node)
-
     def visit_Attribute(self, node: ast.Attribute) -> None:
         self._note_escape(node)
 
     def visit_Call(self, node: ast.Call) -> None:
-        for keyword in node.keywords:
-            changed = {"out": [keyword.value], "inplace": node.args[:1]}.get(keyword.arg or "", ())
-            self.writes_data |= any(map(self._is_data, changed))
         match node:
             case ast.Call(ast.Name("super"), [first, _]):
                 self.names_itself |= self._is_type(first)
@@ -152,9 +132,6 @@ class _Method(ast.NodeVisitor):
                 pass
             case ast.Call(maker, args, keywords) if _operand_of_type(maker):
                 self._visit_all([*args, *keywords])
-            case ast.Call(ast.Attribute(owner, name)) if name.endswith("_"):
-                self.writes_data |= self._is_data(owner)
-                self.generic_visit(node)
             case _:
                 self._note_escape(node)
 
@@ -186,39 +163,6 @@ class _Method(ast.NodeVisitor):
     def _is_type(self, node: ast.expr) -> bool:
         return _operand_of_type(node) is not None or getattr(node, "id", None) in self._types
 
-    def _is_data(self, node: ast.expr) -> bool:
-        """Whether `node` is some of the `.data` of what may be an activation."""
-        match node:
-            case ast.Subscript(_, ast.Constant(str())):
-                return False
-            case ast.Attribute(owner, "data"):
-                return not self._is_stored(owner)
-            case ast.Subscript(inner) | ast.Call(ast.Attribute(inner, "view" | "narrow")):
-                return self._is_data(inner)
-        return getattr(node, "id", None) in self._aliases
-
-    def _is_stored(self, node: ast.expr) -> bool:
-        """Whether `node` is a layer, a parameter or a buffer, and so no activation."""
-        match node:
-            case ast.Attribute(attr=name) if name.endswith(("weight", "bias")):
-                return True
-            case ast.Attribute(owner) | ast.Subscript(owner):
-                return self._is_stored(owner)
-            case ast.Call(ast.Name("getattr"), [owner, *_]):
-                return self._is_stored(owner)
-            case ast.Call(ast.Attribute(owner, name)) if _GETTERS.fullmatch(name):
-                return self._is_stored(owner)
-        return self._scope.is_self(node) or getattr(node, "id", "") in self._stored
-
-    def _bound_to_stored(self, node: ast.AST) -> list[str]:
-        """The variables that `node` binds to such things."""
-        match node:
-            case ast.Assign([ast.Name(name)], value):
-                return [name] if self._is_stored(value) else []
-            case ast.For(target, items) if re.search("parameters|buffers", ast.unparse(items)):
-                return [part.id for part in ast.walk(target) if type(part) is ast.Name]
-        return []
-
     def _classes(self, node: ast.expr) -> Iterator[Any]:
         match node:
             case ast.Tuple(parts) | ast.List(parts) | ast.Set(parts):
@@ -249,12 +193,18 @@ def _methods(kind: type) -> list[_Method]:
     return found
 
 
-def _helpers(method: FunctionType) -> Iterator[FunctionType]:
-    """The global functions that it names, and the `forward` of each such autograd function."""
-    for value in map(method.__globals__.get, method.__code__.co_names):
-        is_function = isinstance(value, type) and issubclass(value, Function)
-        if function := _models_code(getattr(value, "forward", None) if is_function else value):
-            yield function
+def _helpers(method: FunctionType) -> list[FunctionType]:
+    """The global functions that it names, or the `forward` of each such autograd function.
+
+    Those in its own file lead to more.
+    """
+    found = [method]
+    for caller in (one for one in found if one.__globals__ is method.__globals__):
+        for value in map(caller.__globals__.get, caller.__code__.co_names):
+            is_function = isinstance(value, type) and issubclass(value, Function)
+            function = _models_code(getattr(value, "forward", None) if is_function else value)
+            found += [function] if function and function not in found else []
+    return found[1:]
 
 
 def _models_code(value: Any) -> FunctionType | None:

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from normkit.torch import _written
-from normkit.torch._convert import folded, known
+from normkit.torch._convert import classes, folded, known
 from normkit.torch._convert.demands import demands_of
 from normkit.torch._convert.model import M, convert, modules_of
 from normkit.torch._convert.running import norms
@@ -36,6 +36,7 @@ def fold(model: M) -> M:
             )
     tested = demands_of(modules).by_kind
     for module in modules:
+        classes.drop_idle_forward(module)
         found = known.LAYERS.get(type(module))
         if module is model or (found is not None and found.role == "linear"):
             vars(module)[folded.MARK] = True

@@ -127,7 +127,7 @@ def _refuses_later(x: Tensor, message: str) -> bool:
 
 @has_side_effect
 def _refuse(message: str) -> None:
-    raise RuntimeError(message)
+    raise RuntimeError(f"{message}, before tracing too")
 
 
 def become(norm: nn.Module, has_children: bool, eps: float, ranks: int) -> None:

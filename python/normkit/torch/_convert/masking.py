@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from normkit._call import bad_value
 from normkit._native import prepare
 from normkit.torch import _layers, _written
-from normkit.torch._convert import folded, known
+from normkit.torch._convert import classes, folded, known
 from normkit.torch._convert.fold import is_foldable
 from normkit.torch._convert.model import modules_of
 from normkit.torch._convert.running import norms
@@ -39,9 +39,10 @@ def masked(model: nn.Module, mask: Mask) -> Iterator[None]:
 
     Like `torch.no_grad`, it holds for this thread alone.
     """
-    modules_of(model)
     block = _Block(mask, [])
     with _CHANGING:
+        for module in modules_of(model):
+            classes.drop_idle_forward(module)
         found = [
             (module, _layer_class(name, module))
             for name, module in model.named_modules()
@@ -115,8 +116,8 @@ class _Forward:
     def leave(self) -> None:
         self.own.block, self.threads = None, self.threads - 1
         for forward in () if self.threads else (self, *self.copies):
-            if not forward.threads:
-                vars(forward.module).pop("forward", None)
+            if not forward.threads and vars(forward.module).get("forward") is forward:
+                del vars(forward.module)["forward"]
 
     def __call__(self, input: Tensor, **keywords: Any) -> Any:
         layer = module = self.module

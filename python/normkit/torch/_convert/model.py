@@ -42,6 +42,8 @@ def convert(
     elif process_group is not None:
         raise bad_value("process_group", "none without `sync=True`", "one")
     adopt_synchronised(modules, is_asked_for)
+    for module in modules:
+        classes.drop_idle_forward(module)
     for module, obstacle in callers(model, demands):
         if obstacle in (_NEEDS_CLASS, _WRITES_DATA):
             # The model may have gained such code since it was converted.
@@ -64,6 +66,7 @@ def convert(
 def revert(model: M) -> M:
     """Undoes `convert` and `fold` in place, and returns the model. It keeps what it has learnt."""
     for module in modules_of(model):
+        classes.drop_idle_forward(module)
         classes.restore_class(module)
         vars(module).pop(folded.MARK, None)
         if isinstance(module, folded.CLASSES):

@@ -58,6 +58,10 @@ class Forecast:
         """Reads the methods that only the model's user, or code that is not followed, calls."""
         if classes.KEPT in vars(module):
             return
+        if classes.hides_rewriting(module):
+            why = f"a tool wrapped {type(module).__name__}.forward before `convert`"
+            self.obstacles[id(module)] = why
+            return
         unseen = [
             one for one in module.modules() if norms.is_norm(one) and not self.outcomes.of(one)
         ]

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from typing import Any
 
 from normkit.torch._convert.rewriting.effects import METADATA, PURE_METHODS
@@ -35,13 +36,14 @@ class Lowering(ast.NodeTransformer):
         return ast.copy_location(ast.Subscript(both, ast.Constant(0), ast.Load()), node)
 
     def _hand_on(self, node: ast.Call) -> None:
-        """A wrapper may leave its call to other code, as in `partial(function, self)`."""
+        """A wrapper may leave its call to `partial(function, self)`, or to a checkpoint."""
         is_routed = getattr(getattr(node.func, "value", None), "id", None) == RUNTIME
-        for index in range(int(is_routed), len(node.args) - 1):
-            function, module = node.args[index : index + 2]
-            is_free = getattr(function, "id", None) in self._names.function.__code__.co_freevars
-            if is_free and self._names.is_self(module):
-                node.args[index] = runtime("handed_on", node, function, module)
+        match [*([] if is_routed else [node.func]), *node.args]:
+            case [callee, ast.Name(name) as function, module, *_] if self._names.is_self(module):
+                # Other code may tell the rewritten function from the original.
+                only_calls = re.search("partial$|checkpoint", ast.unparse(callee))
+                if only_calls and name in self._names.function.__code__.co_freevars:
+                    node.args[is_routed] = runtime("handed_on", node, function, module)
 
     def _callee(self, node: ast.expr) -> ast.expr:
         match node:
