@@ -4,6 +4,7 @@ import abc
 import copy
 import functools
 import gc
+import inspect
 import io
 import pickle
 import pickletools
@@ -130,6 +131,51 @@ def test_a_wrapped_forward_is_reported_and_reverted(is_converted_first):
     assert is_fused(nt.convert(model)) == is_converted_first
     assert statuses(model)["bn"] == ("fused" if is_converted_first else "skipped")
     assert not is_fused(nt.revert(model))
+
+
+class Scales(Block):
+    factor = 1
+
+
+class ScalesMore(Scales):
+    factor = 2
+
+    def forward(self, x, /, shift=0, *rest, power: int = 1, **more):
+        return (super().forward(x) * self.factor + shift + len(rest) + len(more)) ** power
+
+
+def test_a_method_keeps_its_parameters(monkeypatch):
+    (converted, original), x = converted_pair(ScalesMore()), image()
+    assert inspect.getfullargspec(converted.forward) == inspect.getfullargspec(original.forward)
+    assert_same(converted, original, x)
+    assert_close(converted(x, 1, 2, power=2, x=0), original(x, 1, 2, power=2, x=0))
+    monkeypatch.setattr(ScalesMore.forward, "__defaults__", (3,))
+    assert_close(converted(x), original(x))
+
+
+@pytest.mark.parametrize(("name", "value"), [("factor", 5), ("forward", lambda _, x: x)])
+def test_a_patch_through_the_converted_class_is_undone(name, value):
+    converted, original = converted_pair(ScalesMore())
+    before = dict(vars(ScalesMore))
+    with mock.patch.object(type(converted), name, value):
+        with mock.patch.object(type(converted), name, None):
+            pass
+        assert vars(ScalesMore)[name] is value
+    assert vars(ScalesMore) == before
+    assert_same(converted, original, image())
+
+
+def test_a_module_may_find_and_set_its_attributes_in_its_own_way():
+    class Guarded(Block):
+        def __getattribute__(self, name):
+            found = super().__getattribute__(name)
+            return (lambda x: found(x) - 1) if name == "forward" else found
+
+        def __setattr__(self, name, value):
+            assert name != "__class__"
+            super().__setattr__(name, value)
+
+    assert_same(*converted_pair(nn.Sequential(Guarded(), nn.ReLU())), image())
 
 
 class HoldsTensor(Block):

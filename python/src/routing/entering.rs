@@ -101,7 +101,9 @@ fn is_called_as_module(kind: &Object) -> Result<bool> {
     let py = kind.py();
     let call = python!(py, "_private", "Module").getattr(intern!(py, "__call__"))?;
     let inner = kind.getattr_opt(python!(py, "_private", "INNER_CALL").cast::<PyString>()?)?;
+    let lookup = kind.getattr(intern!(py, "__getattribute__"))?;
     Ok(kind.getattr(intern!(py, "__call__"))?.is(call)
+        && lookup.is(python!(py, "_private", "MODULE_GETATTRIBUTE"))
         && inner.map_or(py.None().as_ptr(), |inner| inner.as_ptr())
             == python!(py, "_private", "MODULE_INNER_CALL").as_ptr())
 }

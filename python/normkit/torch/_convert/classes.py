@@ -3,9 +3,8 @@
 It passes for the original wherever Python lets it, and only its instances see rewritten methods.
 """
 
+import ast
 import contextlib
-import copy
-import copyreg
 import functools
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType
@@ -17,28 +16,30 @@ from torch.compiler import is_dynamo_compiling
 from normkit import _native
 from normkit.torch import _memory
 from normkit.torch._convert import known
+from normkit.torch._convert.metaclass import ORIGINAL, StandIn, metaclass_for, original_class
 from normkit.torch._convert.rewriting.rewritten import rewriting, with_code
+from normkit.torch._convert.rewriting.routing import RUNTIME
 from normkit.torch._scope import own_methods
-from normkit.torch._source import decorated
+from normkit.torch._source import decorated, parse
 
 M = TypeVar("M", bound=nn.Module)
 
 KEPT = "normkit_converted"
 """The key in the `__dict__` of a converted module that must keep its own class."""
 
-_ORIGINAL = "_normkit_original"
 _SUBCLASSES: dict[int, type] = {}
 _COPYING = ("__new__", "__reduce__", "__reduce_ex__")
 _DESCRIPTIONS = ("__module__", "__doc__", "__annotations__", "__firstlineno__")
 
 
-class _Method:
+class _Method(StandIn):
     """Gives an instance the rewritten form of whatever method the original class has now."""
 
     def __init__(self, original: type, name: str) -> None:
         self.original, self.name = original, name
         self.function: Any = None
         self.code: Any = None
+        self.defaults: Any = None
         self.form: Any = None
 
     def __get__(self, module: Any, owner: Any = None) -> Any:
@@ -47,9 +48,13 @@ class _Method:
         if module is None or is_dynamo_compiling() or type(found) is not MethodType:
             return found
         function = found.__func__
-        if function is not self.function or getattr(function, "__code__", None) is not self.code:
+        code, defaults = (
+            getattr(function, "__code__", None),
+            getattr(function, "__defaults__", None),
+        )
+        if function is not self.function or code is not self.code or defaults is not self.defaults:
             self.form = _closed_form(function, subclass)
-            self.function, self.code = function, getattr(function, "__code__", None)
+            self.function, self.code, self.defaults = function, code, defaults
         return MethodType(self.form, found.__self__)
 
 
@@ -58,32 +63,48 @@ def _closed_form(function: Any, owner: type) -> Any:
     if found is None:
         return function
     rewritten = with_code(function, found.code)
-    is_compiling, is_ours = is_dynamo_compiling, is_converted_class
-    memory, doubt = _memory, _native.doubt
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Whatever has kept a bound method may compile it later, or call it after `revert`.
-        if is_compiling() or not is_ours(self.__class__):
+        if is_dynamo_compiling() or not is_converted_class(type(self)):
             return function(self, *args, **kwargs)
-        doubt()
+        _native.doubt()
         try:
-            if memory.FLAG in self.__dict__:
-                return memory.call(rewritten, self, *args, **kwargs)
+            if _memory.FLAG in self.__dict__:
+                return _memory.call(rewritten, self, *args, **kwargs)
             return rewritten(self, *args, **kwargs)
         finally:
-            doubt()
+            _native.doubt()
 
-    # TorchScript reads names in the globals, and Dynamo limits the variants of one code object.
-    form = FunctionType(method.__code__.replace(), function.__globals__, closure=method.__closure__)
-    functools.update_wrapper(form, function)
+    # Dynamo limits the variants of one code object.
+    method.__code__ = method.__code__.replace()
+    form = functools.update_wrapper(_with_parameters_of(function, method), function)
     # The mark names its function, since `functools.wraps` copies it to others.
-    vars(form)[_ORIGINAL] = id(form)
+    vars(form)[ORIGINAL] = id(form)
     return form
+
+
+def _with_parameters_of(function: FunctionType, callee: Callable[..., Any]) -> FunctionType:
+    """A call of `callee` that looks like `function`, also to tools that read its code object."""
+    tree: Any = parse(function)
+    parameters = tree.args
+    parameters.defaults, parameters.kw_defaults = [], [None] * len(parameters.kwonlyargs)
+    for node in ast.walk(parameters):
+        vars(node).pop("annotation", None)
+    passed = [one.arg for one in (*parameters.posonlyargs, *parameters.args)]
+    passed += [f"*{one.arg}" for one in filter(None, [parameters.vararg])]
+    passed += [f"{one.arg}={one.arg}" for one in parameters.kwonlyargs]
+    passed += [f"**{one.arg}" for one in filter(None, [parameters.kwarg])]
+    source = f"lambda {RUNTIME}: lambda {ast.unparse(parameters)}: {RUNTIME}({', '.join(passed)})"
+    # TorchScript reads names in the globals.
+    made: FunctionType = eval(compile(source, __file__, "eval"), function.__globals__)(callee)
+    made.__defaults__, made.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    return made
 
 
 def handed_on(function: Any, module: nn.Module) -> Any:
     """What a decorator's wrapper passes on in place of the method within it."""
-    subclass = _SUBCLASSES.get(id(getattr(type(module), _ORIGINAL, None)))
+    subclass = _SUBCLASSES.get(id(getattr(type(module), ORIGINAL, None)))
     if subclass is None or type(function) is not FunctionType or function not in _wrapped(subclass):
         return function
     return _kept_form(function, function.__code__, subclass)
@@ -103,52 +124,16 @@ def _kept_form(function: FunctionType, _: CodeType, owner: type) -> Any:
 
 def original_of(function: Any) -> Any:
     """The function that a converted class has given out a rewritten form of."""
-    is_ours = getattr(function, _ORIGINAL, None) == id(function)
+    is_ours = getattr(function, ORIGINAL, None) == id(function)
     return function.__wrapped__ if is_ours else function
 
 
-def original_class(kind: type) -> Any:
-    return vars(kind).get(_ORIGINAL, kind)
-
-
 def is_converted_class(kind: type) -> bool:
-    return hasattr(kind, _ORIGINAL)
+    return hasattr(kind, ORIGINAL)
 
 
 def is_converted(module: nn.Module) -> bool:
     return is_converted_class(type(module)) or KEPT in module.__dict__
-
-
-@functools.cache
-def _metaclass(base: Any) -> Any:
-    class Converted(base):  # type: ignore[misc]
-        def __eq__(cls, other: object) -> bool:
-            return isinstance(other, type) and original_class(cls) is original_class(other)
-
-        def __hash__(cls) -> int:
-            return type.__hash__(original_class(cls))
-
-        def __instancecheck__(cls, instance: object) -> bool:
-            return type.__instancecheck__(original_class(cls), instance)
-
-        def __subclasscheck__(cls, other: type) -> bool:
-            return type.__subclasscheck__(original_class(cls), other)
-
-        def __setattr__(cls, name: str, value: Any) -> None:
-            base.__setattr__(original_class(cls), name, value)
-
-        def __delattr__(cls, name: str) -> None:
-            base.__delattr__(original_class(cls), name)
-
-    # `copy.copy` returns a class as it is, so a pickle of the class names the original.
-    copyreg.pickle(Converted, _reduce_class)
-    return Converted
-
-
-def _reduce_class(kind: type) -> Any:
-    return (
-        kind.__qualname__ if original_class(kind) is kind else (copy.copy, (original_class(kind),))
-    )
 
 
 @contextlib.contextmanager
@@ -167,9 +152,9 @@ def subclass_of(original: type) -> Any:
     if id(original) not in _SUBCLASSES:
         namespace = {name: vars(original)[name] for name in _DESCRIPTIONS if name in vars(original)}
         namespace.update({name: _Method(original, name) for name in _rewritable(original)})
-        namespace.update({_ORIGINAL: original, "__reduce_ex__": _reduce})
+        namespace.update({ORIGINAL: original, "__reduce_ex__": _reduce})
         namespace.update(__qualname__=original.__qualname__, _load_from_state_dict=_load)
-        metaclass = _metaclass(type(original))
+        metaclass = metaclass_for(type(original))
         with _unheard(original):
             subclass = type.__new__(metaclass, original.__name__, (original,), namespace)
         _SUBCLASSES[id(original)] = subclass
@@ -214,7 +199,7 @@ BEFORE_LOADING: list[Callable[[nn.Module, dict[str, Any], str], None]] = []
 def _load(module: nn.Module, state_dict: dict[str, Any], prefix: str, *args: Any, **kw: Any) -> Any:
     for upgrade in BEFORE_LOADING:
         upgrade(module, state_dict, prefix)
-    subclass = subclass_of(getattr(type(module), _ORIGINAL))
+    subclass = subclass_of(getattr(type(module), ORIGINAL))
     return super(subclass, module)._load_from_state_dict(state_dict, prefix, *args, **kw)
 
 
@@ -227,15 +212,15 @@ def drop_idle_forward(module: nn.Module) -> None:
 
 
 def hides_rewriting(module: nn.Module) -> bool:
-    """Whether a `forward` on the instance wraps the original method, as it was before `convert`."""
+    """Whether a `forward` on the instance is or wraps a method as it was before `convert`."""
     inner = decorated(vars(module).get("forward"))
     methods = [one.__func__ for one in inner if type(one) is MethodType and one.__self__ is module]
-    return bool(methods) and methods[0] is original_class(type(module)).forward
+    return bool(methods) and original_of(methods[0]) is methods[0]
 
 
 def restore_class(module: nn.Module) -> None:
     vars(module).pop(KEPT, None)
-    module.__class__ = original_class(type(module))
+    object.__setattr__(module, "__class__", original_class(type(module)))
     # A tool such as `parametrize` may have derived a class of its own from ours.
     for derived in type(module).__mro__:
         if any(original_class(base) is not base for base in derived.__bases__):

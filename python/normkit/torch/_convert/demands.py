@@ -13,8 +13,9 @@ from torch import nn
 from torch.autograd import Function
 
 from normkit._native import IdCache
-from normkit.torch._convert import classes, known
+from normkit.torch._convert import known
 from normkit.torch._convert.data_writes import writes_data
+from normkit.torch._convert.metaclass import original_class
 from normkit.torch._scope import UNKNOWN, Names
 from normkit.torch._source import codes, decorated, parse
 
@@ -38,8 +39,8 @@ class Demands(NamedTuple):
 
 
 def demands_of(modules: list[nn.Module]) -> Demands:
-    kinds = {classes.original_class(type(module)) for module in modules}
-    parents = {classes.original_class(type(m)) for m in modules if any(True for _ in m.children())}
+    kinds = {original_class(type(module)) for module in modules}
+    parents = {original_class(type(m)) for m in modules if any(True for _ in m.children())}
     methods = [(one, kind in parents) for kind in kinds for one in _methods(kind)]
 
     def reached(*first: str) -> set[str]:

@@ -8,6 +8,7 @@ from normkit._call import bad_type, bad_value
 from normkit.torch import _memory
 from normkit.torch._convert import classes, folded, known
 from normkit.torch._convert.demands import Demands, demands_of, names_itself
+from normkit.torch._convert.metaclass import original_class
 from normkit.torch._convert.rewriting.rewritten import rewriting
 from normkit.torch._convert.running import norms, runtime  # noqa: F401
 from normkit.torch._convert.synchronize import adopt_synchronised, synchronize, unsynchronize
@@ -51,7 +52,7 @@ def convert(
         if classes.is_converted(module):
             continue
         if obstacle is None:
-            module.__class__ = classes.subclass_of(type(module))
+            object.__setattr__(module, "__class__", classes.subclass_of(type(module)))
             # Source is read now, while it is sure to be that of the running code.
             rewriting(type(module).forward, type(module), True)
         else:
@@ -97,7 +98,7 @@ def callers(model: nn.Module, demands: Demands) -> list[tuple[nn.Module, str | N
         return leads[id(module)]
 
     def obstacle(module: nn.Module) -> str | None:
-        kind = classes.original_class(type(module))
+        kind = original_class(type(module))
         is_compared = id(kind) in compared or (id(UNKNOWN) in compared and module is not model)
         if demands.writes_data:
             return _WRITES_DATA

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from normkit.torch._convert import classes, known
+from normkit.torch._convert import known
+from normkit.torch._convert.metaclass import original_class
 from normkit.torch._format1.flow import NO_SOURCE, Method, is_linear
 from normkit.torch._scope import attribute, is_data
 from normkit.torch._source import decorated, parse
@@ -26,7 +27,7 @@ class Uses:
         """Those that a forward pass does more with than call."""
         self.owners = Counter(id(one) for _, one in model.named_parameters(remove_duplicate=False))
         for module in model.modules():
-            kind = classes.original_class(type(module))
+            kind = original_class(type(module))
             if any(True for _ in module.children()):
                 for function, is_running in _methods(kind):
                     if function is nn.Sequential.forward:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from normkit.torch._convert.classes import original_class
+from normkit.torch._convert.metaclass import original_class
 from normkit.torch._convert.rewriting.routing import RUNTIME
 from normkit.torch._scope import UNKNOWN, Names, attribute, is_data
 from normkit.torch._written.interpreter import OPERATORS

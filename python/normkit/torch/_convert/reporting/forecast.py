@@ -10,6 +10,7 @@ from torch import nn
 from normkit._native import is_idle_dropout, is_plain
 from normkit.torch._activation import fuses
 from normkit.torch._convert import classes, folded, known
+from normkit.torch._convert.metaclass import original_class
 from normkit.torch._convert.reporting import outcomes
 from normkit.torch._convert.reporting.abstract import Machine, Paths
 from normkit.torch._convert.reporting.outcomes import Outcome, Outcomes, fused_with, name_of
@@ -59,13 +60,13 @@ class Forecast:
         if classes.KEPT in vars(module):
             return
         if classes.hides_rewriting(module):
-            why = f"a tool wrapped {type(module).__name__}.forward before `convert`"
+            why = f"{type(module).__name__}.forward was wrapped or replaced before `convert`"
             self.obstacles[id(module)] = why
             return
         unseen = [
             one for one in module.modules() if norms.is_norm(one) and not self.outcomes.of(one)
         ]
-        for name, function in own_methods(classes.original_class(type(module))):
+        for name, function in own_methods(original_class(type(module))):
             is_due = (name == "forward") == is_forward and name in vars(type(module))
             if is_due and not all(map(self.outcomes.of, unseen)):
                 earlier, self.outcomes = self.outcomes, Outcomes()

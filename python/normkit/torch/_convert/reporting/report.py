@@ -94,7 +94,8 @@ def _explained(
     reasons = {one.status: one for one in reversed(expected) if one.status != "fused"}
     found = [reasons.get("replaced", one) if one.status == "replaced" else one for one in ran]
     if expected and len(ran) < calls and (not ran or isinstance(module, _NORMS)):
-        declined = Outcome("skipped", "the engine does not take its input, or a mode was on")
+        why = "the engine does not take its input, a mode was on, or its caller ran as written"
+        declined = Outcome("skipped", why)
         found.append(reasons.get("skipped", declined))
     return found
 

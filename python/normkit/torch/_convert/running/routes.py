@@ -10,6 +10,7 @@ from torch import nn
 from normkit._native import IdCache, Route
 from normkit.torch._activation import reader_of
 from normkit.torch._convert import classes, folded, known
+from normkit.torch._convert.metaclass import original_class
 from normkit.torch._convert.rewriting.rewritten import rewriting, with_code
 from normkit.torch._convert.running import norms
 from normkit.torch._private import linear_code
@@ -27,7 +28,7 @@ def route_of(kind: type) -> Route:
         helper = reader_of(kind) if is_activation else norms.LAYERS.get(kind) or linear_code(kind)
         return Route.of_layers("prelu" if kind is nn.PReLU else found.role, found.places, helper)
     # Only a converted class lives for good anyway, and so may be held here.
-    original = classes.original_class(kind)
+    original = original_class(kind)
     return Route.of_modules(
         norms.is_norm_class(kind),
         kind in folded.CLASSES,
@@ -65,7 +66,7 @@ OPENED: dict[tuple[int, int], Opened] = {}
 
 def open_function(function: FunctionType, module: nn.Module | None) -> Opened:
     owner, code = None if module is None else type(module), function.__code__
-    forward = owner and classes.original_class(owner).forward
+    forward = owner and original_class(owner).forward
     finder = norms.finder(module) if module is not None and function is forward else None
     found = rewriting(function, owner, True)
     rewritten = found and with_code(function, found.code)
