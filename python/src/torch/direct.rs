@@ -1,11 +1,12 @@
 //! The route of a call that needs no preparation. `_dispatch.py` has the general one.
 
+use normkit::{Kind, Operand};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use super::api::Torch;
-use super::observers::{is_grad_enabled, is_intercepted, may_repeat};
+use super::observers::{is_any_autocast_enabled, is_grad_enabled, is_intercepted, may_repeat};
 use super::settings::spec_of;
 use crate::array::Object;
 use crate::error::{Result, Stop, or_none};
@@ -51,10 +52,15 @@ pub fn run<'py>(
 ) -> Result<Option<Object<'py>>> {
     let (py, torch) = (settings.py(), Torch::get(settings.py())?);
     let x = inputs.get_borrowed_item(0)?;
-    if !torch.is_plain_type(&x) || given.get(normkit::Operand::Slopes).is_some() {
+    if !torch.is_plain_type(&x) {
         return Ok(None);
     }
     let Some(spec) = unless_refused(py, spec_of(settings))? else { return Ok(None) };
+    // PReLU's slopes lie along axis 1, and autocast narrows its output.
+    let has_rows = matches!(spec.get().core.kind, Kind::Layer { .. } | Kind::Channel);
+    if given.get(Operand::Slopes).is_some() && (has_rows || is_any_autocast_enabled(py)?) {
+        return Ok(None);
+    }
     // A recomputation has no say in a call with no graph and no state to update.
     if (grad_enabled || spec.get().may_update()) && may_repeat(py)? {
         return Ok(None);

@@ -52,6 +52,13 @@ pub fn is_grad_enabled(py: Python) -> Result<bool> {
     Ok(asks!(py, "is_grad_enabled"))
 }
 
+/// On CUDA.
 pub fn is_autocast_enabled(py: Python) -> Result<bool> {
     Ok(asks!(py, "is_autocast_enabled"))
+}
+
+/// On either device that has kernels.
+pub fn is_any_autocast_enabled(py: Python) -> Result<bool> {
+    let on_cpu = python!(py, "_private", "is_autocast_enabled").call1((intern!(py, "cpu"),))?;
+    Ok(on_cpu.is_truthy()? || is_autocast_enabled(py)?)
 }
