@@ -122,7 +122,7 @@ pub fn torch_forward<'py>(
     let torch = Torch::get(py)?;
     let run = || {
         let mut given = Given::new(arguments.iter_borrowed().skip(2), operands)?;
-        Ok(packed(torch.forward(spec, &mut given, grad_enabled)?)?)
+        packed(torch.forward(spec, &mut given, grad_enabled)?)
     };
     or_none(run())
 }

@@ -105,6 +105,7 @@ fn many_small_samples() {
         &[67, 96],
         &[50, 3, 10, 12],
         &[90, 2, 7, 9],
+        &[211, 3, 37],
     ];
     assert_correct(cases_over(350, &[Group, Operation::Instance], shapes));
 }

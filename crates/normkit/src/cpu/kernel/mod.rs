@@ -10,6 +10,8 @@ mod gradient_sums;
 mod job;
 #[expect(unsafe_code, reason = "it makes every access to a job's memory")]
 mod place;
+#[expect(unsafe_code, reason = "it adds to a sound job's tables")]
+mod recent;
 #[expect(unsafe_code, reason = "it reads a job's tables")]
 mod row;
 mod turns;

@@ -3,12 +3,13 @@
 use std::mem::transmute_copy;
 
 use super::job::{Affine, Grid, Job, Memory, Statistic, Walk};
+use super::recent::add_to_recent;
 use super::row::Row;
 use super::variant::Variant;
 use super::{Kernel, RowSums};
 use crate::cpu::simd::{
-    CACHE_LINE, Isa, Pack, PackMask, Real, Storage, each, load, load_first, opaque, prefetch,
-    store, store_first, stream_whole, vectorized,
+    CACHE_LINE, Isa, Pack, PackMask, Storage, each, load, load_first, opaque, prefetch,
+    store_first, stream_whole, vectorized,
 };
 
 /// The pack that `T` is computed in.
@@ -382,21 +383,4 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
             }
         });
     }
-}
-
-/// Adds a whole vector: terms past the end of a row are 0, and the next row's load would stall on a part.
-///
-/// # Safety
-///
-/// `table` is one of a sound job's recent sums, and a vector of its tile starts at `column`.
-#[inline(always)]
-pub unsafe fn add_to_recent<S: Isa, F: Real>(
-    isa: S,
-    table: &Memory<F>,
-    column: usize,
-    terms: Pack<S, F, 1>,
-) {
-    let sums = table.at(column, Pack::<S, F, 1>::LANES);
-    // SAFETY: the table ends on a whole vector, and this thread owns it.
-    unsafe { store::<S, F>(sums, load::<S, F>(isa, sums) + terms.0[0]) }
 }

@@ -6,15 +6,15 @@
 
 use std::marker::PhantomData;
 use std::ops::{Deref, Range};
-use std::slice;
 
-use super::job::{Job, Memory, SUMS, Sums, Walk};
-use super::place::{Place, Point, Values, add_to_recent};
+use super::job::{Job, Walk};
+use super::place::{Place, Point, Values};
+use super::recent::{add_to_recent, flush_columns};
 use super::row::Row;
 use super::turns::Turns;
 use super::variant::{self, SMOOTH, Variant, option};
 use super::{Kernel, RowSums};
-use crate::cpu::simd::{CACHE_LINE, Isa, Pack, Real, Storage, align_frame, opaque, vectorized};
+use crate::cpu::simd::{CACHE_LINE, Isa, Pack, Real, Storage, align_frame, opaque};
 use crate::problem::Element;
 
 /// The additions that a sum takes in its own type before it moves to `f64`.
@@ -451,49 +451,4 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
             }
         }
     }
-}
-
-/// Moves the recent column sums into a layer's `f64` ones.
-///
-/// # Safety
-///
-/// The job is sound, and has column sums.
-#[inline(always)]
-unsafe fn flush_columns<S: Isa, F: Real>(isa: S, job: &Job<F>, layer: usize) {
-    let Sums { third, recent, columns, .. } = job.sums;
-    let entries = layer * job.layer_entries..layer * job.layer_entries + job.width;
-    // SAFETY: the caller's promise.
-    unsafe { move_sums(isa, recent, columns, SUMS - usize::from(!third), entries) };
-}
-
-/// Compiled once, instead of in every loop. It gets copies: any index into the job itself would keep
-/// that in memory, to be read again for each pack.
-///
-/// # Safety
-///
-/// The first `used` tables of each kind have those entries, the recent ones from 0, and this thread
-/// owns them.
-#[inline(never)]
-unsafe fn move_sums<S: Isa, F: Real>(
-    isa: S,
-    recent: [Memory<F>; SUMS],
-    totals: [Memory<f64>; SUMS],
-    used: usize,
-    entries: Range<usize>,
-) {
-    let len = entries.len();
-    vectorized!(isa, {
-        for (recent, totals) in recent.iter().zip(&totals).take(used) {
-            // SAFETY: the caller's promise.
-            let (recent, totals) = unsafe {
-                (
-                    slice::from_raw_parts_mut(recent.at::<F>(0, len), len),
-                    slice::from_raw_parts_mut(totals.at::<f64>(entries.start, len), len),
-                )
-            };
-            for (total, recent) in totals.iter_mut().zip(recent) {
-                *total += std::mem::take(recent).to_f64();
-            }
-        }
-    });
 }
