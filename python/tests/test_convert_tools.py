@@ -153,7 +153,14 @@ def test_a_method_keeps_its_parameters(monkeypatch):
     assert_close(converted(x), original(x))
 
 
-@pytest.mark.parametrize(("name", "value"), [("factor", 5), ("forward", lambda _, x: x)])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("factor", 5),
+        ("forward", lambda _, x: x),
+        ("_load_from_state_dict", id),
+    ],
+)
 def test_a_patch_through_the_converted_class_is_undone(name, value):
     converted, original = converted_pair(ScalesMore())
     before = dict(vars(ScalesMore))
@@ -163,6 +170,19 @@ def test_a_patch_through_the_converted_class_is_undone(name, value):
         assert vars(ScalesMore)[name] is value
     assert vars(ScalesMore) == before
     assert_same(converted, original, image())
+
+
+def test_a_converted_class_may_hold_tensors():
+    class Anchored(Block):
+        anchors = torch.tensor(3)
+
+    kind, values = type(nt.convert(Anchored())), torch.ones(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kind, "anchors", None)
+    assert Anchored.anchors == 3
+    kind.cache, reference = (values,), weakref.ref(values)
+    kind.cache = values = None
+    assert reference() is None
 
 
 def test_a_module_may_find_and_set_its_attributes_in_its_own_way():

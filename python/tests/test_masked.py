@@ -103,6 +103,15 @@ def test_each_thread_has_its_own_mask():
     assert not any("forward" in vars(module) for module in (*model, *twin))
 
 
+def test_a_compiled_model_keeps_the_mask_after_another_thread_calls_it():
+    model, x = nn.Sequential(nn.GroupNorm(2, 4), nn.ReLU()), torch.randn(3, 4, 5)
+    plain, compiled = model(x), torch.compile(model, backend="eager")
+    with ThreadPoolExecutor(1) as other, nt.masked(model, torch.arange(5) < 2):
+        assert_close(compiled(x), model(x))
+        assert_close(other.submit(compiled, x).result(), plain)
+        assert_close(compiled(x), model(x))
+
+
 def test_a_forward_that_was_set_within_stays():
     norm, x = nn.GroupNorm(2, 4), torch.randn(3, 4, 5)
     expected = 2 * norm(x)

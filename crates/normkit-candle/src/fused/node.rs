@@ -55,9 +55,10 @@ pub fn attach(
     let is_remade = activation != Activation::Identity || find(inputs, Operand::Scale).is_some();
     let kept = |&(operand, tensor): &(Operand, &Tensor)| {
         // A view does not show that it is a variable's, so all that is small is copied.
-        let may_step = !operand.follows_x()
-            || (!operand.is_like_x()
-                && (tensor.is_variable() || tensor.elem_count() < inputs[0].1.elem_count()));
+        let is_small =
+            tensor.elem_count() < inputs[0].1.elem_count() || tensor.stride().contains(&0);
+        let may_step =
+            !operand.follows_x() || (!operand.is_like_x() && (tensor.is_variable() || is_small));
         let copies = is_remade && may_step && operand != Operand::Mask;
         Ok((operand, if copies { tensor.detach().force_contiguous()? } else { tensor.clone() }))
     };

@@ -140,9 +140,12 @@ fn a_step_between_the_passes_reaches_no_view_or_modulation() -> Result<()> {
     let layer = LayerNorm::new(one.as_tensor().clone(), bias.as_tensor().clone(), 0.0);
     let y = layer.forward_with(&x, Extras::new().scale(&extra))?;
     assert_eq!(gradient(y, &bias, &extra)?, [-1.0, 1.0]);
-    let y =
-        layer.with_activation(Activation::Relu).forward_with(&x, Extras::new().shift(&extra))?;
+    let layer = layer.with_activation(Activation::Relu);
+    let y = layer.forward_with(&x, Extras::new().shift(&extra))?;
     assert_eq!(gradient(y, &extra, &extra)?, [0.0, 1.0]);
+    let (rows, shift) = (x.repeat((2, 1))?, extra.broadcast_as((2, 2))?);
+    let y = layer.forward_with(&rows, Extras::new().shift(&shift))?;
+    assert_eq!(gradient(y, &extra, &extra)?, [0.0, 2.0]);
     Ok(())
 }
 

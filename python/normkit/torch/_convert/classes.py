@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from normkit import _native
 from normkit.torch import _memory
 from normkit.torch._convert import known
-from normkit.torch._convert.metaclass import ORIGINAL, StandIn, metaclass_for, original_class
+from normkit.torch._convert.metaclass import ORIGINAL, metaclass_for, original_class
 from normkit.torch._convert.rewriting.rewritten import rewriting, with_code
 from normkit.torch._convert.rewriting.routing import RUNTIME
 from normkit.torch._scope import own_methods
@@ -32,7 +32,7 @@ _COPYING = ("__new__", "__reduce__", "__reduce_ex__")
 _DESCRIPTIONS = ("__module__", "__doc__", "__annotations__", "__firstlineno__")
 
 
-class _Method(StandIn):
+class _Method:
     """Gives an instance the rewritten form of whatever method the original class has now."""
 
     def __init__(self, original: type, name: str) -> None:
@@ -107,7 +107,8 @@ def handed_on(function: Any, module: nn.Module) -> Any:
     subclass = _SUBCLASSES.get(id(getattr(type(module), ORIGINAL, None)))
     if subclass is None or type(function) is not FunctionType or function not in _wrapped(subclass):
         return function
-    return _kept_form(function, function.__code__, subclass)
+    form = _kept_form(function, function.__code__, subclass)
+    return form if form.__defaults__ is function.__defaults__ else function
 
 
 @_native.IdCache

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from types import FunctionType
 
+import torch
 from torch import Tensor
 
 from normkit.torch._convert import known
@@ -17,6 +18,8 @@ _SHARES_MEMORY = re.compile(
     r"|m?T|t|transpose|permute|narrow|select|chunk|unbind|unfold|diagonal|ravel|detach|contiguous"
     r"|to|type(_as)?|float|double|half|bfloat16|cpu|cuda|numpy"
 )
+_HAS_ITEMS = ("enumerate", "zip", "reversed", "iter", "next", "list", "tuple")
+_SETTINGS = ("dtype", "device", "shape")
 _ANYTHING = ast.Starred(ast.Constant(None))
 
 
@@ -30,23 +33,26 @@ def _changed_by(node: ast.AST, scope: Names) -> Iterator[ast.expr]:
     match node:
         case ast.AugAssign(target):
             yield target
-        case ast.Subscript(ctx=ast.Store()):
+        case ast.Subscript(ctx=ast.Store()) | ast.Attribute(_, "data", ast.Store()):
             yield node
         case ast.Call(callee, args, keywords):
             named = {keyword.arg: keyword.value for keyword in keywords}
             owner, function = getattr(callee, "value", _ANYTHING), scope.resolve(callee)
-            name = getattr(callee, "attr", getattr(callee, "id", ""))
+            name, is_python = _name_of(callee), type(function) is FunctionType
             is_in_place = name.endswith("_")
+            positional = function.__code__.co_varnames[: len(args)] if is_python else ()
             is_method = isinstance(getattr(scope.owner, name, None), FunctionType)
-            if (type(function) is FunctionType and known.may_rewrite(function)) or (
-                is_method and scope.is_self(owner)
-            ):
+            if (is_python and known.may_rewrite(function)) or (is_method and scope.is_self(owner)):
                 yield from (*args, *named.values())
-            elif "inplace" in named or (is_in_place and callable(function)):
+            elif "inplace" in (*named, *positional) or (is_in_place and callable(function)):
                 yield from args[:1]
             elif is_in_place:
                 yield owner
             yield named.get("out", _ANYTHING)
+
+
+def _name_of(node: ast.expr) -> str:
+    return getattr(node, "attr", getattr(node, "id", ""))
 
 
 class _Variables:
@@ -72,26 +78,35 @@ class _Variables:
                 return not self._is_stored(owner)
             case ast.Subscript(owner):
                 return self.is_data(owner)
-            case ast.Attribute(owner, name) | ast.Call(ast.Attribute(owner, name)):
+            case ast.Attribute(owner, name):
                 return bool(_SHARES_MEMORY.fullmatch(name)) and self.is_data(owner)
+            case ast.Call(ast.Name(name), args) if name in _HAS_ITEMS:
+                return any(map(self.is_data, args))
+            case ast.Call(ast.Attribute(owner, name), args) if _SHARES_MEMORY.fullmatch(name):
+                is_function = self._scope.resolve(owner) is torch
+                return any(map(self.is_data, args[:1] if is_function else [owner]))
         return getattr(node, "id", None) in self._aliases
 
     def _is_stored(self, node: ast.expr) -> bool:
-        """Whether `node` is a layer, a parameter, a buffer or arithmetic on one."""
+        """Whether `node` is a layer, a parameter, a buffer, a setting or arithmetic on those."""
         match node:
             case ast.Constant():
                 return True
-            case ast.BinOp(ast.Constant(), _, other):
-                return self._is_stored(other)
-            case ast.Attribute(attr=name) if name.endswith(("weight", "bias")):
+            case ast.BinOp(left, _, right):
+                return self._is_stored(left) and self._is_stored(right)
+            case ast.Attribute(attr=name) if name.endswith(("weight", "bias", *_SETTINGS)):
                 return True
-            case ast.Attribute(owner) | ast.Subscript(owner) | ast.BinOp(owner):
+            case ast.Name(name) if name.endswith(_SETTINGS):
+                return True
+            case ast.Attribute(owner) | ast.Subscript(owner) | ast.UnaryOp(_, owner):
                 return self._is_stored(owner)
             case ast.Call(ast.Name("getattr"), [owner, *_]):
                 return self._is_stored(owner)
-            case ast.Call(ast.Attribute(owner, name)):
-                is_tensors = hasattr(Tensor, name) and not self._scope.is_self(owner)
-                return bool(is_tensors or _GETTERS.fullmatch(name)) and self._is_stored(owner)
+            case ast.Call(ast.Attribute(owner, name)) if _GETTERS.fullmatch(name):
+                return self._is_stored(owner)
+            # A layer may have the name of a tensor's method, but it is given an activation.
+            case ast.Call(ast.Attribute(owner, name), args) if hasattr(Tensor, name):
+                return all(map(self._is_stored, (owner, *args)))
         return self._scope.is_self(node) or getattr(node, "id", "") in self._stored
 
 
@@ -103,6 +118,8 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
         case ast.Assign(targets, value):
             for target in targets:
                 yield from _paired(target, value)
+        case ast.AugAssign(ast.Name(name), operator, value):
+            yield name, ast.BinOp(ast.Name(name), operator, value)
         case ast.AnnAssign(target, _, value) | ast.NamedExpr(target, value) if value:
             yield from _paired(target, value)
         case ast.For(target, items) | ast.comprehension(target, items):

@@ -6,7 +6,7 @@ It may ask about the classes of its modules, or change a tensor where autograd c
 import ast
 import dis
 from collections.abc import Iterator
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, get_args
 
 from torch import nn
@@ -195,13 +195,16 @@ def _methods(kind: type) -> list[_Method]:
 
 
 def _helpers(method: FunctionType) -> list[FunctionType]:
-    """The global functions that it names, or the `forward` of each such autograd function.
+    """The functions that it names, globally or in a module, and such autograd functions' `forward`.
 
     Those in its own file lead to more.
     """
     found = [method]
     for caller in (one for one in found if one.__globals__ is method.__globals__):
-        for value in map(caller.__globals__.get, caller.__code__.co_names):
+        names = [name for code in codes(caller.__code__) for name in code.co_names]
+        values = list(map(caller.__globals__.get, names))
+        modules = [value for value in values if isinstance(value, ModuleType)]
+        for value in (*values, *(vars(module).get(name) for module in modules for name in names)):
             is_function = isinstance(value, type) and issubclass(value, Function)
             function = _models_code(getattr(value, "forward", None) if is_function else value)
             found += [function] if function and function not in found else []

@@ -98,7 +98,9 @@ def _layer_class(name: str, module: nn.Module) -> Any:
 
 
 class _Own(threading.local):
-    block: _Block | None = None
+    def __init__(self) -> None:
+        # Dynamo would guard on a default in the class, and miss the thread's own value.
+        self.block: _Block | None = None
 
 
 class _Forward:

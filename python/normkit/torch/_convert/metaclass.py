@@ -6,16 +6,11 @@ import functools
 from collections import defaultdict, deque
 from typing import Any
 
-from torch import Tensor
-
 from normkit.torch._scope import UNKNOWN
 
 ORIGINAL = "_normkit_original"
 _DEEPEST_PATCHES = 8
-
-
-class StandIn:
-    """An attribute of a converted class, in the place of the original's own."""
+_SMALL = bool | int | float | str | None
 
 
 def original_class(kind: type) -> Any:
@@ -24,7 +19,7 @@ def original_class(kind: type) -> Any:
 
 @functools.cache
 def metaclass_for(base: Any) -> Any:
-    # A patcher reads our `__dict__`, and so undoes its patch with a stand-in or by deleting.
+    # A patcher reads our `__dict__`, so it ends by assigning what it found there, or by deleting.
     replaced: dict[Any, deque[Any]] = defaultdict(lambda: deque(maxlen=_DEEPEST_PATCHES))
 
     def undo(original: type, name: str) -> None:
@@ -52,11 +47,12 @@ def metaclass_for(base: Any) -> Any:
             original = original_class(cls)
             if original is cls:
                 base.__setattr__(cls, name, value)
-            elif not isinstance(value, StandIn):
-                earlier = vars(original).get(name, UNKNOWN)
-                # A model may keep its activations on its class.
-                if not isinstance(earlier, Tensor):
-                    replaced[id(original), name].append(earlier)
+            elif value is not vars(cls).get(name, UNKNOWN):
+                earlier, history = vars(original).get(name, UNKNOWN), replaced[id(original), name]
+                # A model may keep its activations on its class. `mock` restores what is deleted.
+                is_code = callable(earlier) or hasattr(earlier, "__get__")
+                is_kept = is_code or isinstance(earlier, _SMALL) or not history
+                history.append(earlier if is_kept else UNKNOWN)
                 base.__setattr__(original, name, value)
             elif replaced[id(original), name]:
                 undo(original, name)
