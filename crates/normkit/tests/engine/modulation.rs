@@ -1,6 +1,6 @@
 //! The channel axis, scales and shifts, and the add before a norm.
 
-use normkit::{DType, Operand};
+use normkit::{DType, Layout, Operand};
 use normkit_testkit::Operation::{Group, Layer, Rms};
 use normkit_testkit::{
     Case, CpuCall, Distribution, Failure, Modulation, Outputs, Sharing, random_case,
@@ -14,7 +14,22 @@ use crate::threads::assert_repeatable;
 fn split_cases() -> impl Iterator<Item = Case> {
     let shapes: &[&[usize]] =
         &[&[1, 2, 70_001], &[2, 600, 150], &[3, 24, 2100], &[150, 2, 600], &[150, 600, 2]];
-    cases_over(60, &[Layer, Rms, Layer, Group], shapes).into_iter().map(random_options)
+    let cases = cases_over(60, &[Layer, Rms, Layer, Group], shapes);
+    cases.into_iter().map(random_options).chain(few_positions())
+}
+
+/// The engine runs these on transposed copies of its tiles.
+fn few_positions() -> impl Iterator<Item = Case> {
+    let shapes: &[&[usize]] = &[
+        &[130, 97, 2, 2],
+        &[700, 9, 3],
+        &[1, 20_011, 3],
+        &[3, 9001, 2],
+        &[41, 200, 5],
+        &[9, 700, 7],
+    ];
+    let cases = cases_over(240, &[Layer, Rms], shapes).into_iter().map(random_options);
+    cases.filter(|case| case.over_channels && case.layout == Layout::ChannelsFirst)
 }
 
 #[test]

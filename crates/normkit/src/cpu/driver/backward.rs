@@ -13,6 +13,7 @@ use super::scratch::{Scratch, Tables, grow};
 use super::stores::Stores;
 use super::tables::{Table, floor};
 use super::tiles::{Keeping, Sweep, Tiler};
+use super::transposing::Transposed;
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{GradientApply, GradientSums, LateSums, Memory, SUMS, is_smooth};
@@ -87,6 +88,8 @@ impl<F: Real> Scratch<F> {
         normalizer: Normalizer,
         flow: Flow,
     ) -> Result<()> {
+        let transposed = Transposed::of(problem);
+        let (problem, stored, interleaved) = Transposed::or(&transposed, problem);
         let (view, dtype) = (&problem.view, tensors.x.dtype());
         let (frozen, reported, given) = match flow {
             Flow::Frozen => (true, None, None),
@@ -102,14 +105,15 @@ impl<F: Real> Scratch<F> {
                 .map(|at| at.as_ref().map(Output::as_input));
         let branch = dgate.and(tensors.branch);
         let operands = Operands {
-            x: Operand::tensor(Some(tensors.x), view),
-            dy: Operand::tensor(Some(tensors.dy), view),
-            residual: Operand::tensor(tensors.residual, view),
-            output: Operand::tensor(dx, view),
-            dresidual: Operand::tensor(dresidual, view),
+            x: Operand::tensor(Some(tensors.x), stored),
+            dy: Operand::tensor(Some(tensors.dy), stored),
+            residual: Operand::tensor(tensors.residual, stored),
+            output: Operand::tensor(dx, stored),
+            dresidual: Operand::tensor(dresidual, stored),
             signs: tensors.signs.map_or(Operand::ABSENT, Operand::signs),
             crossing: crossing(
                 problem,
+                stored,
                 [branch, None],
                 [tensors.dtotal, dscale, dshift, dgate, dbranch],
             ),
@@ -130,7 +134,7 @@ impl<F: Real> Scratch<F> {
             size: dtype.size(),
             parameter_sums: kept.all(),
             only_applies: sweeps == Sweeps::Apply,
-            dense: operands.are_dense(view),
+            dense: operands.are_dense(stored),
             has_signs: tensors.signs.is_some(),
             modulated: has_rows(problem),
             sums_by_sample: kept.all() > 0 && differs_by_sample(problem),
@@ -138,6 +142,8 @@ impl<F: Real> Scratch<F> {
                 && writes
                 && is_smooth(problem.activation),
             has_large_cache: machine.has_large_cache(),
+            interleaved,
+            tensors: operands.count(),
         };
         let schedule = self.plan(machine, problem, needs)?;
         let parameters = self.parameters.prepare(machine.level, problem, &schedule)?;
@@ -156,11 +162,13 @@ impl<F: Real> Scratch<F> {
         sums.fill(0.0);
         gathered.fill(0.0);
 
-        let bytes_touched = (view.elements() * dtype.size()).saturating_mul(operands.count());
-        let stores = Stores::of(bytes_touched, true);
+        let stores = Stores::of_pass(view, needs, true);
         // Writing a large `dx` twice would cost a pass through memory. The first sweep skips padding.
-        let has_room =
-            dx.is_some() && dtype == F::DTYPE && stores != Stores::Streamed && !problem.is_ragged();
+        let has_room = dx.is_some()
+            && dtype == F::DTYPE
+            && stores != Stores::Streamed
+            && !problem.is_ragged()
+            && interleaved == 1;
         let keeping = match needs.keeps_gradient {
             true if self.runner.keeps_gradient => Keeping::InScratch,
             true if has_room => Keeping::InOutput,

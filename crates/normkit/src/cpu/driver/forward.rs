@@ -10,6 +10,7 @@ use super::scratch::{Scratch, Tables};
 use super::stores::Stores;
 use super::tables::Table;
 use super::tiles::{Keeping, Sweep, Tiler, Total};
+use super::transposing::Transposed;
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{Apply, Measure, Walk};
@@ -69,6 +70,8 @@ impl<F: Real> Scratch<F> {
         normalizer: Normalizer,
         measured: Option<&mut [Moments]>,
     ) -> Result<()> {
+        let transposed = Transposed::of(problem);
+        let (problem, stored, interleaved) = Transposed::or(&transposed, problem);
         let (view, dtype) = (&problem.view, tensors.x.dtype());
         let sweeps = match (normalizer, tensors.y, &measured) {
             (_, None, _) => Sweeps::Reduce,
@@ -77,14 +80,15 @@ impl<F: Real> Scratch<F> {
             (.., None) => Sweeps::Apply,
         };
         let mut operands = Operands {
-            x: Operand::tensor(Some(tensors.x), view),
+            x: Operand::tensor(Some(tensors.x), stored),
             dy: Operand::ABSENT,
-            residual: Operand::tensor(tensors.residual, view),
-            output: Operand::tensor(tensors.y.map(Output::as_input), view),
+            residual: Operand::tensor(tensors.residual, stored),
+            output: Operand::tensor(tensors.y.map(Output::as_input), stored),
             dresidual: Operand::ABSENT,
             signs: Operand::ABSENT,
             crossing: crossing(
                 problem,
+                stored,
                 [tensors.branch, tensors.total.map(Output::as_input)],
                 [None; 5],
             ),
@@ -93,12 +97,14 @@ impl<F: Real> Scratch<F> {
             size: dtype.size(),
             parameter_sums: 0,
             only_applies: sweeps == Sweeps::Apply,
-            dense: operands.are_dense(view),
+            dense: operands.are_dense(stored),
             has_signs: tensors.signs.is_some(),
             modulated: has_rows(problem),
             sums_by_sample: false,
             keeps_gradient: false,
             has_large_cache: machine.has_large_cache(),
+            interleaved,
+            tensors: operands.count(),
         };
         let schedule = self.plan(machine, problem, needs)?;
         let parameters = self.parameters.prepare(machine.level, problem, &schedule)?;
@@ -108,7 +114,6 @@ impl<F: Real> Scratch<F> {
             operands.signs = Operand::signs_to_write(signs);
         }
         let (level, positions, schedule) = (machine.level, &self.positions[..], &schedule);
-        let bytes_touched = (view.elements() * dtype.size()).saturating_mul(operands.count());
         let tiler = Tiler {
             level,
             dtype,
@@ -120,7 +125,7 @@ impl<F: Real> Scratch<F> {
             fold,
             frozen: false,
             keeping: Keeping::No,
-            stores: Stores::of(bytes_touched, measured.is_some()),
+            stores: Stores::of_pass(view, needs, measured.is_some()),
         };
         let (keeps_moments, measured) = (measured.is_some(), measured.unwrap_or_default());
         let measured = SharedSlice::new(measured);

@@ -16,6 +16,8 @@ mod stores;
 mod tables;
 #[expect(unsafe_code, reason = "it vouches for each job")]
 mod tiles;
+#[expect(unsafe_code, reason = "it copies the tensors of a job")]
+mod transposing;
 
 pub(crate) use backward::{BackwardTensors, Flow};
 pub(crate) use bits::Signs;

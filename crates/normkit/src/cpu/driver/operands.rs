@@ -70,6 +70,7 @@ pub struct Operands {
 #[inline]
 pub fn crossing(
     problem: &Problem,
+    view: &View,
     [branch, total]: [Option<Input>; 2],
     [dtotal, dscale, dshift, dgate, dbranch]: [Option<Input>; 5],
 ) -> Option<Crossing<Operand>> {
@@ -79,8 +80,7 @@ pub fn crossing(
     let [scale, shift, gate] = modulations(problem).map(|of| in_elements(of).map(|of| of.values));
     let [dscale, dshift, dgate] = [scale.and(dscale), shift.and(dshift), gate.and(dgate)];
     let all = [scale, shift, gate, branch, total, dtotal, dscale, dshift, dgate, dbranch];
-    let operands =
-        || Crossing::from_array(all.map(|tensor| Operand::tensor(tensor, &problem.view)));
+    let operands = || Crossing::from_array(all.map(|tensor| Operand::tensor(tensor, view)));
     all.iter().any(Option::is_some).then(operands)
 }
 

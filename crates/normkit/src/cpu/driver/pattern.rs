@@ -57,6 +57,7 @@ impl Pattern {
         }
         match self.layer {
             _ if self.fold == 1 => {}
+            Some(1) => repeat_each(table, self.channels, self.fold),
             Some(len) => repeat_layers(&mut table[..self.entries()], len, self.fold),
             None => repeat_all(&mut table[..self.entries()], self.channels * self.repeat),
         }
@@ -67,6 +68,7 @@ impl Pattern {
     pub fn gather_channels(&self, sums: &mut [f64]) {
         match self.layer {
             _ if self.fold == 1 => {}
+            Some(1) => add_runs(sums, self.channels, self.fold),
             Some(len) => add_layer_repeats(&mut sums[..self.entries()], len, self.fold),
             None => add_repeats(&mut sums[..self.entries()], self.channels * self.repeat),
         }

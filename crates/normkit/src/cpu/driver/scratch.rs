@@ -4,6 +4,7 @@ use std::array;
 
 use super::parameters::{ParameterStore, SampleParameters};
 use super::pass::Partial;
+use super::transposing::Copies;
 use super::{Machine, bits};
 use crate::cpu::kernel::{Memory, SUMS, Walk, is_smooth};
 use crate::cpu::parallel::Workers;
@@ -114,6 +115,9 @@ impl<F: Real> Runner<F> {
             worker.tables.recent.reserve(columns)?;
             worker.tables.kept.reserve(if self.keeps_gradient { unit_elements } else { 0 })?;
             worker.tables.sample.reserve(problem)?;
+            if needs.interleaved > 1 {
+                worker.tables.copies.reserve(needs.tensors, channels * columns * needs.size)?;
+            }
             grow(&mut worker.total, channels)?;
             grow(&mut worker.part, channels)?;
             if problem.is_ragged() {
@@ -155,11 +159,12 @@ pub struct WorkerMemory<F> {
 
 impl<F> WorkerMemory<F> {
     fn bytes(&self) -> usize {
-        let Tables { coefficients, totals, recent, kept, live, sample } = &self.tables;
+        let Tables { coefficients, totals, recent, kept, live, sample, copies } = &self.tables;
         let tables = coefficients.bytes() + totals.bytes() + recent.bytes();
         tables
             + kept.bytes()
             + sample.bytes()
+            + copies.bytes()
             + bytes(live)
             + bytes(&self.total)
             + bytes(&self.part)
@@ -177,6 +182,7 @@ pub struct Tables<F> {
     pub kept: Arrays<F, 1>,
     pub live: Vec<u8>,
     pub sample: SampleParameters<F>,
+    pub copies: Copies,
 }
 
 /// `COUNT` arrays in one allocation, each starting on a cache line.

@@ -2,7 +2,9 @@
 
 use crate::cpu::cache;
 use crate::cpu::kernel::{Grid, Job, STREAMS, TURN_BYTES, Walk};
+use crate::cpu::schedule::Needs;
 use crate::cpu::simd::{CACHE_LINE, SimdLevel};
+use crate::problem::View;
 
 /// Where a pass expects its fresh outputs to lie.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -16,6 +18,13 @@ pub enum Stores {
 }
 
 impl Stores {
+    #[inline]
+    pub(super) fn of_pass(view: &View, needs: Needs, is_training: bool) -> Self {
+        // The kernels of a transposed problem see only copies.
+        let tensors = if needs.interleaved > 1 { 0 } else { needs.tensors };
+        Self::of((view.elements() * needs.size).saturating_mul(tensors), is_training)
+    }
+
     /// For a pass that touches this much. In training, other data takes more of the cache.
     pub fn of(bytes_touched: usize, is_training: bool) -> Self {
         let [prefetched, streamed] = if is_training { [2, 8] } else { [8, 12] };

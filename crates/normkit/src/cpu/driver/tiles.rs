@@ -10,6 +10,7 @@ use super::pattern::Pattern;
 use super::scratch::Tables;
 use super::stores::{Stores, is_fresh, plan_large_output};
 use super::tables::Table;
+use super::transposing::Transposer;
 use crate::cpu::kernel::{self, Grid, Job, Kernel, Memory, SUMS, SoundJob, Walk};
 use crate::cpu::schedule::{Piece, Schedule, Unit};
 use crate::cpu::simd::{Real, SimdLevel};
@@ -163,7 +164,15 @@ impl<F: Real> Tiler<'_, F> {
             let counted = !activates && liveness == Liveness::All && mem::take(&mut job.sums.third);
             // SAFETY: the operands were checked against the view, the tile lies inside it, the
             // tables were reserved for this schedule, and no other thread has this piece.
-            kernel(self.level, self.dtype, unsafe { SoundJob::new(&job) });
+            let run = |job: &Job<F>| kernel(self.level, self.dtype, unsafe { SoundJob::new(job) });
+            if let positions @ 2.. = self.schedule.interleaved {
+                let transposer =
+                    Transposer { level: self.level, size: self.dtype.size(), positions };
+                // SAFETY: as above, and the schedule keeps a sample's rows together.
+                unsafe { tables.copies.run(transposer, &mut job, (unit, &tile), reduces, &run) };
+            } else {
+                run(&job);
+            }
             if counted {
                 tables.totals.get(SUMS - 1)[..job.width]
                     .iter_mut()

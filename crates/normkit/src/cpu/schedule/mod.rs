@@ -39,6 +39,10 @@ pub struct Needs {
     pub keeps_gradient: bool,
     /// Whether a core's second-level cache is likely to hold a megabyte.
     pub has_large_cache: bool,
+    /// How many rows lie interleaved in memory, and so must be in one unit. Usually 1.
+    pub interleaved: usize,
+    /// How many tensors the pass reads or writes.
+    pub tensors: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -74,6 +78,8 @@ pub struct Schedule<'a> {
     pub batches_at_once: usize,
     /// Whether each unit is followed in memory by the next, and the cache can hold both.
     pub chains_units: bool,
+    /// As in [`Needs`].
+    pub interleaved: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -174,6 +180,7 @@ impl<'a> Schedule<'a> {
             batches,
             batches_at_once,
             chains_units,
+            interleaved: needs.interleaved,
         }
     }
 

@@ -62,7 +62,10 @@ pub fn unit_channels(problem: &Problem, walk: Walk, outer: usize, needs: Needs) 
     let most = match walk {
         Walk::Planes => cached.min(TABLE_LEN),
         // Several rows share the cost of fetching their parameters, and of moving their sums to f64.
-        Walk::Rows => (cached / 2).clamp(8, TABLE_LEN / 4),
+        Walk::Rows => {
+            step = needs.interleaved;
+            (cached / 2).clamp(8, TABLE_LEN / 4)
+        }
         Walk::Positions => {
             step = LANES;
             cached.clamp(STRIP_BYTES / size, TABLE_LEN / 2)
