@@ -35,6 +35,7 @@ fn large_inputs_need_under_two_percent_of_scratch_and_keep_a_bit_an_element() {
         last(Case::new(Instance, &[2, 32, 48, 48, 48])),
         Case::new(Layer, &[2048, 4096]),
         Case::new(Layer, &[8192, 768]),
+        Case { over_channels: true, ..Case::new(Layer, &[2048, 1024, 2, 2]) },
     ] {
         let residual = Some(Distribution::all(0.5));
         let case = Case { activation: Activation::Relu, residual, ..case };

@@ -130,7 +130,9 @@ impl<'a> Schedule<'a> {
         };
 
         // Partial results take a share of the input's size, or a little where that is small.
-        let budget = (view.elements() / 64 * size).max(256 * KIB);
+        // Transposed copies take half of it.
+        let share = if needs.interleaved > 1 { 128 } else { 64 };
+        let budget = (view.elements() / share * size).max(256 * KIB);
         let chunk_bytes = view.parameters() * unit_samples * parameter_sums * size_of::<f64>();
         let batches = if needs.sums_by_sample { axes.samples } else { 1 };
         let best = chunks(&view, bands, chunk_bytes, budget);

@@ -62,9 +62,11 @@ pub fn unit_channels(problem: &Problem, walk: Walk, outer: usize, needs: Needs) 
     let most = match walk {
         Walk::Planes => cached.min(TABLE_LEN),
         // Several rows share the cost of fetching their parameters, and of moving their sums to f64.
+        Walk::Rows if needs.interleaved == 1 => (cached / 2).clamp(8, TABLE_LEN / 4),
+        // The copies take room too.
         Walk::Rows => {
             step = needs.interleaved;
-            (cached / 2).clamp(8, TABLE_LEN / 4)
+            (cached / 4).clamp(8, TABLE_LEN / 4)
         }
         Walk::Positions => {
             step = LANES;
