@@ -296,10 +296,10 @@ impl<F: Real> BackwardPass<'_, F> {
             Table::ViaVariance,
             Table::ViaMean,
         ]);
-        let (centred, estimator, floor) =
-            (problem.remove_mean, problem.estimator(), floor(problem));
         let groups = moments[unit.statistics.clone()].iter().zip(plain.iter().zip(&*weighted));
         vectorized!(self.tiler.level, {
+            let (centred, estimator, floor) =
+                (problem.remove_mean, problem.estimator(), floor(problem));
             for ((via_variance, via_mean), (moments, (plain, weighted))) in
                 via_variances.iter_mut().zip(&mut *via_means).zip(groups)
             {

@@ -285,6 +285,7 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
             }
             if settled {
                 return vectorized!(self.tiler.level, {
+                    let centred = self.tiler.problem.remove_mean;
                     for (partial, ((&sum, &square), &count)) in partials.iter_mut().zip(groups()) {
                         let sum = if centred { sum } else { 0.0 };
                         *partial = Moments::about(partial[0], count, sum, square).to_array();

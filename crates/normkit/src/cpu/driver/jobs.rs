@@ -6,7 +6,7 @@ use super::scratch::Tables;
 use super::stores::{Stores, prefetch_distance};
 use super::tables::Table;
 use super::tiles::{Keeping, Sweep, Tiler, Total};
-use crate::cpu::kernel::{Coefficients, Crossing, Grid, Job, Memory, SUMS, Walk};
+use crate::cpu::kernel::{Coefficients, Crossing, Grid, Job, Memory, Walk};
 use crate::cpu::schedule::{Piece, Unit};
 use crate::cpu::simd::Real;
 
@@ -108,7 +108,9 @@ impl<F: Real> Tiler<'_, F> {
         if sweep.has_statistic_sums {
             *own = tables.totals.memory();
         }
-        *across = sweep.parameter_sums.unwrap_or([Memory::ABSENT; SUMS]);
+        if let Some(sums) = &sweep.parameter_sums {
+            *across = *sums;
+        }
         (job.sums.third, job.sums.recent) = (sweep.third_sum, tables.recent.memory());
 
         job.frozen = self.frozen;
@@ -157,9 +159,11 @@ impl<F: Real> Tiler<'_, F> {
         } else {
             Table::InverseDeviation
         };
-        coefficients.statistics =
-            [centre, deviations, Table::Correction, Table::ViaVariance, Table::ViaMean]
-                .map(&mut table);
+        let statistics =
+            [centre, deviations, Table::Correction, Table::ViaVariance, Table::ViaMean];
+        for (memory, which) in coefficients.statistics.iter_mut().zip(statistics) {
+            *memory = table(which);
+        }
         if !walk.crosses() {
             coefficients.affine = [Table::Weight, Table::Bias].map(&mut table);
             coefficients.slope = table(Table::Slope);

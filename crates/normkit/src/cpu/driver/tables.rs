@@ -32,6 +32,7 @@ impl From<Table> for usize {
 }
 
 /// The least variance that normalises.
+#[inline]
 pub fn floor(problem: &Problem) -> f64 {
     if problem.eps_is_floor { problem.eps * problem.eps } else { f64::NEG_INFINITY }
 }
@@ -76,13 +77,13 @@ impl<F: Real> Tiler<'_, F> {
         moments: impl Iterator<Item = Moments>,
     ) {
         let (pattern, problem) = (self.pattern(unit), self.problem);
-        let (estimator, centred, floor) =
-            (problem.estimator(), problem.remove_mean, floor(problem));
-        let eps = if problem.eps_is_floor { 0.0 } else { problem.eps };
         let [means, factors, corrections] =
             tables.coefficients.pick([Table::Mean, Table::InverseDeviation, Table::Correction]);
-        let [smallest, largest] = F::NORMAL_RANGE.map(F::to_f64);
         vectorized!(self.level, {
+            let (estimator, centred, floor) =
+                (problem.estimator(), problem.remove_mean, floor(problem));
+            let eps = if problem.eps_is_floor { 0.0 } else { problem.eps };
+            let [smallest, largest] = F::NORMAL_RANGE.map(F::to_f64);
             let slots = means.iter_mut().zip(&mut *factors).zip(&mut *corrections);
             for (((mean, factor), correction), moments) in slots.zip(moments) {
                 let (high, low) =

@@ -141,7 +141,8 @@ pub fn dispatch<R>(level: SimdLevel, work: impl OnIsa<R>) -> R {
 }
 
 /// Evaluates scalar code with a level's instructions, so that the compiler can vectorise its loops.
-/// Only what is inlined gains, and no result changes.
+/// Only what is inlined gains, and no result changes. A loop's settings are best read inside: a store
+/// might change what is captured, so short loops that read captures stay scalar.
 macro_rules! vectorized {
     ($level:expr, $work:expr) => {
         $level.vectorize(

@@ -243,6 +243,7 @@ impl<'a> Input<'a> {
     }
 
     /// One row of a tensor that has been checked against `view`, as a vector.
+    #[inline]
     pub(crate) fn row(&self, view: &View, row: usize) -> Self {
         assert!(row < view.rows());
         let start = self.start.wrapping_add(row * self.pitch(view) * self.dtype().size());
