@@ -46,12 +46,18 @@ const PREFETCH_BYTES: usize = 2048;
 /// The rows walk has one stream in each tensor, where the others have several.
 const PREFETCH_BYTES_IN_ROWS: usize = 4096;
 
-/// That in elements. Past the end of a short row may lie another unit's values.
+/// That in elements. Past the end of a short run may lie another unit's values.
 pub fn prefetch_distance<F>(job: &Job<F>, size: usize) -> usize {
     let bytes = if job.walk == Walk::Rows { PREFETCH_BYTES_IN_ROWS } else { PREFETCH_BYTES };
-    let (ahead, stride) = (bytes / size, job.x.row_stride.max(job.dy.row_stride));
-    let skips = job.walk.statistics_by_column() && job.width < stride.min(2 * ahead);
-    if skips { ahead.div_ceil(job.width) * stride } else { ahead }
+    let ahead = bytes / size;
+    let (run, stride) = match job.walk {
+        Walk::Columns | Walk::Positions => (job.width, job.x.row_stride.max(job.dy.row_stride)),
+        Walk::Planes if job.layers > 1 => {
+            (job.rows * job.width, job.x.layer_stride.max(job.dy.layer_stride))
+        }
+        _ => return ahead,
+    };
+    if run < stride.min(2 * ahead) { ahead.div_ceil(run) * stride } else { ahead }
 }
 
 /// A shorter row spends too much on its ends, where it streams only part of a line.

@@ -16,6 +16,9 @@ pub const CACHED_BYTES: usize = 2048 * KIB;
 const STRIP_BYTES: usize = KIB;
 /// Workers that would have nothing else to do take strips down to this width.
 pub const SPARE_STRIP_BYTES: usize = 256;
+/// Shorter runs of planes read memory slowly too, and pay only where samples are long.
+const SHORT_RUN_BYTES: usize = 2 * KIB;
+const LONG_SAMPLE_BYTES: usize = 32 * KIB;
 /// The most columns or channels whose coefficients stay in the first-level cache.
 const TABLE_LEN: usize = 1024;
 /// The columns of a long row whose parameters and sums stay in the second-level cache.
@@ -60,6 +63,7 @@ pub fn unit_channels(problem: &Problem, walk: Walk, outer: usize, needs: Needs) 
     let cached = (bytes / 2).clamp(LEAST_UNIT_BYTES, most) / channel_bytes;
     let mut step = view.group_size();
     let most = match walk {
+        Walk::Planes if takes_whole_samples(&view, outer, cached, needs) => TABLE_LEN,
         Walk::Planes => cached.min(TABLE_LEN),
         // Several rows share the cost of fetching their parameters, and of moving their sums to f64.
         Walk::Rows if needs.interleaved == 1 => (cached / 2).clamp(8, TABLE_LEN / 4),
@@ -91,6 +95,20 @@ pub fn unit_channels(problem: &Problem, walk: Walk, outer: usize, needs: Needs) 
     // An even number of units shares out better.
     let units = axes.channels.div_ceil(most.max(1)).next_multiple_of(2);
     axes.channels.div_ceil(units).next_multiple_of(step).min(axes.channels)
+}
+
+/// Whether a batch is so large that a unit of `cached` channels would have only a short run of each
+/// sample, and gain too little from the cache to make up for that.
+fn takes_whole_samples(view: &View, outer: usize, cached: usize, needs: Needs) -> bool {
+    let plane = view.axes.inner * needs.size;
+    let run = cached.max(1) * plane;
+    let is_short = outer > 1 && run < SHORT_RUN_BYTES;
+    let pays = run >= SHORT_RUN_BYTES / 4
+        && view.axes.channels * plane >= LONG_SAMPLE_BYTES
+        && outer <= 2 * CACHED_BYTES / SHORT_RUN_BYTES;
+    // Its `g` would no longer fit in the scratch.
+    let keeps = needs.keeps_gradient && cached > 0;
+    is_short && !pays && !keeps
 }
 
 /// The fewest channels that are whole groups or slots, and whole vectors.
