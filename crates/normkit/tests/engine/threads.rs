@@ -69,6 +69,13 @@ fn awkward_splits_repeat() {
     ));
 }
 
+/// Such a batch is cut between its samples, and not between its channels.
+#[test]
+fn short_planes_of_a_large_batch_repeat() {
+    let cases = cases_over(16, &[Batch], &[&[300, 5, 141], &[1100, 2, 130]]);
+    assert_repeatable(cases.into_iter().map(|case| Case { layout: Layout::ChannelsFirst, ..case }));
+}
+
 /// Threads that have no rows left take strips of columns.
 #[test]
 fn strips_repeat() {
