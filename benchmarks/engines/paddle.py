@@ -15,6 +15,10 @@ from ..inputs import Inputs
 from .arrays import arrays_like_x
 from .base import Results, Runner, UnsupportedError
 
+# One row's time is taken off, which below these would leave little but noise.
+FEWEST_ROWS = 16
+FEWEST_VALUES = 2**16
+
 
 @functools.cache
 def _worker() -> Popen:
@@ -37,6 +41,8 @@ def paddle(data: Inputs) -> Runner | None:
         return None
     if case.dtype not in ("f32", "f64"):
         raise UnsupportedError(f"no {case.dtype} kernel")
+    if case.shape[0] < FEWEST_ROWS or data.x.numel() < FEWEST_VALUES:
+        raise UnsupportedError("too small to tell its time from the executor's")
     arrays = arrays_like_x(data) | {"summary": data.summary.numpy()}
 
     def first_call() -> Results:
