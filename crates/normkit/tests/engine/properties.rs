@@ -68,6 +68,12 @@ fn short_planes() {
 }
 
 #[test]
+fn short_planes_of_a_large_batch() {
+    let cases = cases_over(16, &[Batch], &[&[300, 5, 141], &[1100, 2, 130]]);
+    assert_correct(cases.into_iter().map(|case| Case { layout: Layout::ChannelsFirst, ..case }));
+}
+
+#[test]
 fn few_channels() {
     let shapes: &[&[usize]] = &[
         &[2, 1, 61, 67],
