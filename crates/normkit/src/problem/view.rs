@@ -241,6 +241,11 @@ impl<'a> View<'a> {
         self.axes.parameters
     }
 
+    /// Whether the parameters run along the rows, and each row of a sample has its own.
+    pub(crate) fn has_parameters_for_each_row(&self) -> bool {
+        matches!(self.axes.parameter_strides, Strides { channel: 1.., inner: 1.., .. })
+    }
+
     /// The number of means.
     pub fn statistics(&self) -> usize {
         self.axes.samples * self.axes.groups

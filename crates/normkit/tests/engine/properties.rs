@@ -8,6 +8,7 @@ use normkit_testkit::{
 };
 
 use crate::harness::{assert_correct, cases_over, round_cases, seeds};
+use crate::threads::assert_repeatable;
 
 const CHANNEL_WISE: [Operation; 5] = [Batch, Folded, Data, Group, Instance];
 const LAYOUTS: [Layout; 2] = [Layout::ChannelsFirst, Layout::ChannelsLast];
@@ -71,6 +72,22 @@ fn short_planes() {
 fn short_planes_of_a_large_batch() {
     let cases = cases_over(16, &[Batch], &[&[300, 5, 141], &[1100, 2, 130]]);
     assert_correct(cases.into_iter().map(|case| Case { layout: Layout::ChannelsFirst, ..case }));
+}
+
+/// Each group of these is walked as one row, with a parameter for each value.
+#[test]
+fn groups_of_short_planes() {
+    let shapes: &[&[usize]] =
+        &[&[2, 12], &[70, 96], &[37, 24, 2, 2], &[45, 60, 3, 3], &[9, 1536, 3], &[210, 6, 39]];
+    let cases = cases_over(180, &[Group], shapes).into_iter().map(|case| Case {
+        layout: Layout::ChannelsFirst,
+        strided_groups: false,
+        mask: None,
+        offsets: None,
+        ..case
+    });
+    assert_correct(cases.clone());
+    assert_repeatable(cases.step_by(7));
 }
 
 #[test]

@@ -8,12 +8,12 @@ use super::gradients::{Gradients, Kept};
 use super::operands::{Operand, Operands, crossing};
 use super::parameters::{differs_by_sample, has_rows};
 use super::pass::{Partial, Pass, SharedSlice, Sweeps};
-use super::pattern::add_repeats;
+use super::pattern::{add_repeats, add_runs};
+use super::recast::Recast;
 use super::scratch::{Scratch, Tables, grow};
 use super::stores::Stores;
 use super::tables::{Table, floor};
 use super::tiles::{Keeping, Sweep, Tiler};
-use super::transposing::Transposed;
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{GradientApply, GradientSums, LateSums, Memory, SUMS, is_smooth};
@@ -88,8 +88,8 @@ impl<F: Real> Scratch<F> {
         normalizer: Normalizer,
         flow: Flow,
     ) -> Result<()> {
-        let transposed = Transposed::of(problem);
-        let (problem, stored, interleaved) = Transposed::or(&transposed, problem);
+        let (original, recast) = (problem, Recast::of(problem));
+        let (problem, stored, interleaved) = Recast::or(&recast, problem);
         let (view, dtype) = (&problem.view, tensors.x.dtype());
         let (frozen, reported, given) = match flow {
             Flow::Frozen => (true, None, None),
@@ -135,6 +135,7 @@ impl<F: Real> Scratch<F> {
             parameter_sums: kept.all(),
             only_applies: sweeps == Sweeps::Apply,
             dense: operands.are_dense(stored),
+            measures_gaps: false,
             has_signs: tensors.signs.is_some(),
             modulated: has_rows(problem),
             sums_by_sample: kept.all() > 0 && differs_by_sample(problem),
@@ -148,7 +149,7 @@ impl<F: Real> Scratch<F> {
         let schedule = self.plan(machine, problem, needs)?;
         let parameters = self.parameters.prepare(machine.level, problem, &schedule)?;
         let (count, chunks) = (view.parameters(), schedule.chunks / schedule.batches);
-        let chunk_len = kept.all() * schedule.parameters();
+        let chunk_len = kept.all() * schedule.parameters;
         let gathers = needs.modulated && kept.all() > 0;
         // Runs of samples gather their sums apart, so that threads can share that work.
         let run = schedule.batches_at_once.div_ceil(MOST_PARTS).max(SAMPLES_A_RUN);
@@ -227,7 +228,7 @@ impl<F: Real> Scratch<F> {
             });
         }
 
-        let (sums, copied) = (if gathers { gathered } else { sums }, schedule.parameters());
+        let (sums, copied) = (if gathers { gathered } else { sums }, schedule.parameters);
         if gathers {
             add_repeats(sums, run_len);
             let shared = array::from_fn(|which| &sums[(kept.early + which) * count..][..count]);
@@ -242,7 +243,11 @@ impl<F: Real> Scratch<F> {
             for (slot, (sum, weight)) in reported.unwrap_or_default().iter_mut().zip(weighted) {
                 *slot = weight.to_f64() * sum;
             }
-            gradients.write_parameters(problem, sums);
+            if view.has_parameters_for_each_row() {
+                let channels = original.view.parameters();
+                add_runs(sums, kept.early * channels, count / channels);
+            }
+            gradients.write_parameters(original, sums);
         }
         Ok(())
     }
@@ -265,7 +270,7 @@ impl<F: Real> BackwardPass<'_, F> {
     /// Where one of the sums of a unit's chunk lies, for some of the parameters.
     fn chunk_sums(&self, unit: &Unit, which: usize, parameters: &Range<usize>) -> Range<usize> {
         let row = (unit.chunk - self.first_chunk) * self.kept.all() + which;
-        let start = row * self.tiler.schedule.parameters();
+        let start = row * self.tiler.schedule.parameters;
         start + parameters.start..start + parameters.end
     }
 

@@ -6,11 +6,11 @@ use super::bits::Signs;
 use super::operands::{Operand, Operands, crossing};
 use super::parameters::has_rows;
 use super::pass::{Partial, Pass, SharedSlice, Sweeps};
+use super::recast::Recast;
 use super::scratch::{Scratch, Tables};
 use super::stores::Stores;
 use super::tables::Table;
 use super::tiles::{Keeping, Sweep, Tiler, Total};
-use super::transposing::Transposed;
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{Apply, Measure, Walk};
@@ -70,8 +70,8 @@ impl<F: Real> Scratch<F> {
         normalizer: Normalizer,
         measured: Option<&mut [Moments]>,
     ) -> Result<()> {
-        let transposed = Transposed::of(problem);
-        let (problem, stored, interleaved) = Transposed::or(&transposed, problem);
+        let recast = Recast::of(problem);
+        let (problem, stored, interleaved) = Recast::or(&recast, problem);
         let (view, dtype) = (&problem.view, tensors.x.dtype());
         let sweeps = match (normalizer, tensors.y, &measured) {
             (_, None, _) => Sweeps::Reduce,
@@ -98,6 +98,7 @@ impl<F: Real> Scratch<F> {
             parameter_sums: 0,
             only_applies: sweeps == Sweeps::Apply,
             dense: operands.are_dense(stored),
+            measures_gaps: sweeps != Sweeps::Apply && !operands.x.is_dense(stored),
             has_signs: tensors.signs.is_some(),
             modulated: has_rows(problem),
             sums_by_sample: false,

@@ -14,10 +14,9 @@ use crate::cpu::simd::Real;
 struct Frame {
     /// Its first sample, outer index, channel and inner index.
     corner: [usize; 4],
-    /// The outer indices and the channels from one row to the next.
+    /// The outer indices and the channels from one row to the next, and from one layer to the next.
     row: [usize; 2],
-    /// The outer indices from one layer to the next.
-    layer: usize,
+    layer: [usize; 2],
 }
 
 impl Frame {
@@ -28,7 +27,7 @@ impl Frame {
         *grid = Grid {
             memory,
             origin: sample * sample_gap + outer * outer_stride + channel * channel_stride + inner,
-            layer_stride: self.layer * outer_stride,
+            layer_stride: self.layer[0] * outer_stride + self.layer[1] * channel_stride,
             row_stride: self.row[0] * outer_stride + self.row[1] * channel_stride,
         };
     }
@@ -56,19 +55,26 @@ impl<F: Real> Tiler<'_, F> {
         let (walk, channels, operands) = (job.walk, unit.channels.len(), &self.operands);
         let (axes, layered) = (&self.schedule.view.axes, self.schedule.layers_samples);
         let (outer, inner) = (tile.outer.len(), tile.inner.len());
-        job.layer_entries = axes.channels * self.fold;
+        // The samples of a group share its parameters, so they are the rows of its layer.
+        let by_groups =
+            self.schedule.view.has_parameters_for_each_row() && sweep.centre != Table::Pivot;
+        job.layer_entries = if by_groups { axes.inner } else { axes.channels * self.fold };
         let joined = self.fold.min(outer);
         [job.layers, job.rows, job.width] = match walk {
+            _ if by_groups => [axes.channels, channels / axes.channels, inner],
             _ if layered => [channels / axes.channels, outer / joined, joined * axes.channels],
             Walk::Columns | Walk::Positions => [1, outer / joined, joined * channels * inner],
             _ if sweep.joined > 1 => [outer, unit.statistics.len(), inner * sweep.joined],
             _ => [outer, channels, inner],
         };
-        let frame = Frame {
-            corner: [unit.sample, tile.outer.start, unit.channels.start, tile.inner.start],
-            row: if walk.statistics_by_column() { [self.fold, 0] } else { [0, sweep.joined] },
-            layer: if layered { axes.total_outer / axes.samples } else { 1 },
+        let (row, layer) = match () {
+            _ if by_groups => ([1, 0], [0, 1]),
+            _ if layered => ([self.fold, 0], [axes.total_outer / axes.samples, 0]),
+            _ if walk.statistics_by_column() => ([self.fold, 0], [1, 0]),
+            _ => ([0, sweep.joined], [1, 0]),
         };
+        let corner = [unit.sample, tile.outer.start, unit.channels.start, tile.inner.start];
+        let frame = Frame { corner, row, layer };
         if sweep.reads_x {
             frame.lay(&mut job.x, &operands.x);
         }
@@ -133,8 +139,8 @@ impl<F: Real> Tiler<'_, F> {
     fn lay_kept(&self, kept: &mut Grid, frame: &Frame, tables: &mut Tables<F>, unit: &Unit) {
         let (view, [memory]) = (&self.schedule.view, tables.kept.memory().map(Memory::cast));
         let channel_stride = view.axes.inner;
-        let outer_stride = if self.schedule.layers_samples {
-            view.axes.channels
+        let outer_stride = if self.schedule.unit_samples > 1 {
+            view.axes.channels * channel_stride
         } else {
             unit.channels.len() * channel_stride
         };

@@ -11,6 +11,7 @@ mod parameters;
 #[expect(unsafe_code, reason = "tasks write their own parts of shared results")]
 mod pass;
 mod pattern;
+mod recast;
 mod scratch;
 mod stores;
 mod tables;

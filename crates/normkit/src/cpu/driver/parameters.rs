@@ -1,7 +1,7 @@
 //! Weights and biases in the arithmetic type, with all that can be folded into them.
 
 use super::gradients::{has_late_shift, in_rows, modulations};
-use super::pattern::repeat_all;
+use super::pattern::{repeat_all, repeat_each};
 use super::scratch::Arrays;
 use crate::cpu::kernel::Walk;
 use crate::cpu::schedule::Schedule;
@@ -41,7 +41,7 @@ impl<F: Real> ParameterStore<F> {
         problem: &Problem<'a>,
         schedule: &Schedule,
     ) -> Result<Parameters<'a, F>> {
-        let count = schedule.parameters();
+        let count = schedule.parameters;
         if self.ones.len() < count {
             self.zeros.reserve(count)?;
             self.ones.reserve(count)?;
@@ -49,8 +49,9 @@ impl<F: Real> ParameterStore<F> {
         }
         let [weight, bias, slope] = &mut self.converted;
         let (ones, zeros) = (&self.ones.all(0)[..count], &self.zeros.all(0)[..count]);
+        let copier = Copier { level, repeats_each: problem.view.has_parameters_for_each_row() };
         let slope =
-            borrow_or_copy(level, problem.slopes.filter(|_| problem.has_slopes()), zeros, slope)?;
+            copier.borrow_or_copy(problem.slopes.filter(|_| problem.has_slopes()), zeros, slope)?;
         if let Some(weight) = problem.weight.filter(|_| reads_stored(problem, schedule)) {
             // Zeros have the same bits in every type.
             let stored = Some([weight, problem.bias.unwrap_or(zeros.into())]);
@@ -58,16 +59,16 @@ impl<F: Real> ParameterStore<F> {
         }
         let Some(noise) = problem.noise else {
             let weight = if problem.weight_offset == 0.0 {
-                borrow_or_copy(level, problem.weight, ones, weight)?
+                copier.borrow_or_copy(problem.weight, ones, weight)?
             } else {
-                let sums = copy(level, problem.weight, ones, weight)?;
+                let sums = copier.copy(problem.weight, ones, weight)?;
                 sums.iter_mut()
                     .for_each(|at| *at = F::from_f64(at.to_f64() + problem.weight_offset));
                 sums
             };
             return Ok(Parameters {
                 weight,
-                bias: borrow_or_copy(level, problem.bias, zeros, bias)?,
+                bias: copier.borrow_or_copy(problem.bias, zeros, bias)?,
                 slope,
                 stored: None,
             });
@@ -93,40 +94,54 @@ fn reads_stored(problem: &Problem, schedule: &Schedule) -> bool {
     schedule.walk == Walk::Rows
         && dtype.size() == 2
         && problem.view.rows() <= FEW_ROWS
+        && !problem.view.has_parameters_for_each_row()
         && [weight, bias].into_iter().flatten().all(|values| values.dtype() == dtype)
         && problem.noise.is_none()
         && problem.weight_offset == 0.0
         && !has_rows(problem)
 }
 
-fn borrow_or_copy<'a, F: Real>(
+/// Makes a vector of parameters as long as its default.
+#[derive(Clone, Copy)]
+struct Copier {
     level: SimdLevel,
-    given: Option<Input<'a>>,
-    default: &'a [F],
-    store: &'a mut Arrays<F, 1>,
-) -> Result<&'a [F]> {
-    let Some(given) = given else { return Ok(default) };
-    if let Some(ready) = given.as_slice().filter(|values| values.len() == default.len()) {
-        return Ok(ready);
-    }
-    Ok(copy(level, Some(given), default, store)?)
+    /// Whether each value repeats, instead of the whole.
+    repeats_each: bool,
 }
 
-fn copy<'a, F: Real>(
-    level: SimdLevel,
-    given: Option<Input>,
-    default: &[F],
-    store: &'a mut Arrays<F, 1>,
-) -> Result<&'a mut [F]> {
-    let store = store.room(default.len())?;
-    match given {
-        Some(given) => {
-            convert(level, given, &mut store[..given.len()]);
+impl Copier {
+    fn borrow_or_copy<'a, F: Real>(
+        self,
+        given: Option<Input<'a>>,
+        default: &'a [F],
+        store: &'a mut Arrays<F, 1>,
+    ) -> Result<&'a [F]> {
+        let Some(given) = given else { return Ok(default) };
+        if let Some(ready) = given.as_slice().filter(|values| values.len() == default.len()) {
+            return Ok(ready);
+        }
+        Ok(self.copy(Some(given), default, store)?)
+    }
+
+    fn copy<'a, F: Real>(
+        self,
+        given: Option<Input>,
+        default: &[F],
+        store: &'a mut Arrays<F, 1>,
+    ) -> Result<&'a mut [F]> {
+        let store = store.room(default.len())?;
+        let Some(given) = given else {
+            store.copy_from_slice(default);
+            return Ok(store);
+        };
+        convert(self.level, given, &mut store[..given.len()]);
+        if self.repeats_each {
+            repeat_each(store, given.len(), default.len() / given.len());
+        } else {
             repeat_all(store, given.len());
         }
-        None => store.copy_from_slice(default),
+        Ok(store)
     }
-    Ok(store)
 }
 
 /// A worker's copy of the parameters, with one sample's scale and shift folded in.

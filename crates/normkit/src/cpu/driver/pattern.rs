@@ -113,7 +113,8 @@ macro_rules! with_small_constant {
     };
 }
 
-fn repeat_each<T: Copy>(table: &mut [T], values: usize, times: usize) {
+/// Fills `table` with its first `values`, each `times` times in a row.
+pub fn repeat_each<T: Copy>(table: &mut [T], values: usize, times: usize) {
     #[inline(always)]
     fn repeat<T: Copy>(table: &mut [T], values: usize, times: usize) {
         for index in (0..values).rev() {
@@ -163,7 +164,8 @@ pub fn add_repeats(sums: &mut [f64], period: usize) {
     }
 }
 
-fn add_runs(sums: &mut [f64], runs: usize, len: usize) {
+/// Turns each run of `len` sums into one, at the start of `sums`.
+pub fn add_runs(sums: &mut [f64], runs: usize, len: usize) {
     #[inline(always)]
     fn add(sums: &mut [f64], runs: usize, len: usize) {
         for index in 0..runs {

@@ -10,7 +10,7 @@ use crate::problem::Problem;
 
 /// The index of each array in [`Tables::coefficients`]. Most are those of
 /// [`Coefficients`](crate::cpu::kernel::Coefficients), with a value for each entry.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Table {
     Mean,
     /// This and `Correction` have a value for each channel.

@@ -1,61 +1,19 @@
 //! Layer and RMS norm over the channels of so few positions that a row would fill few lanes.
 //!
-//! Such a problem is scheduled as its transpose, which has a row for each position. A tile is
+//! Such a problem is [recast](super::recast) as its transpose, which has a row for each position. A tile is
 //! copied into that order before its kernel runs, and its outputs are copied back.
 
 use std::mem::MaybeUninit;
 use std::slice;
 
-use super::parameters::differs_by_sample;
 use super::scratch::Arrays;
 use crate::cpu::kernel::{Grid, Job, Memory};
 use crate::cpu::schedule::{Piece, Unit};
 use crate::cpu::simd::{CACHE_LINE, SimdLevel, vectorized};
-use crate::problem::{Axes, Layout, Problem, Result, View};
-
-/// Past this, or from a cache line of positions, the copies cost more than the empty lanes.
-const MOST_POSITIONS: usize = 8;
+use crate::problem::Result;
 
 /// The tensors that a kernel may read.
 const INPUTS: usize = 8;
-
-pub struct Transposed<'a> {
-    pub problem: Problem<'a>,
-    /// The tensors as they lie in memory. A tile of them has a layer for each sample.
-    pub stored: View<'a>,
-    pub positions: usize,
-}
-
-impl<'a> Transposed<'a> {
-    /// Both passes choose alike, on any instruction set, since they share the layout of the signs.
-    #[inline]
-    pub fn of(problem: &Problem<'a>) -> Option<Self> {
-        let Axes { channels: positions, parameter_strides, .. } = problem.view.axes;
-        let gains = parameter_strides.outer > 0
-            && positions <= MOST_POSITIONS
-            && positions * problem.dtype.size() < CACHE_LINE;
-        gains.then(|| Self::new(problem).expect("the shape was checked"))
-    }
-
-    /// Its three parts, or the same for a problem that runs as it is.
-    #[inline]
-    pub fn or<'b>(
-        transposed: &'b Option<Self>,
-        plain: &'b Problem<'a>,
-    ) -> (&'b Problem<'a>, &'b View<'a>, usize) {
-        let parts = |of: &'b Self| (&of.problem, &of.stored, of.positions);
-        transposed.as_ref().map_or((plain, &plain.view, 1), parts)
-    }
-
-    #[cold]
-    fn new(problem: &Problem<'a>) -> Result<Self> {
-        let (samples, positions) = (problem.view.axes.samples, problem.view.axes.channels);
-        let view = View::matrix(samples * positions, problem.view.parameters())
-            .with_samples(if differs_by_sample(problem) { samples } else { 1 })?;
-        let stored = View::across_batch(&[samples, problem.view.row_len()], Layout::ChannelsLast)?;
-        Ok(Self { problem: Problem { view, ..problem.clone() }, stored, positions })
-    }
-}
 
 /// Some channels of some samples of a tensor.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -100,8 +58,8 @@ impl Copies {
     ///
     /// # Safety
     ///
-    /// The job's tensors were checked against [`Transposed::stored`], and the copies were reserved
-    /// for them. The tile is whole samples, and no other thread has it.
+    /// The job's tensors were checked against their stored view, and the copies were reserved for
+    /// them. The tile is whole samples, and no other thread has it.
     #[inline(never)]
     pub unsafe fn run<F: Copy>(
         &mut self,

@@ -243,8 +243,9 @@ pub struct Sums<F> {
     pub recent: [Memory<F>; SUMS],
 }
 
-/// A tile of `layers` by `rows` by `width` elements. A walk that crosses has one layer. In the
-/// columns walk each layer has its own entries in every table but the recent sums.
+/// A tile of `layers` by `rows` by `width` elements. The positions walk has one layer. In the
+/// columns and rows walks, each layer has its own entries in every table but the recent sums: runs
+/// of those that belong to columns, and every `layers`th of those that belong to rows.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Job<F> {
     pub walk: Walk,

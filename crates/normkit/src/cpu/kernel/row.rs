@@ -1,7 +1,7 @@
 //! A row of a tile, with the coefficients that all of its values share.
 
 use super::Kernel;
-use super::job::{Job, Memory};
+use super::job::{Job, Memory, Walk};
 use super::variant::Variant;
 use crate::cpu::simd::Real;
 
@@ -10,6 +10,8 @@ use crate::cpu::simd::Real;
 pub struct Row<F> {
     pub layer: usize,
     pub index: usize,
+    /// Its place in the tables that belong to rows.
+    pub entry: usize,
     /// These two are zeros where they belong to the columns.
     pub statistics: [F; 5],
     pub affine: [F; 2],
@@ -21,10 +23,15 @@ impl<F: Real> Row<F> {
     /// The job is sound for the kernel, and has this row.
     #[inline(always)]
     pub unsafe fn read<K: Kernel, V: Variant>(job: &Job<F>, layer: usize, index: usize) -> Self {
-        let mut row =
-            Self { layer, index, statistics: Default::default(), affine: Default::default() };
+        let entry = if const { matches!(V::WALK, Walk::Rows) } {
+            index * job.layers + layer
+        } else {
+            index
+        };
+        let (statistics, affine) = Default::default();
+        let mut row = Self { layer, index, entry, statistics, affine };
         // SAFETY: a table that belongs to the rows has an entry for each.
-        let entry = |table: Memory<F>| unsafe { *table.at::<F>(index, 1) };
+        let entry = |table: Memory<F>| unsafe { *table.at::<F>(entry, 1) };
         if const { !V::WALK.statistics_by_column() } {
             let [a, b, c, d, e] = job.coefficients.statistics;
             row.statistics = [entry(a), entry(b), entry(c), entry(d), entry(e)];

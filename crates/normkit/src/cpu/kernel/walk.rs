@@ -228,7 +228,7 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
 
     #[inline(always)]
     fn layers(&self) -> usize {
-        if const { V::WALK.crosses() } { 1 } else { self.job.layers }
+        if const { matches!(V::WALK, Walk::Positions) } { 1 } else { self.job.layers }
     }
 
     /// For rows of a few vectors, where the other loops would spend most of their time starting.
@@ -238,10 +238,10 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
         let job = self.job;
         for layer in 0..self.layers() {
             for row in 0..job.rows {
-                let mut sums = self.zeros();
+                // SAFETY: the tile has the row.
+                let (row, mut sums, mut line) = (unsafe { self.row(layer, row) }, self.zeros(), 0);
                 // SAFETY: each step ends inside the row.
                 unsafe {
-                    let (row, mut line) = (self.row(layer, row), 0);
                     while const { Self::PREFETCHES } && job.near != 0 && line < job.width {
                         self.prefetch::<N>(&Place::new(self.isa, job, row, line, [0; 3], 1, false));
                         line += CACHE_LINE / size_of::<T>();
@@ -249,38 +249,38 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
                     self.edge(row, 0..job.width, &mut sums);
                 }
                 if const { K::REDUCES } {
-                    self.add_to_row(row, sums);
-                    self.finish_row(row);
+                    self.add_to_row(row.entry, sums);
+                    self.finish_row(layer, row.index);
                 }
             }
         }
     }
 
     #[inline(always)]
-    fn add_to_row(&self, row: usize, sums: RowSums<S, T::Real>) {
+    fn add_to_row(&self, entry: usize, sums: RowSums<S, T::Real>) {
         let totals = &self.job.sums.rows;
         if const { V::WALK.crosses() } && !totals[0].is_present() {
             return;
         }
         // SAFETY: a job that sums rows has an entry for each, which this thread owns.
         unsafe {
-            *totals[0].at::<f64>(row, 1) += sums[0].total().to_f64();
-            *totals[1].at::<f64>(row, 1) += sums[1].total().to_f64();
+            *totals[0].at::<f64>(entry, 1) += sums[0].total().to_f64();
+            *totals[1].at::<f64>(entry, 1) += sums[1].total().to_f64();
             if option!(self.job.sums.third) {
-                *totals[2].at::<f64>(row, 1) += sums[2].total().to_f64();
+                *totals[2].at::<f64>(entry, 1) += sums[2].total().to_f64();
             }
         }
     }
 
     #[inline(always)]
-    fn finish_row(&self, row: usize) {
+    fn finish_row(&self, layer: usize, row: usize) {
         let job = self.job;
         if const { K::BACKWARD && V::WALK.crosses() }
             && job.sums.columns[0].is_present()
             && ((row + 1).is_multiple_of(CHAIN) || row + 1 == job.rows)
         {
             // SAFETY: the job has column sums.
-            unsafe { flush_columns(self.isa, job, 0) };
+            unsafe { flush_columns(self.isa, job, layer) };
         }
     }
 
@@ -350,12 +350,13 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
 
     #[inline(always)]
     fn sum_rows(&self) {
-        let (job, share) = (self.job, self.layers() / N);
+        let (job, share) =
+            (self.job, if const { V::WALK.crosses() } { 0 } else { self.job.layers / N });
         // Packs reach across `N` layers while there are enough, and then along the rows of the rest.
         for layer in (0..share).chain(share * N..self.layers()) {
             for row in 0..job.rows {
                 self.sum_row([layer, row], if layer < share { share } else { 0 });
-                self.finish_row(row);
+                self.finish_row(layer, row);
             }
         }
     }
@@ -378,7 +379,7 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
         loop {
             let (mut sums, end) = (self.zeros(), last.min(column + CHAIN * advance));
             // SAFETY: the layers exist, and `packs` whole packs fit in their rows.
-            unsafe {
+            let entry = unsafe {
                 let row = self.row(layer, row);
                 while column < end {
                     self.pack(row, column, spacing, &mut sums);
@@ -391,8 +392,9 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
                         &mut sums,
                     );
                 }
-            }
-            self.add_to_row(row, sums);
+                row.entry
+            };
+            self.add_to_row(entry, sums);
             if column == last {
                 return;
             }

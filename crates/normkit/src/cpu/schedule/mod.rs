@@ -30,6 +30,8 @@ pub struct Needs {
     pub only_applies: bool,
     /// Whether each sample of each tensor follows the last without a gap.
     pub dense: bool,
+    /// Whether the pass measures an `x` with gaps, whose samples then cannot be one run of rows.
+    pub measures_gaps: bool,
     pub has_signs: bool,
     /// Whether each sample has parameters of its own.
     pub modulated: bool,
@@ -61,10 +63,12 @@ pub struct Schedule<'a> {
     /// The same before the schedule was [fitted](Self::fit), for choices that can change a result.
     pub planned_channels: usize,
     /// The samples in each unit but the last. The channels of later ones continue the numbering of
-    /// the first, and have copies of its parameters.
+    /// the first and, unless the walk crosses, have copies of its parameters.
     pub unit_samples: usize,
     /// Whether those samples are the layers of a tile, instead of one longer row.
     pub layers_samples: bool,
+    /// The parameters and their copies.
+    pub parameters: usize,
     /// How many rows of a dense matrix the columns walk joins into one.
     pub fold: usize,
     pub pieces: usize,
@@ -120,7 +124,7 @@ impl<'a> Schedule<'a> {
             unit_samples > 1 && walk == Walk::Columns && !is_one_row(&view, walk, needs);
         let unit_channels = unit_channels * unit_samples;
         let (bands, blocks) = match walk {
-            Walk::Rows | Walk::Positions => (axes.samples * across, 1),
+            Walk::Rows | Walk::Positions => (axes.samples.div_ceil(unit_samples) * across, 1),
             _ => (axes.samples.div_ceil(unit_samples), across),
         };
         let fold = match walk {
@@ -133,7 +137,8 @@ impl<'a> Schedule<'a> {
         // Transposed copies take half of it.
         let share = if needs.interleaved > 1 { 128 } else { 64 };
         let budget = (view.elements() / share * size).max(256 * KIB);
-        let chunk_bytes = view.parameters() * unit_samples * parameter_sums * size_of::<f64>();
+        let parameters = view.parameters() * if walk.crosses() { 1 } else { unit_samples };
+        let chunk_bytes = parameters * parameter_sums * size_of::<f64>();
         let batches = if needs.sums_by_sample { axes.samples } else { 1 };
         let best = chunks(&view, bands, chunk_bytes, budget);
         let each = (best / batches).max(1);
@@ -175,6 +180,7 @@ impl<'a> Schedule<'a> {
             planned_channels: unit_channels,
             unit_samples,
             layers_samples,
+            parameters,
             fold,
             pieces,
             splits_inner,
@@ -204,11 +210,6 @@ impl<'a> Schedule<'a> {
         }
     }
 
-    /// The parameters and their copies.
-    pub fn parameters(&self) -> usize {
-        self.view.parameters() * self.unit_samples
-    }
-
     /// The most elements in a unit, unless samples differ in length.
     pub fn unit_elements(&self) -> usize {
         let axes = self.view.axes;
@@ -227,7 +228,7 @@ impl<'a> Schedule<'a> {
         even_part(bands, chunks, chunk % chunks).map(move |band| {
             let band = chunk / chunks * bands + band;
             let (sample, index) = if self.walk.crosses() {
-                (band / self.across, band % self.across)
+                (band / self.across * self.unit_samples, band % self.across)
             } else {
                 (band * self.unit_samples, block)
             };
@@ -258,7 +259,8 @@ impl<'a> Schedule<'a> {
     /// In a walk that crosses, the parameters that a piece covers.
     pub fn parameters_of(&self, unit: &Unit, piece: &Piece) -> Range<usize> {
         if self.walk == Walk::Rows {
-            return piece.inner.clone();
+            let later_rows = self.view.parameters() - self.view.axes.inner;
+            return piece.inner.start..piece.inner.end + later_rows;
         }
         let first = unit.sample * self.view.parameters();
         piece.outer.start - first..piece.outer.end - first

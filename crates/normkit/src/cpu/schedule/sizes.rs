@@ -52,7 +52,7 @@ const LAYER_VECTORS: usize = 128;
 
 pub fn unit_channels(problem: &Problem, walk: Walk, outer: usize, needs: Needs) -> usize {
     let (view, axes, size) = (problem.view, problem.view.axes, needs.size);
-    if axes.strided_groups {
+    if axes.strided_groups || view.has_parameters_for_each_row() {
         return axes.channels;
     }
     let channel_bytes = outer * axes.inner * size;
@@ -120,6 +120,13 @@ pub fn strip_step(problem: &Problem) -> usize {
 /// The samples to join, so that they outweigh the work of starting a unit.
 pub fn unit_samples(problem: &Problem, walk: Walk, needs: Needs) -> usize {
     let (view, axes) = (problem.view, problem.view.axes);
+    if view.has_parameters_for_each_row() {
+        // A sample's parameters and sums are fetched once for all the samples of a unit.
+        let cached = UNIT_BYTES / needs.size / view.parameters();
+        let samples =
+            cached.min(TABLE_LEN / 2 / axes.channels).max(8).min(axes.samples.div_ceil(2));
+        return if needs.measures_gaps { 1 } else { samples };
+    }
     let is_regular = view.offsets.is_none() && !axes.strided_groups && !problem.is_ragged();
     if axes.samples == 1 || !is_regular || needs.modulated || walk.crosses() {
         return 1;
