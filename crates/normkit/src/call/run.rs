@@ -271,7 +271,7 @@ impl<'a> Checked<'a> {
             counted.write(engine, [batch_size, batch_sum, batch_square_sum], None);
         }
         if let Some(mut rows) = self.output(Operand::Increment) {
-            rows.copy_from(&[]);
+            rows.clear();
             let mut parts = rows.as_sums().chunks_mut(batch.len().max(1));
             counted.write(engine, [(); 3].map(|()| parts.next().unwrap_or_default()), None);
         }

@@ -215,6 +215,7 @@ macro_rules! half_width {
                 f32::widen(singles, to);
             }
 
+            #[inline(always)]
             fn narrow(from: &[f64], to: &mut [Self]) {
                 let singles = &mut [0.0; BLOCK][..to.len()];
                 f32::narrow(from, singles);
@@ -236,6 +237,7 @@ fn widen_bf16(from: &[bf16], to: &mut [f32]) {
         .for_each(|(to, from)| *to = f32::from_bits(u32::from(from.to_bits()) << 16));
 }
 
+#[inline(always)]
 fn narrow_bf16(to: &mut [bf16], from: &[f32]) {
     for (to, from) in to.iter_mut().zip(from) {
         let bits = if from.is_nan() { f32::NAN.to_bits() } else { from.to_bits() };

@@ -65,7 +65,7 @@ impl Engine {
             if let Flow::Reported(sums) = flow {
                 sums.fill(0.0);
             }
-            gradients.write_zeros(problem);
+            gradients.write_zeros(self.level, problem);
             return Ok(());
         }
         let machine = Machine { level: self.level, executor: &*self.executor };
@@ -221,7 +221,7 @@ impl<F: Real> Scratch<F> {
                     vectorized!(level, {
                         add_repeats(sums, chunk_len);
                         let own = &mut sums[..chunk_len];
-                        gradients.add_sample(problem, parameters, sample, kept, own, gathered);
+                        gradients.add_sample(tiler, sample, kept, own, gathered);
                     });
                     sums.fill(0.0);
                 }
@@ -232,7 +232,7 @@ impl<F: Real> Scratch<F> {
         if gathers {
             add_repeats(sums, run_len);
             let shared = array::from_fn(|which| &sums[(kept.early + which) * count..][..count]);
-            gradients.write_modulations(problem, Span::Shared, 0, shared);
+            gradients.write_modulations(level, problem, Span::Shared, 0, shared);
         }
         if kept.early > 0 {
             for which in (0..kept.early).filter(|_| copied > count) {
@@ -247,7 +247,7 @@ impl<F: Real> Scratch<F> {
                 let channels = original.view.parameters();
                 add_runs(sums, kept.early * channels, count / channels);
             }
-            gradients.write_parameters(original, sums);
+            gradients.write_parameters(level, original, sums);
         }
         Ok(())
     }

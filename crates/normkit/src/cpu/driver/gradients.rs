@@ -1,7 +1,7 @@
 //! The gradients that a caller wants, and how those of the parameters follow from a pass's sums.
 
-use super::parameters::Parameters;
-use crate::cpu::simd::Real;
+use super::tiles::Tiler;
+use crate::cpu::simd::{Real, SimdLevel, vectorized};
 use crate::problem::{Modulation, Output, Problem, Span};
 
 /// The gradients that are wanted. Those of a modulation have its shape.
@@ -68,13 +68,13 @@ impl<'a> Gradients<'a> {
     }
 
     /// For an input with no elements.
-    pub(super) fn write_zeros(&mut self, problem: &Problem) {
+    pub(super) fn write_zeros(&mut self, level: SimdLevel, problem: &Problem) {
         let parameters = [&mut self.dweight, &mut self.dbias, &mut self.dslopes];
-        parameters.into_iter().flatten().for_each(|output| output.copy_from(&[]));
+        parameters.into_iter().flatten().for_each(Output::clear);
         for span in [Span::Shared, Span::Sample] {
             let rows = if span == Span::Shared { 1 } else { problem.view.axes.samples };
             for row in (0..rows).take_while(|_| problem.view.parameters() > 0) {
-                self.write_modulations(problem, span, row, [&[]; 3]);
+                self.write_modulations(level, problem, span, row, [&[]; 3]);
             }
         }
     }
@@ -82,6 +82,7 @@ impl<'a> Gradients<'a> {
     /// Writes one row of the gradient of each modulation that has this span. No other thread has it.
     pub(super) fn write_modulations(
         &self,
+        level: SimdLevel,
         problem: &Problem,
         span: Span,
         row: usize,
@@ -90,7 +91,7 @@ impl<'a> Gradients<'a> {
         let gradients = [&self.dscale, &self.dshift, &self.dgate];
         for ((gradient, of), sums) in gradients.into_iter().zip(modulations(problem)).zip(sums) {
             if let Some((gradient, of)) = gradient.as_ref().zip(of.filter(|of| of.span == span)) {
-                gradient.row(&of.view(&problem.view), row).copy_from(sums);
+                write(level, &mut gradient.row(&of.view(&problem.view), row), sums);
             }
         }
     }
@@ -101,8 +102,7 @@ impl<'a> Gradients<'a> {
     #[inline(always)]
     pub(super) fn add_sample<F: Real>(
         &self,
-        problem: &Problem,
-        parameters: Parameters<F>,
+        Tiler { level, problem, parameters, .. }: &Tiler<F>,
         sample: usize,
         kept: Kept,
         sums: &mut [f64],
@@ -121,7 +121,7 @@ impl<'a> Gradients<'a> {
             *dscale = weight.to_f64() * weighted + bias.to_f64() * plain;
         }
         let own = [&*dscale, if has_late_shift(problem) { late_shift } else { plain }, dgate];
-        self.write_modulations(problem, Span::Sample, sample, own);
+        self.write_modulations(*level, problem, Span::Sample, sample, own);
         let (totals, shared) = totals.split_at_mut(kept.early * count);
         for ((totals, sums), of) in shared.chunks_mut(count).zip(own).zip(modulations(problem)) {
             if of.is_some_and(|of| of.span == Span::Shared) {
@@ -141,7 +141,12 @@ impl<'a> Gradients<'a> {
     }
 
     /// Writes the parameters' gradients from `sums`, which is `[sum, parameter]`.
-    pub(super) fn write_parameters(&mut self, problem: &Problem, sums: &mut [f64]) {
+    pub(super) fn write_parameters(
+        &mut self,
+        level: SimdLevel,
+        problem: &Problem,
+        sums: &mut [f64],
+    ) {
         let count = problem.view.parameters();
         let (plain, rest) = sums.split_at_mut(count);
         let (weighted, rest) = rest.split_at_mut(count);
@@ -159,10 +164,15 @@ impl<'a> Gradients<'a> {
             [(&mut self.dbias, plain), (&mut self.dweight, weighted), (&mut self.dslopes, rest)]
         {
             if let Some(gradient) = gradient {
-                gradient.copy_from(sums);
+                write(level, gradient, sums);
             }
         }
     }
+}
+
+#[inline(never)]
+fn write(level: SimdLevel, gradient: &mut Output, sums: &[f64]) {
+    vectorized!(level, gradient.copy_from(sums));
 }
 
 #[inline(always)]

@@ -5,7 +5,7 @@ use super::pattern::{repeat_all, repeat_each};
 use super::scratch::Arrays;
 use crate::cpu::kernel::Walk;
 use crate::cpu::schedule::Schedule;
-use crate::cpu::simd::{Real, SimdLevel, convert};
+use crate::cpu::simd::{Real, SimdLevel, convert, vectorized};
 use crate::problem::{Input, Problem, Result, Span};
 
 /// Up to here, converting half parameters costs more than it saves.
@@ -180,23 +180,27 @@ impl<F: Real> SampleParameters<F> {
     fn fold(&mut self, level: SimdLevel, problem: &Problem, plain: Parameters<F>, sample: usize) {
         let count = problem.view.parameters();
         let [weights, biases, shifts, gates] = self.tables.split().map(|at| &mut at[..count]);
-        let tables = [&mut *weights, &mut *shifts, gates];
-        for (table, modulation) in tables.into_iter().zip(modulations(problem)) {
-            match in_rows(modulation) {
-                Some(rows) => convert(level, rows.row(&problem.view, sample), table),
-                None => table.fill(F::default()),
-            }
+        let load = |table: &mut [F], modulation| match in_rows(modulation) {
+            Some(rows) => convert(level, rows.row(&problem.view, sample), table),
+            None => table.fill(F::default()),
+        };
+        load(weights, problem.scale);
+        load(shifts, problem.shift);
+        if in_rows(problem.gate).is_some() {
+            load(gates, problem.gate);
         }
         if has_late_shift(problem) {
             weights.copy_from_slice(plain.weight);
             return biases.copy_from_slice(plain.bias);
         }
         let plain = plain.weight.iter().zip(plain.bias).zip(&*shifts);
-        for ((weight, bias), ((&gamma, &beta), &shift)) in weights.iter_mut().zip(biases).zip(plain)
-        {
-            let factor = F::from(1u8) + *weight;
-            (*weight, *bias) = (gamma * factor, beta * factor + shift);
-        }
+        let folded = weights.iter_mut().zip(biases).zip(plain);
+        vectorized!(level, {
+            for ((weight, bias), ((&gamma, &beta), &shift)) in folded {
+                let factor = F::from(1u8) + *weight;
+                (*weight, *bias) = (gamma * factor, beta * factor + shift);
+            }
+        });
     }
 
     /// The parameters of the sample that was loaded last.

@@ -12,8 +12,8 @@ use std::ops::Range;
 pub use self::sizes::LANES;
 use self::sizes::{
     APPLIED_ELEMENTS, APPLIED_ROWS, CACHED_BYTES, KIB, PIECE_ELEMENTS, PIECE_ROWS, SHORT_PLANE,
-    SHORT_PLANE_ROWS, SPARE_STRIP_BYTES, TASKS, TASKS_A_WORKER, TILE_WIDTH, chunks,
-    floor_power_of_two, fold, is_one_row, layer_fold, strip_step, unit_channels, unit_samples,
+    SHORT_PLANE_ROWS, SPARE_STRIP_BYTES, TASKS, TASKS_A_WORKER, chunks, floor_power_of_two, fold,
+    is_one_row, layer_fold, strip_step, tiles, unit_channels, unit_samples,
 };
 use super::kernel::Walk;
 use super::parallel::even_part;
@@ -152,8 +152,7 @@ impl<'a> Schedule<'a> {
         if walk == Walk::Rows {
             // A task takes the same columns of every unit in its chunk.
             let for_tasks = TASKS.div_ceil(chunks).min(view.elements() / chunks / PIECE_ELEMENTS);
-            let for_tables = if axes.inner > 2 * TILE_WIDTH { axes.inner / TILE_WIDTH } else { 1 };
-            pieces = for_tasks.max(for_tables).min(affordable).min(axes.inner / KIB);
+            pieces = for_tasks.max(tiles(axes.inner, needs)).min(affordable).min(axes.inner / KIB);
         } else if only_applies && parameter_sums == 0 {
             let most =
                 if walk.statistics_by_column() { outer / fold / APPLIED_ROWS } else { wanted };

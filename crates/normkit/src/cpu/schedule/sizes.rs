@@ -21,8 +21,12 @@ const SHORT_RUN_BYTES: usize = 2 * KIB;
 const LONG_SAMPLE_BYTES: usize = 32 * KIB;
 /// The most columns or channels whose coefficients stay in the first-level cache.
 const TABLE_LEN: usize = 1024;
-/// The columns of a long row whose parameters and sums stay in the second-level cache.
-pub const TILE_WIDTH: usize = 4096;
+/// The columns of a long row whose parameters and sums stay in a small second-level cache, and in
+/// a large one.
+const TILE_WIDTH: usize = 4096;
+const WIDE_TILE_WIDTH: usize = 16384;
+/// The rows that share the cost of fetching their parameters, and of moving their sums to f64.
+const SHARING_ROWS: usize = 8;
 /// Planes shorter than this waste lanes, and are walked as columns if enough samples share them.
 /// Fewer are enough for the shortest.
 pub const SHORT_PLANE: usize = 128;
@@ -65,12 +69,13 @@ pub fn unit_channels(problem: &Problem, walk: Walk, outer: usize, needs: Needs) 
     let most = match walk {
         Walk::Planes if takes_whole_samples(&view, outer, cached, needs) => TABLE_LEN,
         Walk::Planes => cached.min(TABLE_LEN),
-        // Several rows share the cost of fetching their parameters, and of moving their sums to f64.
-        Walk::Rows if needs.interleaved == 1 => (cached / 2).clamp(8, TABLE_LEN / 4),
+        Walk::Rows if needs.interleaved == 1 => {
+            (cached / 2).clamp(least_rows(axes.channels, channel_bytes, needs), TABLE_LEN / 4)
+        }
         // The copies take room too.
         Walk::Rows => {
             step = needs.interleaved;
-            (cached / 4).clamp(8, TABLE_LEN / 4)
+            (cached / 4).clamp(SHARING_ROWS, TABLE_LEN / 4)
         }
         Walk::Positions => {
             step = LANES;
@@ -95,6 +100,21 @@ pub fn unit_channels(problem: &Problem, walk: Walk, outer: usize, needs: Needs) 
     // An even number of units shares out better.
     let units = axes.channels.div_ceil(most.max(1)).next_multiple_of(2);
     axes.channels.div_ceil(units).next_multiple_of(step).min(axes.channels)
+}
+
+/// Many long rows go in smaller units, if those stay in cache for the second sweep.
+fn least_rows(rows: usize, row_bytes: usize, needs: Needs) -> usize {
+    let cached = WIDE_UNIT_BYTES / row_bytes;
+    let gains = needs.has_large_cache && cached > 0 && rows > 4 * SHARING_ROWS;
+    if gains { cached.clamp(2, SHARING_ROWS) } else { SHARING_ROWS }
+}
+
+/// The pieces of a row, so that the parameters and sums of each stay in cache.
+pub fn tiles(width: usize, needs: Needs) -> usize {
+    // Transposed copies take room too.
+    let is_wide = needs.has_large_cache && needs.interleaved == 1;
+    let tile = if is_wide { WIDE_TILE_WIDTH } else { TILE_WIDTH };
+    if width > 2 * tile { width / tile } else { 1 }
 }
 
 /// Whether a batch is so large that a unit of `cached` channels would have only a short run of each
@@ -123,8 +143,10 @@ pub fn unit_samples(problem: &Problem, walk: Walk, needs: Needs) -> usize {
     if view.has_parameters_for_each_row() {
         // A sample's parameters and sums are fetched once for all the samples of a unit.
         let cached = UNIT_BYTES / needs.size / view.parameters();
-        let samples =
-            cached.min(TABLE_LEN / 2 / axes.channels).max(8).min(axes.samples.div_ceil(2));
+        let samples = cached
+            .min(TABLE_LEN / 2 / axes.channels)
+            .max(SHARING_ROWS)
+            .min(axes.samples.div_ceil(2));
         return if needs.measures_gaps { 1 } else { samples };
     }
     let is_regular = view.offsets.is_none() && !axes.strided_groups && !problem.is_ragged();

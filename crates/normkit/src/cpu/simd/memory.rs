@@ -132,18 +132,21 @@ pub unsafe fn store_first<S: Isa, T: Storage>(
 /// Converts as many values as both slices have to the type of their arithmetic.
 #[inline(always)]
 pub fn widen_all<S: Isa, T: Storage>(isa: S, from: &[T], to: &mut [T::Real]) {
-    let lanes = Vector::<S, T::Real>::LEN;
-    for (from, to) in from.chunks(lanes).zip(to.chunks_mut(lanes)) {
-        let count = from.len().min(to.len());
-        // SAFETY: both chunks have that many.
-        unsafe {
+    let (lanes, len) = (Vector::<S, T::Real>::LEN, from.len().min(to.len()));
+    let (from, to, whole) = (from.as_ptr(), to.as_mut_ptr(), len / lanes * lanes);
+    // SAFETY: both slices have `len` values.
+    unsafe {
+        for at in (0..whole).step_by(lanes) {
+            store::<S, T::Real>(to.add(at), load(isa, from.add(at)));
+        }
+        if let rest @ 1.. = len - whole {
             store_first::<S, T::Real>(
-                to.as_mut_ptr(),
-                load_first(isa, from.as_ptr(), count),
-                count,
+                to.add(whole),
+                load_first(isa, from.add(whole), rest),
+                rest,
                 false,
-            )
-        };
+            );
+        }
     }
 }
 

@@ -100,22 +100,29 @@ impl<'a> Output<'a> {
         self.memory
     }
 
+    /// Overwrites a checked vector with zeros.
+    pub(crate) fn clear(&mut self) {
+        let bytes = self.memory.len * self.memory.dtype().size();
+        // SAFETY: the memory is borrowed exclusively.
+        unsafe { self.memory.start.cast_mut().write_bytes(0, bytes) };
+    }
+
     /// Overwrites a checked vector with the first of `values`, and with zeros if they run out.
+    #[inline(always)]
     pub(crate) fn copy_from(&mut self, values: &[f64]) {
+        self.clear();
         with_element!(self.memory.dtype(), T => {
-            let start = self.memory.start.cast_mut().cast::<T>();
-            // SAFETY: the memory is borrowed exclusively, and is initialised before it is viewed.
-            let all = unsafe {
-                start.write_bytes(0, self.memory.len);
-                slice::from_raw_parts_mut(start, self.memory.len)
-            };
-            all.chunks_mut(BLOCK).zip(values.chunks(BLOCK)).for_each(|(to, from)| T::narrow(from, to));
+            // SAFETY: it is their type.
+            let all = unsafe { self.values::<T>(Stored::Float(T::DTYPE)) };
+            for (to, from) in all.chunks_mut(BLOCK).zip(values.chunks(BLOCK)) {
+                T::narrow(from, to);
+            }
         })
     }
 
     /// Overwrites each value of a checked vector with `value(index)`.
     pub(crate) fn fill(&mut self, mut value: impl FnMut(usize) -> f64) {
-        self.copy_from(&[]);
+        self.clear();
         self.modify(|index, _| value(index));
     }
 
