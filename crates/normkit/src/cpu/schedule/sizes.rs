@@ -50,9 +50,9 @@ pub const TASKS: usize = 64;
 pub const TASKS_A_WORKER: usize = 8;
 
 /// Small samples are joined into units of up to this many elements.
-const JOINED_ELEMENTS: usize = 8 * KIB;
+const JOINED_ELEMENTS: usize = 16 * KIB;
 /// The most vectors in a channels-last sample that is joined. Rows that end within one count twice.
-const LAYER_VECTORS: usize = 128;
+const LAYER_VECTORS: usize = 256;
 
 pub fn unit_channels(problem: &Problem, walk: Walk, outer: usize, needs: Needs) -> usize {
     let (view, axes, size) = (problem.view, problem.view.axes, needs.size);
