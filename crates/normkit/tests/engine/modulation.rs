@@ -15,11 +15,11 @@ fn split_cases() -> impl Iterator<Item = Case> {
     let shapes: &[&[usize]] =
         &[&[1, 2, 70_001], &[2, 600, 150], &[3, 24, 2100], &[150, 2, 600], &[150, 600, 2]];
     let cases = cases_over(60, &[Layer, Rms, Layer, Group], shapes);
-    cases.into_iter().map(random_options).chain(few_positions())
+    cases.into_iter().map(random_options).chain(small_samples())
 }
 
-/// The engine runs these on transposed copies of its tiles.
-fn few_positions() -> impl Iterator<Item = Case> {
+/// The engine runs those of up to 8 positions on transposed copies, and the others several at once.
+fn small_samples() -> impl Iterator<Item = Case> {
     let shapes: &[&[usize]] = &[
         &[130, 97, 2, 2],
         &[700, 9, 3],
@@ -27,8 +27,11 @@ fn few_positions() -> impl Iterator<Item = Case> {
         &[3, 9001, 2],
         &[41, 200, 5],
         &[9, 700, 7],
+        &[301, 16, 3, 3],
+        &[43, 70, 4, 4],
+        &[95, 5, 83],
     ];
-    let cases = cases_over(240, &[Layer, Rms], shapes).into_iter().map(random_options);
+    let cases = cases_over(360, &[Layer, Rms], shapes).into_iter().map(random_options);
     cases.filter(|case| case.over_channels && case.layout == Layout::ChannelsFirst)
 }
 

@@ -141,6 +141,12 @@ fn wide_rows() {
     assert_correct(cases_over(60, &CHANNEL_WISE, &[&[2, 1040, 3, 3], &[1, 2051, 17]]));
 }
 
+/// Few of these make a unit, and they are cut into several pieces.
+#[test]
+fn many_long_rows() {
+    assert_correct(cases_over(4, &[Layer, Rms], &[&[35, 33_001]]));
+}
+
 #[test]
 fn network_shapes() {
     let shapes: &[&[usize]] =

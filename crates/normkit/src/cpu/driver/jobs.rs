@@ -27,7 +27,9 @@ impl Frame {
         *grid = Grid {
             memory,
             origin: sample * sample_gap + outer * outer_stride + channel * channel_stride + inner,
-            layer_stride: self.layer[0] * outer_stride + self.layer[1] * channel_stride,
+            layer_stride: self.layer[0] * outer_stride
+                + self.layer[1] * channel_stride
+                + sample_gap,
             row_stride: self.row[0] * outer_stride + self.row[1] * channel_stride,
         };
     }
@@ -125,9 +127,9 @@ impl<F: Real> Tiler<'_, F> {
         }
         if sweep.cached && self.schedule.chains_units {
             let next = if operands.dy.is_present() { &operands.dy } else { &operands.x };
-            let is_sample = walk == Walk::Positions && channels == next.outer_stride;
+            let is_sample = walk == Walk::Positions && channels >= next.outer_stride;
             job.ahead = if is_sample {
-                self.schedule.view.row_len()
+                self.schedule.view.row_len() * self.schedule.unit_samples
             } else {
                 channels * next.channel_stride
             };

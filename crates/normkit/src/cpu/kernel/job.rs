@@ -243,9 +243,10 @@ pub struct Sums<F> {
     pub recent: [Memory<F>; SUMS],
 }
 
-/// A tile of `layers` by `rows` by `width` elements. The positions walk has one layer. In the
-/// columns and rows walks, each layer has its own entries in every table but the recent sums: runs
-/// of those that belong to columns, and every `layers`th of those that belong to rows.
+/// A tile of `layers` by `rows` by `width` elements.
+///
+/// Each layer has its own run of entries in a table that belongs to columns, but for the recent sums.
+/// The layers share a table that belongs to rows, except in the rows walk: there they take turns.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Job<F> {
     pub walk: Walk,

@@ -261,7 +261,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     fn by_column<V: Variant>(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
         self.by_column_of(
             table,
-            if const { V::WALK.parameters_by_column() } { self.row.layer } else { 0 },
+            if const { !matches!(V::WALK, Walk::Planes) } { self.row.layer } else { 0 },
         )
     }
 

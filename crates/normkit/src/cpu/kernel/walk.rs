@@ -226,17 +226,12 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
         }
     }
 
-    #[inline(always)]
-    fn layers(&self) -> usize {
-        if const { matches!(V::WALK, Walk::Positions) } { 1 } else { self.job.layers }
-    }
-
     /// For rows of a few vectors, where the other loops would spend most of their time starting.
     /// It does not interleave, and streams only whole vectors.
     #[inline(always)]
     fn short_rows(&self) {
         let job = self.job;
-        for layer in 0..self.layers() {
+        for layer in 0..self.job.layers {
             for row in 0..job.rows {
                 // SAFETY: the tile has the row.
                 let (row, mut sums, mut line) = (unsafe { self.row(layer, row) }, self.zeros(), 0);
@@ -288,7 +283,8 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
     fn write_rows(&self) {
         let Job { rows, width, interleave, stream, stream_is_aligned, .. } = *self.job;
         let are_alike = !stream || stream_is_aligned;
-        let turns = Turns::new([self.layers(), rows, width], size_of::<T>(), interleave, are_alike);
+        let turns =
+            Turns::new([self.job.layers, rows, width], size_of::<T>(), interleave, are_alike);
         let Turns { rows, len, .. } = turns;
         for point in turns {
             self.write_turn(point, rows, len);
@@ -353,7 +349,7 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
         let (job, share) =
             (self.job, if const { V::WALK.crosses() } { 0 } else { self.job.layers / N });
         // Packs reach across `N` layers while there are enough, and then along the rows of the rest.
-        for layer in (0..share).chain(share * N..self.layers()) {
+        for layer in (0..share).chain(share * N..self.job.layers) {
             for row in 0..job.rows {
                 self.sum_row([layer, row], if layer < share { share } else { 0 });
                 self.finish_row(layer, row);

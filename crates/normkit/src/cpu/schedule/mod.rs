@@ -121,14 +121,14 @@ impl<'a> Schedule<'a> {
         let across = axes.channels.div_ceil(unit_channels);
         let unit_samples = if across == 1 { unit_samples(problem, walk, needs) } else { 1 };
         let layers_samples =
-            unit_samples > 1 && walk == Walk::Columns && !is_one_row(&view, walk, needs);
+            unit_samples > 1 && walk.statistics_by_column() && !is_one_row(&view, walk, needs);
         let unit_channels = unit_channels * unit_samples;
         let (bands, blocks) = match walk {
             Walk::Rows | Walk::Positions => (axes.samples.div_ceil(unit_samples) * across, 1),
             _ => (axes.samples.div_ceil(unit_samples), across),
         };
         let fold = match walk {
-            _ if layers_samples => layer_fold(view.row_len(), outer, needs),
+            _ if layers_samples => layer_fold(walk, view.row_len(), outer, needs),
             Walk::Columns if blocks == 1 => fold(view.row_len(), outer),
             _ => 1,
         };

@@ -150,14 +150,15 @@ pub fn unit_samples(problem: &Problem, walk: Walk, needs: Needs) -> usize {
         return if needs.measures_gaps { 1 } else { samples };
     }
     let is_regular = view.offsets.is_none() && !axes.strided_groups && !problem.is_ragged();
-    if axes.samples == 1 || !is_regular || needs.modulated || walk.crosses() {
+    if axes.samples == 1 || !is_regular || needs.modulated || walk == Walk::Rows {
         return 1;
     }
-    let (outer, width) = (axes.total_outer / axes.samples, view.row_len());
-    let fold = layer_fold(width, outer, needs);
+    let (outer, width) = (axes.total_outer / axes.samples, axes.channels * axes.inner);
+    let fold = layer_fold(walk, width, outer, needs);
     let weight = if (fold * width).is_multiple_of(LANES) { 1 } else { 2 };
     let vectors = outer / fold * width.div_ceil(LANES);
-    let can_layer = walk == Walk::Columns && weight * vectors <= LAYER_VECTORS;
+    let can_layer =
+        walk == Walk::Positions || (walk == Walk::Columns && weight * vectors <= LAYER_VECTORS);
     if !(can_layer || is_one_row(&view, walk, needs)) {
         return 1;
     }
@@ -168,7 +169,7 @@ pub fn unit_samples(problem: &Problem, walk: Walk, needs: Needs) -> usize {
 pub fn is_one_row(view: &View, walk: Walk, needs: Needs) -> bool {
     // In the columns walk, each sample's signs start on a byte of their own.
     let continuous = needs.dense && !(needs.has_signs && walk == Walk::Columns);
-    view.axes.total_outer == view.axes.samples && continuous
+    view.axes.total_outer == view.axes.samples && continuous && !walk.crosses()
 }
 
 pub fn chunks(view: &View, bands: usize, chunk_bytes: usize, budget: usize) -> usize {
@@ -194,9 +195,9 @@ pub fn fold(width: usize, rows: usize) -> usize {
 }
 
 /// The same for samples that are layers, up to one vector. Rows left over cost about two more.
-pub fn layer_fold(width: usize, rows: usize, needs: Needs) -> usize {
-    // Each row's signs must start on a byte.
-    let most = if needs.has_signs { 1 } else { LANES / width };
+pub fn layer_fold(walk: Walk, width: usize, rows: usize, needs: Needs) -> usize {
+    // Each row's signs must start on a byte, and a row has one weight.
+    let most = if needs.has_signs || walk.crosses() { 1 } else { LANES / width };
     let cost = |&fold: &usize| rows / fold + 2 * usize::from(!rows.is_multiple_of(fold));
     (1..=most.min(rows)).min_by_key(cost).unwrap_or(1)
 }
