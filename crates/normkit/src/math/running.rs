@@ -127,14 +127,15 @@ fn blend(
     let (channels, largest) = (running.as_input().len(), running.as_input().dtype().max());
     let blended = |value: f64, batch: f64| (old * value + new * batch).clamp(-largest, largest);
     if moments.len() == channels {
-        return running.modify(|index, value| {
-            let only = &moments[index];
-            if only.is_finite() & (only.count >= fewest) {
-                blended(value, statistic(only))
-            } else {
-                value
-            }
-        });
+        return running.modify_blocks(
+            #[inline(always)]
+            |first, block| {
+                for (value, only) in block.iter_mut().zip(&moments[first..]) {
+                    let next = blended(*value, statistic(only));
+                    *value = if only.is_finite() & (only.count >= fewest) { next } else { *value };
+                }
+            },
+        );
     }
     running.modify(|mut index, value| {
         let (mut sum, mut samples, mut finite) = (0.0, 0.0, true);

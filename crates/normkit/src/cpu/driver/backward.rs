@@ -366,17 +366,26 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
             self.crosses().then(|| self.piece_sums(unit, piece, 0..self.kept.early));
         let sweep = Sweep { third_sum: self.kept.early == SUMS, parameter_sums, ..Sweep::PLAIN };
         let [plain, weighted, slopes] = self.tiler.sum::<GradientSums>(tables, unit, piece, &sweep);
-        let sums = plain.iter().zip(&*weighted).zip(&*slopes);
-        for (partial, ((&plain, &weighted), &slope)) in partials.iter_mut().zip(sums) {
-            *partial = [plain, weighted, slope, 0.0];
+        let mut rows = partials.as_flattened_mut().chunks_exact_mut(unit.channels.len());
+        let mut next = |sums: &[f64]| {
+            let row = rows.next().expect("a partial has room for each sum");
+            row.copy_from_slice(&sums[..row.len()]);
+            row
+        };
+        let (plain, weighted) = (next(plain), next(weighted));
+        if sweep.third_sum {
+            next(slopes);
         }
         if !self.crosses() {
             // The kernel summed `g * (x - mean)`; this makes it `g * xh`.
             let [scales, corrections] =
                 tables.coefficients.pick([Table::InverseDeviation, Table::Correction]);
-            for ((partial, scale), shift) in partials.iter_mut().zip(scales).zip(corrections) {
-                partial[1] = partial[1] * scale.to_f64() + partial[0] * shift.to_f64();
-            }
+            let each = weighted.iter_mut().zip(plain).zip(scales.iter().zip(corrections));
+            vectorized!(self.tiler.level, {
+                for ((weighted, plain), (scale, shift)) in each {
+                    *weighted = *weighted * scale.to_f64() + *plain * shift.to_f64();
+                }
+            });
         }
     }
 
@@ -386,20 +395,22 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
     }
 
     fn record(which: usize, totals: &[Partial], sums: &mut [f64]) {
-        sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum += total[which]);
+        sums.iter_mut().zip(row_of(totals, which)).for_each(|(sum, total)| *sum += total);
     }
 
     fn complete(&self, tables: &mut Tables<F>, unit: &Unit, totals: &[Partial]) {
-        let [plain, weighted, _] = tables.totals.split();
-        for ((plain, weighted), total) in plain.iter_mut().zip(&mut *weighted).zip(totals) {
-            (*plain, *weighted) = (total[0], total[1]);
-        }
-        // A walk that crosses has applied its weights already.
-        if !self.crosses() {
-            let weights = &tables.sample.or(self.tiler.parameters).weight[unit.channels.clone()];
-            for ((plain, weighted), weight) in plain.iter_mut().zip(&mut *weighted).zip(weights) {
-                (*plain, *weighted) = (*plain * weight.to_f64(), *weighted * weight.to_f64());
+        for (which, table) in tables.totals.split().into_iter().enumerate().take(2) {
+            let (table, sums) = (&mut table[..totals.len()], row_of(totals, which));
+            // A walk that crosses has applied its weights already.
+            if self.crosses() {
+                table.copy_from_slice(sums);
+                continue;
             }
+            let weights = &tables.sample.or(self.tiler.parameters).weight[unit.channels.clone()];
+            let each = table.iter_mut().zip(sums).zip(weights);
+            vectorized!(self.tiler.level, {
+                each.for_each(|((slot, sum), weight)| *slot = sum * weight.to_f64());
+            });
         }
         self.load_flow(tables, unit);
     }
@@ -415,4 +426,9 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
             self.tiler.run::<GradientApply>(tables, unit, piece, &sweep);
         }
     }
+}
+
+/// A unit's partials hold one row for each sum, so that their loops need no shuffles.
+fn row_of(partials: &[Partial], which: usize) -> &[f64] {
+    &partials.as_flattened()[which * partials.len()..][..partials.len()]
 }

@@ -10,7 +10,7 @@ use crate::cpu::parallel::Order;
 use crate::cpu::schedule::{Piece, Schedule, Unit};
 use crate::cpu::simd::Real;
 
-/// What a piece yields for one group or channel: moments, or gradient sums.
+/// Room for what a piece yields for one group or channel: moments, or gradient sums.
 pub type Partial = [f64; 4];
 
 /// Which of its two sweeps over the data a pass makes.

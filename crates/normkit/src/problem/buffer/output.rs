@@ -129,15 +129,21 @@ impl<'a> Output<'a> {
     /// Replaces each value of a checked, initialised vector with `change(index, value)`.
     #[inline(always)]
     pub(crate) fn modify(&mut self, mut change: impl FnMut(usize, f64) -> f64) {
+        self.modify_blocks(|first, block| {
+            block.iter_mut().zip(first..).for_each(|(value, index)| *value = change(index, *value));
+        });
+    }
+
+    /// The same for a block at a time, whose loop can be vectorised. `change` gets its first index.
+    #[inline(always)]
+    pub(crate) fn modify_blocks(&mut self, mut change: impl FnMut(usize, &mut [f64])) {
         with_element!(self.memory.dtype(), T => {
             // SAFETY: it is their type.
             let all = unsafe { self.values::<T>(Stored::Float(T::DTYPE)) };
             let mut wide = [0.0; BLOCK];
             for (block, values) in all.chunks_mut(BLOCK).enumerate() {
                 T::widen(values, &mut wide);
-                for (index, value) in wide[..values.len()].iter_mut().enumerate() {
-                    *value = change(block * BLOCK + index, *value);
-                }
+                change(block * BLOCK, &mut wide[..values.len()]);
                 T::narrow(&wide, values);
             }
         })
