@@ -133,6 +133,25 @@ fn many_small_samples() {
     assert_correct(cases_over(350, &[Group, Operation::Instance], shapes));
 }
 
+/// Their rows are joined, and each sample's signs still start on a byte.
+#[test]
+fn signs_of_narrow_samples() {
+    let shapes: &[&[usize]] =
+        &[&[688, 1, 90], &[301, 2, 45], &[257, 3, 31], &[99, 4, 8, 8], &[130, 5, 75], &[77, 6, 50]];
+    let cases =
+        cases_over(36, &[Group, Operation::Instance], shapes).into_iter().map(|case| Case {
+            layout: Layout::ChannelsLast,
+            activation: Activation::Relu,
+            residual: Some(Distribution::STANDARD),
+            strided_groups: false,
+            mask: None,
+            offsets: None,
+            ..case
+        });
+    assert_correct(cases.clone());
+    assert_repeatable(cases.step_by(5));
+}
+
 #[test]
 fn wide_rows() {
     let shapes: &[&[usize]] =

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::scratch::grow;
 use crate::cpu::simd::Storage;
-use crate::problem::{Axes, Element, Mask, Result};
+use crate::problem::{Element, Mask, Result, View};
 
 /// Bytes after a bit map, so that it can be read and written a word at a time.
 const PADDING: usize = 16;
@@ -25,6 +25,8 @@ pub(crate) struct Signs {
     pub(super) bits: Vec<u8>,
     pub(super) outer_stride: usize,
     pub(super) channel_stride: usize,
+    /// The bits after a sample up to the next byte, where all samples are as long.
+    pub(super) sample_gap: usize,
 }
 
 impl Signs {
@@ -34,18 +36,20 @@ impl Signs {
 
     pub(super) fn reshape(
         &mut self,
-        axes: &Axes,
+        View { axes, offsets }: &View,
         outer_stride: usize,
         channel_stride: usize,
     ) -> Result<()> {
         let shifts = if outer_stride.is_multiple_of(8) { 0 } else { axes.samples };
         grow(&mut self.bits, (axes.total_outer * outer_stride).div_ceil(8) + shifts + PADDING)?;
         (self.outer_stride, self.channel_stride) = (outer_stride, channel_stride);
+        let sample_bits = axes.total_outer / axes.samples * outer_stride;
+        self.sample_gap = if offsets.is_some() { 0 } else { sample_bits.wrapping_neg() % 8 };
         Ok(())
     }
 }
 
-/// How far a sample's signs are moved so that they start on a byte that no earlier sample has.
+/// How far a packed sample's signs are moved so that they start on a byte that no earlier one has.
 pub fn sample_shift(sample: usize, first_row: usize, outer_stride: usize) -> usize {
     if outer_stride.is_multiple_of(8) {
         return 0;

@@ -17,7 +17,7 @@ use crate::cpu::kernel::{Apply, Measure, Walk};
 use crate::cpu::schedule::{Needs, Piece, Schedule, Unit};
 use crate::cpu::simd::{Real, vectorized};
 use crate::math::Moments;
-use crate::problem::{DType, Input, Output, Problem, Result};
+use crate::problem::{Axes, DType, Input, Output, Problem, Result};
 
 /// The largest share of a square sum that the mean's distance from the pivot may make up. Taking
 /// it off then magnifies rounding errors at most fivefold.
@@ -143,19 +143,13 @@ impl<F: Real> Scratch<F> {
 /// Gives the signs a layout in which every row of a tile starts on a byte, so that threads share
 /// none.
 fn lay_out_signs(signs: &mut Signs, schedule: &Schedule, fold: usize) -> Result<()> {
-    let (axes, width) =
-        (schedule.view.axes, schedule.view.axes.channels * schedule.view.axes.inner);
+    let (view, Axes { channels, inner, .. }) = (&schedule.view, schedule.view.axes);
     if !schedule.walk.statistics_by_column() {
-        let plane = axes.inner.next_multiple_of(8);
-        signs.reshape(&axes, axes.channels * plane, plane)?;
-    } else {
-        signs.reshape(
-            &axes,
-            if fold > 1 { width } else { width.next_multiple_of(8) },
-            axes.inner,
-        )?;
+        let plane = inner.next_multiple_of(8);
+        return signs.reshape(view, channels * plane, plane);
     }
-    Ok(())
+    let width = channels * inner;
+    signs.reshape(view, if fold > 1 { width } else { width.next_multiple_of(8) }, inner)
 }
 
 struct ForwardPass<'a, F> {
@@ -169,18 +163,17 @@ struct ForwardPass<'a, F> {
 }
 
 impl<F: Real> ForwardPass<'_, F> {
-    /// Sums a piece about the pivots. Returns for each group its sum, square sum and count.
+    /// Sums a piece about the pivots. Returns each group's pivot, and its sum, square sum and count.
     fn sums<'t>(
         &self,
         tables: &'t mut Tables<F>,
         unit: &Unit,
         piece: &Piece,
-        pivots: &[Partial],
         total: Total,
-    ) -> [&'t mut [f64]; 3] {
+    ) -> (&'t mut [F], [&'t [f64]; 3]) {
         let (pattern, ragged) = (self.tiler.pattern(unit), self.tiler.problem.is_ragged());
-        let table = tables.coefficients.get(Table::Pivot);
-        table.iter_mut().zip(pivots).for_each(|(entry, pivot)| *entry = F::from_f64(pivot[0]));
+        let [pivots, table] = tables.coefficients.pick([Table::GroupPivot, Table::Pivot]);
+        table[..pattern.groups].copy_from_slice(&pivots[..pattern.groups]);
         // Whole planes of a group lie side by side, and are quicker to sum as one row.
         let (schedule, axes) = (self.tiler.schedule, self.tiler.schedule.view.axes);
         let joins = schedule.walk == Walk::Planes
@@ -207,7 +200,8 @@ impl<F: Real> ForwardPass<'_, F> {
             let count = piece.outer.len() * piece.inner.len() * (pattern.channels / pattern.groups);
             counts[..pattern.groups].fill(count as f64);
         }
-        [sums, squares, counts]
+        let pivots = &mut tables.coefficients.get(Table::GroupPivot)[..pattern.groups];
+        (pivots, tables.totals.split().map(|sums| &sums[..pattern.groups]))
     }
 
     fn sample(&self, piece: &Piece) -> Option<Piece> {
@@ -245,15 +239,14 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
 
     /// One sweep sums `x - pivot` and its square. That is accurate if the pivot is within two
     /// deviations of the mean, which the sums themselves show; if not, it sweeps again about the
-    /// mean that it found. Until the end, the first number of each partial is its pivot.
+    /// mean that it found.
     fn reduce(&self, tables: &mut Tables<F>, unit: &Unit, piece: &Piece, partials: &mut [Partial]) {
-        let centred = self.tiler.problem.remove_mean;
-        let rounded = |value: f64| F::from_f64(value).to_f64();
-        partials.iter_mut().for_each(|pivot| pivot[0] = 0.0);
+        let (level, centred) = (self.tiler.level, self.tiler.problem.remove_mean);
+        tables.coefficients.get(Table::GroupPivot)[..partials.len()].fill(F::default());
         if let Some(sample) = self.sample(piece).filter(|_| centred) {
-            let [sums, _, counts] = self.sums(tables, unit, &sample, partials, Total::Computed);
-            for ((pivot, sum), count) in partials.iter_mut().zip(sums).zip(counts) {
-                pivot[0] = rounded(*sum / count.max(1.0));
+            let (pivots, [sums, _, counts]) = self.sums(tables, unit, &sample, Total::Computed);
+            for ((pivot, sum), count) in pivots.iter_mut().zip(sums).zip(counts) {
+                *pivot = F::from_f64(sum / count.max(1.0));
             }
         }
         for sweep in 1..=MOST_SWEEPS {
@@ -262,37 +255,18 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
                 1 => Total::Written,
                 _ => Total::Read,
             };
-            let [sums, squares, counts] = self.sums(tables, unit, piece, partials, total);
-            let groups = || sums.iter().zip(&*squares).zip(&*counts);
-            let is_off = |sum: f64, square: f64, count: f64| {
-                (sum * sum > OFF_CENTRE * count * square) | (square == f64::INFINITY)
-            };
-            let any_off = || {
-                let each = groups().take(partials.len());
-                vectorized!(
-                    self.tiler.level,
-                    each.fold(false, |any, ((&sum, &square), &count)| any
-                        | is_off(sum, square, count))
-                )
-            };
-            let mut settled = true;
-            if centred && sweep < MOST_SWEEPS && any_off() {
-                for (pivot, ((&sum, &square), &count)) in partials.iter_mut().zip(groups()) {
-                    let mean = rounded(pivot[0] + sum / count);
-                    if is_off(sum, square, count) && mean != pivot[0] && mean.is_finite() {
-                        (pivot[0], settled) = (mean, false);
-                    }
+            let (pivots, found) = self.sums(tables, unit, piece, total);
+            if centred && sweep < MOST_SWEEPS && vectorized!(level, move_pivots(pivots, found)) {
+                continue;
+            }
+            return vectorized!(level, {
+                let centred = self.tiler.problem.remove_mean;
+                let groups = pivots.iter().zip(by_group(found));
+                for (partial, (pivot, [sum, square, count])) in partials.iter_mut().zip(groups) {
+                    let sum = if centred { sum } else { 0.0 };
+                    *partial = Moments::about(pivot.to_f64(), count, sum, square).to_array();
                 }
-            }
-            if settled {
-                return vectorized!(self.tiler.level, {
-                    let centred = self.tiler.problem.remove_mean;
-                    for (partial, ((&sum, &square), &count)) in partials.iter_mut().zip(groups()) {
-                        let sum = if centred { sum } else { 0.0 };
-                        *partial = Moments::about(partial[0], count, sum, square).to_array();
-                    }
-                });
-            }
+            });
         }
     }
 
@@ -319,4 +293,28 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
         let total = if self.adds_last { Total::Written } else { Total::Read };
         self.tiler.run::<Apply>(tables, unit, piece, &Sweep { cached, total, ..Sweep::PLAIN });
     }
+}
+
+#[inline(always)]
+fn by_group([sums, squares, counts]: [&[f64]; 3]) -> impl Iterator<Item = [f64; 3]> {
+    sums.iter().zip(squares).zip(counts).map(|((&sum, &square), &count)| [sum, square, count])
+}
+
+/// Moves each pivot that is too far from its mean to that mean. Returns whether any moved.
+#[inline(always)]
+fn move_pivots<F: Real>(pivots: &mut [F], found: [&[f64]; 3]) -> bool {
+    let is_off = |[sum, square, count]: [f64; 3]| {
+        (sum * sum > OFF_CENTRE * count * square) | (square == f64::INFINITY)
+    };
+    // Most calls end here, with no division.
+    if !by_group(found).fold(false, |any, group| any | is_off(group)) {
+        return false;
+    }
+    let mut any = false;
+    for (pivot, group @ [sum, _, count]) in pivots.iter_mut().zip(by_group(found)) {
+        let mean = F::from_f64(pivot.to_f64() + sum / count);
+        let moves = is_off(group) & (mean.to_f64() != pivot.to_f64()) & mean.to_f64().is_finite();
+        (*pivot, any) = (if moves { mean } else { *pivot }, any | moves);
+    }
+    any
 }

@@ -84,11 +84,10 @@ impl<F: Real> Tiler<'_, F> {
         frame.lay_if_present(&mut job.residual, &operands.residual);
         frame.lay_if_present(&mut job.output, &operands.output);
         frame.lay_if_present(&mut job.dresidual, &operands.dresidual);
-        if operands.signs.is_present() {
-            frame.lay(&mut job.signs, &operands.signs);
-            let first_row = self.schedule.view.outer(unit.sample).start;
+        frame.lay_if_present(&mut job.signs, &operands.signs);
+        if let Some(offsets) = self.schedule.view.offsets {
             job.signs.origin +=
-                bits::sample_shift(unit.sample, first_row, operands.signs.outer_stride);
+                bits::sample_shift(unit.sample, offsets[unit.sample], operands.signs.outer_stride);
         }
         if let Some(crossing) = &operands.crossing {
             lay_crossing(job, &frame, crossing, sweep.total);

@@ -37,8 +37,8 @@ impl Operand {
     }
 
     pub fn signs(signs: &Signs) -> Self {
-        let Signs { outer_stride, channel_stride, .. } = *signs;
-        Self { memory: Memory::to_read(&signs.bits), outer_stride, channel_stride, sample_gap: 0 }
+        let Signs { outer_stride, channel_stride, sample_gap, .. } = *signs;
+        Self { memory: Memory::to_read(&signs.bits), outer_stride, channel_stride, sample_gap }
     }
 
     pub fn signs_to_write(signs: &mut Signs) -> Self {

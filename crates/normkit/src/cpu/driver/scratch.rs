@@ -175,7 +175,7 @@ impl<F> WorkerMemory<F> {
 #[derive(Default)]
 pub struct Tables<F> {
     /// In the order of [`Table`](super::tables::Table).
-    pub coefficients: Arrays<F, 10>,
+    pub coefficients: Arrays<F, 11>,
     pub totals: Arrays<f64, SUMS>,
     /// All zeros between kernel calls.
     pub recent: Arrays<F, SUMS>,

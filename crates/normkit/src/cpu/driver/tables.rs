@@ -23,6 +23,8 @@ pub enum Table {
     ViaVariance,
     ViaMean,
     Pivot,
+    /// The same with a value for each group.
+    GroupPivot,
 }
 
 impl From<Table> for usize {

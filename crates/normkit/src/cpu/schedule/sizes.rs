@@ -194,12 +194,21 @@ pub fn fold(width: usize, rows: usize) -> usize {
     }
 }
 
-/// The same for samples that are layers, up to one vector. Rows left over cost about two more.
+/// The same for samples that are layers, up to about one vector.
 pub fn layer_fold(walk: Walk, width: usize, rows: usize, needs: Needs) -> usize {
-    // Each row's signs must start on a byte, and a row has one weight.
-    let most = if needs.has_signs || walk.crosses() { 1 } else { LANES / width };
-    let cost = |&fold: &usize| rows / fold + 2 * usize::from(!rows.is_multiple_of(fold));
-    (1..=most.min(rows)).min_by_key(cost).unwrap_or(1)
+    // In a walk that crosses, a row has one weight.
+    if walk.crosses() || 2 * width > LANES {
+        return 1;
+    }
+    // Each joined row's signs must start on a byte.
+    let step = if needs.has_signs { 8 >> width.trailing_zeros() } else { 1 };
+    let folds = (step..=(LANES / width).max(step).min(rows)).step_by(step);
+    // In vectors. Rows left over cost about two more, and copying a coefficient most of one.
+    let cost = |&fold: &usize| {
+        let joined = rows / fold + 2 * usize::from(!rows.is_multiple_of(fold));
+        joined * (fold * width).div_ceil(LANES) + fold * (width - 1) * 2 / 3
+    };
+    [1].into_iter().chain(folds).min_by_key(cost).unwrap_or(1)
 }
 
 pub fn floor_power_of_two(value: usize) -> usize {
