@@ -8,10 +8,11 @@ use crate::call::{Kind, Spec};
 use crate::problem::Element;
 
 /// Past this, a planned pass is as quick.
-const MOST_VALUES: usize = 8192;
+const MOST_VALUES: usize = 4096;
 
-/// Enough separate sums to keep the widest vectors' adders busy.
-const SUMS: usize = 32;
+/// Those of the widest vector, and enough separate sums to keep its adders busy.
+const LANES: usize = 8;
+const SUMS: usize = 4 * LANES;
 
 /// An element type of [`Engine::normalize_short`]: one whose conversions the compiler vectorises.
 pub trait Short: Element {
@@ -48,7 +49,7 @@ impl Short for bf16 {
 impl Engine {
     /// Layer or RMS norm on a few dense rows as long as the weight, such as one token's.
     ///
-    /// It returns `None` for more than 8,192 values, an activation or another option, and for a bad
+    /// It returns `None` for more than 4,096 values, an activation or another option, and for a bad
     /// call: run those as usual. It computes in `f64`, so its last bit may differ from theirs.
     #[inline]
     pub fn normalize_short<T: Short>(
@@ -76,47 +77,73 @@ fn rows<T: Short>(
     weight: &[T],
     bias: Option<&[T]>,
 ) -> Vec<T> {
-    let (mut y, width) = (x.to_vec(), weight.len());
+    let mut y = x.to_vec();
     vectorized!(engine.level(), {
-        for row in y.chunks_exact_mut(width) {
-            normalize(spec, row, weight, bias);
+        for rows in y.chunks_mut(LANES * weight.len()) {
+            normalize(spec, rows, weight, bias);
         }
     });
     y
 }
 
+/// Takes a few rows through each stage together, since a short row's stages wait on each other.
 #[inline(always)]
-fn normalize<T: Short>(spec: &Spec, row: &mut [T], weight: &[T], bias: Option<&[T]>) {
-    let mean = if spec.remove_mean { average(row, |x| x) } else { 0.0 };
-    let variance = average(row, |x| (x - mean) * (x - mean));
-    let scale = if variance.is_finite() { 1.0 / (variance + spec.eps).sqrt() } else { f64::NAN };
-    let offset = spec.weight_offset;
-    let scaled = |x: T, weight: T| (x.widened() - mean) * scale * (weight.widened() + offset);
-    if let Some(bias) = bias {
-        for ((x, &weight), &bias) in row.iter_mut().zip(weight).zip(bias) {
-            *x = T::narrowed(scaled(*x, weight) + bias.widened());
+fn normalize<T: Short>(spec: &Spec, rows: &mut [T], weight: &[T], bias: Option<&[T]>) {
+    let (mut means, mut variances, width) = ([0.0; LANES], [0.0; LANES], weight.len());
+    if spec.remove_mean {
+        for (mean, row) in means.iter_mut().zip(rows.chunks(width)) {
+            *mean = average(row, |x| x);
         }
-    } else {
-        for (x, &weight) in row.iter_mut().zip(weight) {
-            *x = T::narrowed(scaled(*x, weight));
+    }
+    for ((variance, mean), row) in variances.iter_mut().zip(&means).zip(rows.chunks(width)) {
+        *variance = average(row, |x| (x - mean) * (x - mean));
+    }
+    let (eps, offset) = (spec.eps, spec.weight_offset);
+    let scales =
+        variances.map(|of| if of.is_finite() { 1.0 / (of + eps).sqrt() } else { f64::NAN });
+    for ((row, mean), scale) in rows.chunks_mut(width).zip(&means).zip(&scales) {
+        let scaled = |x: T, weight: T| (x.widened() - mean) * scale * (weight.widened() + offset);
+        if let Some(bias) = bias {
+            for ((x, &weight), &bias) in row.iter_mut().zip(weight).zip(bias) {
+                *x = T::narrowed(scaled(*x, weight) + bias.widened());
+            }
+        } else {
+            for (x, &weight) in row.iter_mut().zip(weight) {
+                *x = T::narrowed(scaled(*x, weight));
+            }
         }
     }
 }
 
 #[inline(always)]
 fn average<T: Short>(row: &[T], term: impl Fn(f64) -> f64) -> f64 {
-    let (mut sums, (blocks, rest)) = ([0.0; SUMS], row.as_chunks::<SUMS>());
+    let Some(last) = row.last_chunk::<LANES>() else {
+        return row.iter().map(|x| term(x.widened())).sum::<f64>() / row.len() as f64;
+    };
+    let (blocks, rest) = row.as_chunks::<SUMS>();
+    let (vectors, rest) = rest.as_chunks::<LANES>();
+    // What fills no vector is the end of the row's last one.
+    let mut sums = [0.0; LANES];
+    for (at, (sum, x)) in sums.iter_mut().zip(last).enumerate() {
+        let term = term(x.widened());
+        *sum = if at + rest.len() >= LANES { term } else { 0.0 };
+    }
     if !blocks.is_empty() {
+        let mut wide = [0.0; SUMS];
         for block in blocks {
-            for (sum, &x) in sums.iter_mut().zip(block) {
-                *sum += term(x.widened());
-            }
+            wide.iter_mut().zip(block).for_each(|(sum, x)| *sum += term(x.widened()));
         }
-        for half in [16, 8, 4, 2, 1] {
-            for at in 0..half {
-                sums[at] += sums[at + half];
-            }
+        for part in wide.as_chunks::<LANES>().0 {
+            sums.iter_mut().zip(part).for_each(|(sum, more)| *sum += more);
         }
     }
-    rest.iter().fold(sums[0], |sum, &x| sum + term(x.widened())) / row.len() as f64
+    for vector in vectors {
+        sums.iter_mut().zip(vector).for_each(|(sum, x)| *sum += term(x.widened()));
+    }
+    for half in [4, 2, 1] {
+        for at in 0..half {
+            sums[at] += sums[at + half];
+        }
+    }
+    sums[0] / row.len() as f64
 }

@@ -133,13 +133,13 @@ fn strides_decide_the_layout_and_what_needs_a_copy() -> Result<()> {
 #[test]
 fn short_rows_equal_a_pass_in_f64() -> Result<()> {
     let mut random = fastrand::Rng::with_seed(0);
-    for (width, remove_mean, mean) in
-        [(1, true, 0.0), (31, false, 1.0), (100, true, 1e6), (768, true, 0.0)]
-    {
+    for width in (1..=41).chain([100, 768]) {
+        let (rows, remove_mean) = (if width < 768 { 19 } else { 3 }, width % 3 > 0);
+        let mean = if width % 2 == 0 { 1e6 } else { 0.0 };
         let mut draw = |len, mean: f32| Vec::from_iter((0..len).map(|_| mean + random.f32()));
-        let (x, weight, bias) = (draw(3 * width, mean), draw(width, 0.0), draw(width, 0.0));
+        let (x, weight, bias) = (draw(rows * width, mean), draw(width, 0.0), draw(width, 0.0));
         let mut exact = Vec::from_iter(x.iter().copied().map(f64::from));
-        let norm = Norm::layer(&[3, width], 1)?.remove_mean(remove_mean).weight_offset(1.0);
+        let norm = Norm::layer(&[rows, width], 1)?.remove_mean(remove_mean).weight_offset(1.0);
         norm.weight(&weight)
             .bias(&bias)
             .forward(&mut Engine::new(), Forward::in_place(&mut exact))?;

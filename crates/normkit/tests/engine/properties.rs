@@ -91,6 +91,15 @@ fn groups_of_short_planes() {
 }
 
 #[test]
+fn groups_of_wide_matrices() {
+    let shapes: &[&[usize]] = &[&[1, 1200], &[1, 36_000], &[11, 24_000, 1]];
+    let cases = cases_over(36, &[Group], shapes).into_iter();
+    let cases = cases.map(|case| Case { strided_groups: false, mask: None, offsets: None, ..case });
+    assert_correct(cases.clone());
+    assert_repeatable(cases.step_by(5));
+}
+
+#[test]
 fn few_channels() {
     let shapes: &[&[usize]] = &[
         &[2, 1, 61, 67],
@@ -133,9 +142,9 @@ fn many_small_samples() {
     assert_correct(cases_over(350, &[Group, Operation::Instance], shapes));
 }
 
-/// Their rows are joined, and each sample's signs still start on a byte.
+/// Several share a unit, and each one's joined rows of signs still start on a byte.
 #[test]
-fn signs_of_narrow_samples() {
+fn signs_of_many_small_samples() {
     let shapes: &[&[usize]] =
         &[&[688, 1, 90], &[301, 2, 45], &[257, 3, 31], &[99, 4, 8, 8], &[130, 5, 75], &[77, 6, 50]];
     let cases =

@@ -85,11 +85,15 @@ fn has_short_planes(problem: &Problem) -> bool {
     let (view, Axes { samples, channels, groups, inner, .. }) = (problem.view, problem.view.axes);
     // With one group, the rows are read in the order of memory.
     let short = if groups == 1 { 2 * SHORT_PLANE } else { SHORT_PLANE };
+    // Planes of one value have a parameter for each already.
+    let tables = if inner == 1 { SHORTEST_GROUP * groups } else { view.row_len() };
+    let fewest = if inner == 1 && channels >= SHORT_PLANE * groups { 1 } else { 2 };
     channels > groups
         && view.axes.total_outer == samples
         && inner < short
-        && samples >= (inner * inner / 8).max(2)
-        && (SHORTEST_GROUP * groups..=LONGEST_SAMPLE).contains(&view.row_len())
+        && samples >= (inner * inner / 8).max(fewest)
+        && view.row_len() >= SHORTEST_GROUP * groups
+        && tables <= LONGEST_SAMPLE
         && !(view.axes.strided_groups || view.offsets.is_some() || problem.is_ragged())
         && problem.scale.or(problem.shift).is_none()
 }
