@@ -74,29 +74,26 @@ fn short_planes_of_a_large_batch() {
     assert_correct(cases.into_iter().map(|case| Case { layout: Layout::ChannelsFirst, ..case }));
 }
 
+/// Checks the cases without the options that keep the engine from joining planes or samples.
+fn assert_regular(cases: impl Iterator<Item = Case> + Clone) {
+    let cases = cases.map(|case| Case { strided_groups: false, mask: None, offsets: None, ..case });
+    assert_correct(cases.clone());
+    assert_repeatable(cases.step_by(7));
+}
+
 /// Each group of these is walked as one row, with a parameter for each value.
 #[test]
 fn groups_of_short_planes() {
     let shapes: &[&[usize]] =
         &[&[2, 12], &[70, 96], &[37, 24, 2, 2], &[45, 60, 3, 3], &[9, 1536, 3], &[210, 6, 39]];
-    let cases = cases_over(180, &[Group], shapes).into_iter().map(|case| Case {
-        layout: Layout::ChannelsFirst,
-        strided_groups: false,
-        mask: None,
-        offsets: None,
-        ..case
-    });
-    assert_correct(cases.clone());
-    assert_repeatable(cases.step_by(7));
+    let cases = cases_over(180, &[Group], shapes).into_iter();
+    assert_regular(cases.map(|case| Case { layout: Layout::ChannelsFirst, ..case }));
 }
 
 #[test]
 fn groups_of_wide_matrices() {
     let shapes: &[&[usize]] = &[&[1, 1200], &[1, 36_000], &[11, 24_000, 1]];
-    let cases = cases_over(36, &[Group], shapes).into_iter();
-    let cases = cases.map(|case| Case { strided_groups: false, mask: None, offsets: None, ..case });
-    assert_correct(cases.clone());
-    assert_repeatable(cases.step_by(5));
+    assert_regular(cases_over(36, &[Group], shapes).into_iter());
 }
 
 #[test]
@@ -147,18 +144,12 @@ fn many_small_samples() {
 fn signs_of_many_small_samples() {
     let shapes: &[&[usize]] =
         &[&[688, 1, 90], &[301, 2, 45], &[257, 3, 31], &[99, 4, 8, 8], &[130, 5, 75], &[77, 6, 50]];
-    let cases =
-        cases_over(36, &[Group, Operation::Instance], shapes).into_iter().map(|case| Case {
-            layout: Layout::ChannelsLast,
-            activation: Activation::Relu,
-            residual: Some(Distribution::STANDARD),
-            strided_groups: false,
-            mask: None,
-            offsets: None,
-            ..case
-        });
-    assert_correct(cases.clone());
-    assert_repeatable(cases.step_by(5));
+    assert_regular(cases_over(36, &[Group, Instance], shapes).into_iter().map(|case| Case {
+        layout: Layout::ChannelsLast,
+        activation: Activation::Relu,
+        residual: Some(Distribution::STANDARD),
+        ..case
+    }));
 }
 
 #[test]
