@@ -134,7 +134,7 @@ fn strides_decide_the_layout_and_what_needs_a_copy() -> Result<()> {
 fn short_rows_equal_a_pass_in_f64() -> Result<()> {
     let mut random = fastrand::Rng::with_seed(0);
     for width in (1..=41).chain([100, 768]) {
-        let (rows, remove_mean) = (if width < 768 { 19 } else { 3 }, width % 3 > 0);
+        let (rows, remove_mean) = (if width < 768 { 19 } else { 3 }, width % 7 != 3);
         let mean = if width % 2 == 0 { 1e6 } else { 0.0 };
         let mut draw = |len, mean: f32| Vec::from_iter((0..len).map(|_| mean + random.f32()));
         let (x, weight, bias) = (draw(rows * width, mean), draw(width, 0.0), draw(width, 0.0));
