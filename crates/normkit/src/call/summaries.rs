@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::cpu::{Engine, MOST_PARTS, vectorized};
-use crate::math::{Counting, Moments, Summary};
+use crate::cpu::{Engine, MOST_PARTS, SimdLevel, vectorized};
+use crate::math::{Counting, Moments, Summary, check_decay};
 use crate::problem::Result;
 
 /// The fewest columns worth a task of their own.
@@ -41,6 +41,16 @@ pub fn to_moments(engine: &mut Engine, summary: Summary<&[f64]>, moments: &mut [
     engine.for_each(parts(summary).zip(moments), |(part, moments)| {
         vectorized!(level, part.to_moments(moments))
     });
+}
+
+impl<S: AsRef<[f64]> + AsMut<[f64]>> Summary<S> {
+    /// `self = decay * self + increment`, but for the columns where that is not finite.
+    pub fn absorb(&mut self, increment: &Summary<impl AsRef<[f64]>>, decay: f64) -> Result<()> {
+        check_decay(decay)?;
+        self.check_alike(increment)?;
+        vectorized!(SimdLevel::best(), self.absorb_columns(increment.columns(), decay));
+        Ok(())
+    }
 }
 
 /// A batch's moments, and those of the summary that it was normalised by.

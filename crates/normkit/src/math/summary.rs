@@ -1,5 +1,6 @@
 //! DataNorm's summary of all the batches so far.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use super::Moments;
@@ -77,17 +78,16 @@ impl Counting {
         old: &[Moments],
         eps: f64,
     ) -> impl Iterator<Item = [f64; 3]> {
+        let (by_rows, by_slots) = (matches!(self, Self::Rows), matches!(self, Self::Slots));
         batch.iter().zip(old).map(
             #[inline(always)]
             move |(batch, old)| {
-                let count = batch.count;
+                // With any branch, the loop would be scalar or would gather each field.
+                let count_if = |counts| if counts { batch.count } else { 1.0 };
+                let (weight, padding) = (count_if(by_rows), count_if(by_slots) * eps);
                 let spread = batch.variance() + batch.mean_minus(old).powi(2);
-                match self {
-                    _ if count == 0.0 => [0.0; 3],
-                    Self::Rows => [count, count * batch.mean, count * (spread + eps)],
-                    Self::Steps => [1.0, batch.mean, spread + eps],
-                    Self::Slots => [1.0, batch.mean, spread + count * eps],
-                }
+                let unless_empty = |value| select_unpredictable(batch.count == 0.0, 0.0, weight * value);
+                [unless_empty(1.0), unless_empty(batch.mean), unless_empty(spread + padding)]
             },
         )
     }
@@ -112,7 +112,8 @@ impl<S: AsRef<[f64]>> Summary<S> {
         }
     }
 
-    fn columns(&self) -> impl Iterator<Item = [f64; 3]> {
+    #[inline(always)]
+    pub(crate) fn columns(&self) -> impl Iterator<Item = [f64; 3]> {
         let Summary { batch_size, batch_sum, batch_square_sum } = self.borrowed();
         let columns = batch_size.iter().zip(batch_sum).zip(batch_square_sum);
         columns.map(|((&size, &sum), &square_sum)| [size, sum, square_sum])
@@ -178,15 +179,6 @@ impl Summary<&[f64]> {
 }
 
 impl<S: AsRef<[f64]> + AsMut<[f64]>> Summary<S> {
-    /// `self = decay * self + increment`, but for the columns where that is not finite.
-    #[inline]
-    pub fn absorb(&mut self, increment: &Summary<impl AsRef<[f64]>>, decay: f64) -> Result<()> {
-        check_decay(decay)?;
-        self.check_alike(increment)?;
-        self.absorb_columns(increment.columns(), decay);
-        Ok(())
-    }
-
     #[inline(always)]
     pub(crate) fn absorb_columns(
         &mut self,
@@ -217,7 +209,7 @@ impl<S: AsRef<[f64]> + AsMut<[f64]>> Summary<S> {
         self.combine(columns, |_, new| new);
     }
 
-    fn check_alike(&self, other: &Summary<impl AsRef<[f64]>>) -> Result<()> {
+    pub(crate) fn check_alike(&self, other: &Summary<impl AsRef<[f64]>>) -> Result<()> {
         let columns = self.batch_size.as_ref().len();
         self.check_lengths(columns).and(other.check_lengths(columns))
     }
