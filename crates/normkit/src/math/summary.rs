@@ -86,7 +86,8 @@ impl Counting {
                 let count_if = |counts| if counts { batch.count } else { 1.0 };
                 let (weight, padding) = (count_if(by_rows), count_if(by_slots) * eps);
                 let spread = batch.variance() + batch.mean_minus(old).powi(2);
-                let unless_empty = |value| select_unpredictable(batch.count == 0.0, 0.0, weight * value);
+                let unless_empty =
+                    |value| select_unpredictable(batch.count == 0.0, 0.0, weight * value);
                 [unless_empty(1.0), unless_empty(batch.mean), unless_empty(spread + padding)]
             },
         )

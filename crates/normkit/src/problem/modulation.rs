@@ -1,5 +1,7 @@
 //! A scale, shift or gate, and which values of x share each of its rows.
 
+use std::ops::Range;
+
 use super::{DType, Input, Result, View};
 
 /// What one row of a [`Modulation`] stands for.
@@ -24,6 +26,7 @@ pub struct Modulation<'a> {
 
 impl<'a> Modulation<'a> {
     /// The view whose rows are those of its values and of their gradient, beside the `view` of x.
+    #[inline]
     pub fn view<'v>(&self, view: &View<'v>) -> View<'v> {
         match self.span {
             Span::Shared => View::matrix(1, view.parameters()),
@@ -32,9 +35,11 @@ impl<'a> Modulation<'a> {
         }
     }
 
-    /// The values for one sample of x, unless the span is [`Span::Element`].
-    pub(crate) fn row(&self, view: &View, sample: usize) -> Input<'a> {
-        self.values.row(&self.view(view), if self.span == Span::Shared { 0 } else { sample })
+    /// Some of the values for one sample of x, unless the span is [`Span::Element`].
+    #[inline]
+    pub(crate) fn row(&self, view: &View, sample: usize, columns: Range<usize>) -> Input<'a> {
+        let row = if self.span == Span::Shared { 0 } else { sample };
+        self.values.row(&self.view(view), row, columns)
     }
 
     /// Checks its own values, or their gradient, beside an x of this `view` and `dtype`.

@@ -159,6 +159,7 @@ impl<'a> View<'a> {
     }
 
     /// One statistic a row.
+    #[inline]
     pub(crate) fn matrix(rows: usize, width: usize) -> Self {
         let axes = Axes {
             samples: 1,

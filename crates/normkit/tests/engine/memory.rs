@@ -1,8 +1,10 @@
 //! Allocations, scratch memory and what is kept for the backward pass.
 
-use normkit::{Activation, Engine, Layout, Serial};
+use normkit::{Activation, DType, Engine, Layout, Serial};
 use normkit_testkit::Operation::{Batch, Data, Group, Instance, Layer, Sparse};
-use normkit_testkit::{Case, CpuCall, Distribution, Failure, Inputs, Outputs, random_case};
+use normkit_testkit::{
+    Case, CpuCall, Distribution, Failure, Inputs, Modulation, Outputs, Sharing, random_case,
+};
 
 use crate::harness::{assert_each, seeds};
 
@@ -24,6 +26,7 @@ fn a_warm_serial_call_allocates_nothing() {
 #[test]
 fn large_inputs_need_under_two_percent_of_scratch_and_keep_a_bit_an_element() {
     let last = |case| Case { layout: Layout::ChannelsLast, ..case };
+    let by_sample = || Some(Modulation::new(Sharing::Sample, DType::F32));
     for case in [
         Case::new(Batch, &[32, 64, 56, 56]),
         last(Case::new(Batch, &[32, 64, 56, 56])),
@@ -36,6 +39,10 @@ fn large_inputs_need_under_two_percent_of_scratch_and_keep_a_bit_an_element() {
         Case::new(Layer, &[2048, 4096]),
         Case::new(Layer, &[8192, 768]),
         Case { over_channels: true, ..Case::new(Layer, &[2048, 1024, 2, 2]) },
+        Case {
+            modulations: [by_sample(), by_sample(), None],
+            ..Case::new(Layer, &[1024, 16, 512])
+        },
     ] {
         let residual = Some(Distribution::all(0.5));
         let case = Case { activation: Activation::Relu, residual, ..case };

@@ -10,12 +10,28 @@ use normkit_testkit::{
 use crate::harness::{assert_correct, assert_each, cases_over, round_cases, seeds};
 use crate::threads::assert_repeatable;
 
-/// Shapes that are cut into several pieces, strips, chunks or batches of samples.
+/// Shapes that are cut into several pieces, strips or chunks.
 fn split_cases() -> impl Iterator<Item = Case> {
     let shapes: &[&[usize]] =
         &[&[1, 2, 70_001], &[2, 600, 150], &[3, 24, 2100], &[150, 2, 600], &[150, 600, 2]];
     let cases = cases_over(60, &[Layer, Rms, Layer, Group], shapes);
-    cases.into_iter().map(random_options).chain(small_samples())
+    cases.into_iter().map(random_options).chain(small_samples()).chain(many_samples())
+}
+
+/// Samples that are joined, or that take turns at one chunk's sums: in one unit or several, and in
+/// pieces.
+fn many_samples() -> impl Iterator<Item = Case> {
+    let shapes: &[&[usize]] = &[
+        &[1201, 3, 8],
+        &[77, 6, 33],
+        &[131, 4, 200],
+        &[70, 16, 3, 3],
+        &[13, 1100, 3],
+        &[9, 12, 1100],
+        &[3, 2, 9001],
+    ];
+    let cases = cases_over(168, &[Layer, Group, Rms], shapes).into_iter().map(random_options);
+    cases.filter(|case| case.modulations.iter().flatten().any(|of| of.sharing != Sharing::Element))
 }
 
 /// The engine runs those of up to 8 positions on transposed copies, and the others several at once.

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use super::bits::Signs;
 use super::gradients::{Gradients, Kept};
+use super::ledger::{Gatherer, Ledger, Stage, of_channels};
 use super::operands::{Operand, Operands, crossing};
 use super::parameters::{differs_by_sample, has_rows};
 use super::pass::{Partial, Pass, SharedSlice, Sweeps};
-use super::pattern::{add_repeats, add_runs};
 use super::recast::Recast;
 use super::scratch::{Scratch, Tables, grow};
 use super::stores::Stores;
@@ -17,14 +17,10 @@ use super::tiles::{Keeping, Sweep, Tiler};
 use super::{Machine, Normalizer};
 use crate::cpu::Engine;
 use crate::cpu::kernel::{GradientApply, GradientSums, LateSums, Memory, SUMS, is_smooth};
-use crate::cpu::parallel::MOST_PARTS;
 use crate::cpu::schedule::{Needs, Piece, Unit};
 use crate::cpu::simd::{Real, vectorized};
 use crate::math::Estimator;
-use crate::problem::{Activation, DType, Input, Output, Problem, Result, Span};
-
-/// The fewest samples whose sums outweigh the totals that they are gathered into.
-const SAMPLES_A_RUN: usize = 16;
+use crate::problem::{Activation, DType, Input, Output, Problem, Result};
 
 /// Tensors that have been checked against the problem.
 #[derive(Clone, Copy, Debug)]
@@ -97,8 +93,7 @@ impl<F: Real> Scratch<F> {
             Flow::Reported(sums) => (false, Some(sums), None),
             Flow::Given(sums) => (false, None, Some(sums)),
         };
-        let mut kept = gradients.kept(problem);
-        kept.early = kept.early.max(if reported.is_some() { 2 } else { 0 });
+        let kept = gradients.kept(problem, reported.is_some());
         let Gradients { dx, dresidual, dscale, dshift, dgate, dbranch, .. } = &gradients;
         let [dx, dresidual, dscale, dshift, dgate, dbranch] =
             [dx, dresidual, dscale, dshift, dgate, dbranch]
@@ -138,7 +133,7 @@ impl<F: Real> Scratch<F> {
             measures_gaps: false,
             has_signs: tensors.signs.is_some(),
             modulated: has_rows(problem),
-            sums_by_sample: kept.all() > 0 && differs_by_sample(problem),
+            totals_by_sample: (kept.gathers && differs_by_sample(problem)).then(|| kept.totals()),
             keeps_gradient: sweeps == Sweeps::ReduceThenApply
                 && writes
                 && is_smooth(problem.activation),
@@ -148,20 +143,10 @@ impl<F: Real> Scratch<F> {
         };
         let schedule = self.plan(machine, problem, needs)?;
         let parameters = self.parameters.prepare(machine.level, problem, &schedule)?;
-        let (count, chunks) = (view.parameters(), schedule.chunks / schedule.batches);
-        let chunk_len = kept.all() * schedule.parameters;
-        let gathers = needs.modulated && kept.all() > 0;
-        // Runs of samples gather their sums apart, so that threads can share that work.
-        let run = schedule.batches_at_once.div_ceil(MOST_PARTS).max(SAMPLES_A_RUN);
-        let runs = if gathers { schedule.batches_at_once.div_ceil(run) } else { 0 };
-        let run_len = (kept.early + 4) * count;
-        let gathered_len = runs * run_len;
-        let sums_len = schedule.batches_at_once * chunks * chunk_len;
-        grow(&mut self.parameter_sums, sums_len + gathered_len)?;
-        let (sums, gathered) =
-            self.parameter_sums[..sums_len + gathered_len].split_at_mut(sums_len);
+        let ledger = Ledger::new(&schedule, kept);
+        grow(&mut self.parameter_sums, ledger.len())?;
+        let sums = &mut self.parameter_sums[..ledger.len()];
         sums.fill(0.0);
-        gathered.fill(0.0);
 
         let stores = Stores::of_pass(view, needs, true);
         // Writing a large `dx` twice would cost a pass through memory. The first sweep skips padding.
@@ -192,62 +177,20 @@ impl<F: Real> Scratch<F> {
         };
         let slope_needs_x = problem.activation != Activation::Identity && tensors.signs.is_none();
         let applies_to_x = slope_needs_x || flows || dscale.is_some();
-        for first in (0..schedule.batches).step_by(schedule.batches_at_once) {
-            let batches = first..schedule.batches.min(first + schedule.batches_at_once);
-            let pass = BackwardPass {
-                tiler,
-                normalizer,
-                given,
-                kept,
-                writes,
-                applies_to_x,
-                first_chunk: first * chunks,
-                sums: SharedSlice::new(sums),
-            };
-            let tasks = chunks * schedule.blocks;
-            self.runner.run(machine, schedule, first * tasks..batches.end * tasks, sweeps, &pass);
-            if chunk_len == 0 {
-                return Ok(());
-            }
-            if !gathers {
-                vectorized!(level, add_repeats(sums, chunk_len));
-                break;
-            }
-            let batch_len = chunks * chunk_len;
-            let parts = batches.clone().step_by(run).zip(sums.chunks_mut(run * batch_len));
-            let parts = parts.zip(gathered.chunks_mut(run_len));
-            self.runner.workers.for_each(machine.executor, parts, |((first, sums), gathered)| {
-                for (sample, sums) in (first..batches.end).zip(sums.chunks_mut(batch_len)) {
-                    vectorized!(level, {
-                        add_repeats(sums, chunk_len);
-                        let own = &mut sums[..chunk_len];
-                        gradients.add_sample(tiler, sample, kept, own, gathered);
-                    });
-                    sums.fill(0.0);
-                }
-            });
+        let gatherer =
+            Gatherer { ledger, tiler, gradients: &gradients, all: SharedSlice::new(sums) };
+        let pass = BackwardPass { tiler, normalizer, given, kept, writes, applies_to_x, gatherer };
+        self.runner.run(machine, schedule, sweeps, &pass);
+        if kept.all() == 0 {
+            return Ok(());
         }
-
-        let (sums, copied) = (if gathers { gathered } else { sums }, schedule.parameters);
-        if gathers {
-            add_repeats(sums, run_len);
-            let shared = array::from_fn(|which| &sums[(kept.early + which) * count..][..count]);
-            gradients.write_modulations(level, problem, Span::Shared, 0, shared);
+        let sums = ledger.close(tiler, &gradients, sums);
+        let weighted = sums.iter().zip(parameters.weight.iter().cycle());
+        for (slot, (sum, weight)) in reported.unwrap_or_default().iter_mut().zip(weighted) {
+            *slot = weight.to_f64() * sum;
         }
-        if kept.early > 0 {
-            for which in (0..kept.early).filter(|_| copied > count) {
-                add_repeats(&mut sums[which * copied..][..copied], count);
-                sums.copy_within(which * copied..which * copied + count, which * count);
-            }
-            let weighted = sums.iter().zip(parameters.weight.iter().cycle());
-            for (slot, (sum, weight)) in reported.unwrap_or_default().iter_mut().zip(weighted) {
-                *slot = weight.to_f64() * sum;
-            }
-            if view.has_parameters_for_each_row() {
-                let channels = original.view.parameters();
-                add_runs(sums, kept.early * channels, count / channels);
-            }
-            gradients.write_parameters(level, original, sums);
+        if !sums.is_empty() {
+            gradients.write_parameters(level, original, of_channels(sums, problem, original));
         }
         Ok(())
     }
@@ -261,25 +204,28 @@ struct BackwardPass<'a, F> {
     /// Whether the second sweep writes a tensor, and whether it needs `x` for that.
     writes: bool,
     applies_to_x: bool,
-    /// The chunk that the sums start with.
-    first_chunk: usize,
-    sums: SharedSlice<'a, f64>,
+    gatherer: Gatherer<'a, F>,
 }
 
 impl<F: Real> BackwardPass<'_, F> {
-    /// Where one of the sums of a unit's chunk lies, for some of the parameters.
-    fn chunk_sums(&self, unit: &Unit, which: usize, parameters: &Range<usize>) -> Range<usize> {
-        let row = (unit.chunk - self.first_chunk) * self.kept.all() + which;
-        let start = row * self.tiler.schedule.parameters;
-        start + parameters.start..start + parameters.end
-    }
-
-    /// In a walk that crosses, some of those sums for a kernel to add to.
+    /// In a walk that crosses, some of a chunk's sums for a kernel to add to.
     fn piece_sums(&self, unit: &Unit, piece: &Piece, sums: Range<usize>) -> [Memory<f64>; SUMS] {
         // A task has a chunk's units, and either all their parameters or one piece's.
         let parameters = self.tiler.schedule.parameters_of(unit, piece);
-        let memory = |which| self.sums.memory(self.chunk_sums(unit, which, &parameters));
+        let Gatherer { ledger, all, .. } = &self.gatherer;
+        let memory = |which| all.memory(ledger.sums(unit.chunk, which, &parameters));
         array::from_fn(|index| sums.clone().nth(index).map_or(Memory::ABSENT, memory))
+    }
+
+    /// In a walk that crosses, gathers what a sweep has summed of a piece, if that ends its sample.
+    fn gather_piece(&self, stage: Stage, unit: &Unit, piece: &Piece) {
+        let schedule = self.tiler.schedule;
+        if schedule.gathers_in_tasks && unit.channels.end >= schedule.view.axes.channels {
+            let [samples, own] = schedule.samples_and_parameters(unit);
+            let columns = schedule.parameters_of(unit, piece);
+            let columns = columns.start..columns.end.min(own.end);
+            self.gatherer.gather(stage, unit.chunk, samples, columns);
+        }
     }
 
     fn crosses(&self) -> bool {
@@ -376,7 +322,9 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
         if sweep.third_sum {
             next(slopes);
         }
-        if !self.crosses() {
+        if self.crosses() {
+            self.gather_piece(Stage::Early, unit, piece);
+        } else {
             // The kernel summed `g * (x - mean)`; this makes it `g * xh`.
             let [scales, corrections] =
                 tables.coefficients.pick([Table::InverseDeviation, Table::Correction]);
@@ -391,11 +339,19 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
 
     fn records(&self, unit: &Unit) -> (&SharedSlice<'_, f64>, impl Iterator<Item = Range<usize>>) {
         let kept = if self.crosses() { 0 } else { self.kept.early };
-        (&self.sums, (0..kept).map(|which| self.chunk_sums(unit, which, &unit.channels)))
+        let Gatherer { ledger, all, .. } = &self.gatherer;
+        (all, (0..kept).map(|which| ledger.sums(unit.chunk, which, &unit.channels)))
     }
 
     fn record(which: usize, totals: &[Partial], sums: &mut [f64]) {
         sums.iter_mut().zip(row_of(totals, which)).for_each(|(sum, total)| *sum += total);
+    }
+
+    fn recorded(&self, unit: &Unit) {
+        if self.tiler.schedule.gathers_in_tasks && !self.crosses() {
+            let [samples, columns] = self.tiler.schedule.samples_and_parameters(unit);
+            self.gatherer.gather(Stage::Early, unit.chunk, samples, columns);
+        }
     }
 
     fn complete(&self, tables: &mut Tables<F>, unit: &Unit, totals: &[Partial]) {
@@ -420,6 +376,7 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
             let sums = Some(self.piece_sums(unit, piece, self.kept.early..self.kept.all()));
             let sweep = Sweep { parameter_sums: sums, has_statistic_sums: false, ..Sweep::PLAIN };
             self.tiler.run::<LateSums>(tables, unit, piece, &sweep);
+            self.gather_piece(Stage::Late, unit, piece);
         }
         if self.writes {
             let sweep = Sweep { reads_x: self.applies_to_x, cached, ..Sweep::PLAIN };

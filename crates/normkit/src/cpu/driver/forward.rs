@@ -101,7 +101,7 @@ impl<F: Real> Scratch<F> {
             measures_gaps: sweeps != Sweeps::Apply && !operands.x.is_dense(stored),
             has_signs: tensors.signs.is_some(),
             modulated: has_rows(problem),
-            sums_by_sample: false,
+            totals_by_sample: None,
             keeps_gradient: false,
             has_large_cache: machine.has_large_cache(),
             interleaved,
@@ -135,7 +135,7 @@ impl<F: Real> Scratch<F> {
             sweeps == Sweeps::Apply || (tiler.stores == Stores::Streamed && dtype == F::DTYPE);
         let adds = tensors.branch.is_some();
         let pass = ForwardPass { tiler, normalizer, adds, adds_last, keeps_moments, measured };
-        self.runner.run(machine, schedule, 0..schedule.tasks(), sweeps, &pass);
+        self.runner.run(machine, schedule, sweeps, &pass);
         Ok(())
     }
 }

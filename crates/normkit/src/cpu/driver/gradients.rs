@@ -1,7 +1,7 @@
-//! The gradients that a caller wants, and how those of the parameters follow from a pass's sums.
+//! The gradients that a caller wants, and the sums that a pass must keep for them.
 
-use super::tiles::Tiler;
-use crate::cpu::simd::{Real, SimdLevel, vectorized};
+use super::parameters::has_rows;
+use crate::cpu::simd::{SimdLevel, vectorized};
 use crate::problem::{Modulation, Output, Problem, Span};
 
 /// The gradients that are wanted. Those of a modulation have its shape.
@@ -25,11 +25,21 @@ pub struct Kept {
     pub early: usize,
     /// Those of the second: none, or one for the gate and one for a late shift.
     pub late: usize,
+    /// Whether they are gathered, as [`ledger`](super::ledger) says.
+    pub gathers: bool,
+    /// Then the totals of the early sums: all, or none if no parameter needs them.
+    pub early_totals: usize,
+    /// And whether totals for a shared scale, shift and gate follow.
+    pub shares: bool,
 }
 
 impl Kept {
     pub fn all(self) -> usize {
         self.early + self.late
+    }
+
+    pub fn totals(self) -> usize {
+        self.early_totals + 3 * usize::from(self.shares)
     }
 }
 
@@ -54,17 +64,24 @@ pub fn has_late_shift(problem: &Problem) -> bool {
 }
 
 impl<'a> Gradients<'a> {
-    pub(super) fn kept(&self, problem: &Problem) -> Kept {
-        let summed = |gradient: &Option<Output>, of| gradient.is_some() && in_rows(of).is_some();
-        let (dshift, is_late) = (summed(&self.dshift, problem.shift), has_late_shift(problem));
-        let affine = self.dweight.is_some()
-            || self.dbias.is_some()
-            || summed(&self.dscale, problem.scale)
-            || (dshift && !is_late);
-        Kept {
-            early: if self.dslopes.is_some() { 3 } else { 2 * usize::from(affine) },
-            late: 2 * usize::from(summed(&self.dgate, problem.gate) || (dshift && is_late)),
-        }
+    #[inline]
+    pub(super) fn of_modulations(&self) -> [Option<&Output<'a>>; 3] {
+        [self.dscale.as_ref(), self.dshift.as_ref(), self.dgate.as_ref()]
+    }
+
+    /// `reports` says that the caller wants the early sums itself.
+    pub(super) fn kept(&self, problem: &Problem, reports: bool) -> Kept {
+        let (gradients, of) = (self.of_modulations(), modulations(problem));
+        let spans = [0, 1, 2].map(|at| gradients[at].and(in_rows(of[at])).map(|of| of.span));
+        let ([dscale, dshift, dgate], is_late) =
+            (spans.map(|at| at.is_some()), has_late_shift(problem));
+        let affine = self.dweight.is_some() || self.dbias.is_some() || reports;
+        let own = if self.dslopes.is_some() { 3 } else { 2 * usize::from(affine) };
+        let early = own.max(2 * usize::from(dscale || (dshift && !is_late)));
+        let late = 2 * usize::from(dgate || (dshift && is_late));
+        let gathers = early + late > 0 && has_rows(problem);
+        let early_totals = if gathers { own } else { 0 };
+        Kept { early, late, gathers, early_totals, shares: spans.contains(&Some(Span::Shared)) }
     }
 
     /// For an input with no elements.
@@ -79,7 +96,7 @@ impl<'a> Gradients<'a> {
         }
     }
 
-    /// Writes one row of the gradient of each modulation that has this span. No other thread has it.
+    /// Writes one row of the gradient of each modulation that has this span.
     pub(super) fn write_modulations(
         &self,
         level: SimdLevel,
@@ -88,56 +105,12 @@ impl<'a> Gradients<'a> {
         row: usize,
         sums: [&[f64]; 3],
     ) {
-        let gradients = [&self.dscale, &self.dshift, &self.dgate];
+        let (view, gradients) = (&problem.view, self.of_modulations());
         for ((gradient, of), sums) in gradients.into_iter().zip(modulations(problem)).zip(sums) {
-            if let Some((gradient, of)) = gradient.as_ref().zip(of.filter(|of| of.span == span)) {
-                write(level, &mut gradient.row(&of.view(&problem.view), row), sums);
+            if let Some((gradient, of)) = gradient.zip(of.filter(|of| of.span == span)) {
+                write(level, &mut gradient.row(&of.view(view), row, 0..view.parameters()), sums);
             }
         }
-    }
-
-    /// Takes the `sums` of one sample, or of all if they share their modulations, to those
-    /// modulations' gradients. `gathered` has the early sums as the weight and the bias need them,
-    /// the gradients of a shared scale, shift and gate, and a spare row.
-    #[inline(always)]
-    pub(super) fn add_sample<F: Real>(
-        &self,
-        Tiler { level, problem, parameters, .. }: &Tiler<F>,
-        sample: usize,
-        kept: Kept,
-        sums: &mut [f64],
-        gathered: &mut [f64],
-    ) {
-        let count = problem.view.parameters();
-        let (totals, dscale) = gathered.split_at_mut(gathered.len() - count);
-        let (early, late) = sums.split_at_mut(kept.early * count);
-        let (dgate, late_shift) = late.split_at(late.len() / 2);
-        let (affine, _) = early.split_at(early.len().min(2 * count));
-        let (plain, weighted) = affine.split_at(affine.len() / 2);
-        let affine = parameters.weight.iter().zip(parameters.bias);
-        for ((dscale, (weight, bias)), (plain, weighted)) in
-            dscale.iter_mut().zip(affine).zip(plain.iter().zip(weighted))
-        {
-            *dscale = weight.to_f64() * weighted + bias.to_f64() * plain;
-        }
-        let own = [&*dscale, if has_late_shift(problem) { late_shift } else { plain }, dgate];
-        self.write_modulations(*level, problem, Span::Sample, sample, own);
-        let (totals, shared) = totals.split_at_mut(kept.early * count);
-        for ((totals, sums), of) in shared.chunks_mut(count).zip(own).zip(modulations(problem)) {
-            if of.is_some_and(|of| of.span == Span::Shared) {
-                add(totals, sums);
-            }
-        }
-        if self.dweight.is_none() && self.dbias.is_none() && self.dslopes.is_none() {
-            return;
-        }
-
-        if let Some(scale) = in_rows(problem.scale) {
-            for sums in early.chunks_mut(count).take(2) {
-                scale.row(&problem.view, sample).zip_into(sums, |sum, scale| *sum *= 1.0 + scale);
-            }
-        }
-        add(totals, early);
     }
 
     /// Writes the parameters' gradients from `sums`, which is `[sum, parameter]`.
@@ -171,11 +144,6 @@ impl<'a> Gradients<'a> {
 }
 
 #[inline(never)]
-fn write(level: SimdLevel, gradient: &mut Output, sums: &[f64]) {
+pub fn write(level: SimdLevel, gradient: &mut Output, sums: &[f64]) {
     vectorized!(level, gradient.copy_from(sums));
-}
-
-#[inline(always)]
-fn add(totals: &mut [f64], sums: &[f64]) {
-    totals.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
 }

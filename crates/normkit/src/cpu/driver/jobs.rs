@@ -60,10 +60,19 @@ impl<F: Real> Tiler<'_, F> {
         // The samples of a group share its parameters, so they are the rows of its layer.
         let by_groups =
             self.schedule.view.has_parameters_for_each_row() && sweep.centre != Table::Pivot;
-        job.layer_entries = if by_groups { axes.inner } else { axes.channels * self.fold };
+        let by_samples = walk == Walk::Rows
+            && channels > axes.channels
+            && self.schedule.parameters > axes.parameters;
+        job.layer_entries = if walk == Walk::Rows { axes.inner } else { axes.channels * self.fold };
+        job.row_entries = match () {
+            _ if by_groups => [1, axes.channels],
+            _ if by_samples => [axes.channels, 1],
+            _ => [0, 1],
+        };
         let joined = self.fold.min(outer);
         [job.layers, job.rows, job.width] = match walk {
             _ if by_groups => [axes.channels, channels / axes.channels, inner],
+            _ if by_samples => [channels / axes.channels, axes.channels, inner],
             _ if layered => [channels / axes.channels, outer / joined, joined * axes.channels],
             Walk::Columns | Walk::Positions => [1, outer / joined, joined * channels * inner],
             _ if sweep.joined > 1 => [outer, unit.statistics.len(), inner * sweep.joined],

@@ -6,6 +6,8 @@ mod bits;
 mod forward;
 mod gradients;
 mod jobs;
+#[expect(unsafe_code, reason = "tasks gather their own parts of shared sums")]
+mod ledger;
 mod operands;
 mod parameters;
 #[expect(unsafe_code, reason = "tasks write their own parts of shared results")]

@@ -1,10 +1,13 @@
 //! Weights and biases in the arithmetic type, with all that can be folded into them.
 
+use std::ops::Range;
+
 use super::gradients::{has_late_shift, in_rows, modulations};
 use super::pattern::{repeat_all, repeat_each};
 use super::scratch::Arrays;
+use super::tiles::Tiler;
 use crate::cpu::kernel::Walk;
-use crate::cpu::schedule::Schedule;
+use crate::cpu::schedule::{Schedule, Unit};
 use crate::cpu::simd::{Real, SimdLevel, convert, vectorized};
 use crate::problem::{Input, Problem, Result, Span};
 
@@ -144,57 +147,54 @@ impl Copier {
     }
 }
 
-/// A worker's copy of the parameters, with one sample's scale and shift folded in.
+/// A worker's copy of a unit's parameters, with the scale and the shift of each sample folded in.
 #[derive(Default)]
 pub struct SampleParameters<F> {
     /// The weight, the bias, the shift and the gate; empty if no modulation has rows.
     tables: Arrays<F, 4>,
-    sample: Option<usize>,
+    /// The samples that they hold side by side, and the parameters of each.
+    loaded: Option<[Range<usize>; 2]>,
 }
 
 impl<F: Real> SampleParameters<F> {
-    pub fn reserve(&mut self, problem: &Problem) -> Result<()> {
-        self.sample = None;
+    pub fn reserve(&mut self, problem: &Problem, schedule: &Schedule) -> Result<()> {
+        self.loaded = None;
         if has_rows(problem) {
-            self.tables.reserve(problem.view.parameters())?;
+            self.tables.reserve(schedule.parameters)?;
         }
         Ok(())
     }
 
-    #[inline]
-    pub fn load(
-        &mut self,
-        level: SimdLevel,
-        problem: &Problem,
-        plain: Parameters<F>,
-        sample: usize,
-    ) {
-        if has_rows(problem) {
-            let sample = if differs_by_sample(problem) { sample } else { 0 };
-            if self.sample.replace(sample) != Some(sample) {
-                self.fold(level, problem, plain, sample);
-            }
+    /// For a problem that [`has_rows`].
+    #[inline(never)]
+    pub fn load(&mut self, tiler: &Tiler<F>, unit: &Unit) {
+        let Tiler { level, problem, schedule, parameters: plain, .. } = *tiler;
+        let [samples, columns] = schedule.samples_and_parameters(unit);
+        let samples = if differs_by_sample(problem) { samples } else { 0..samples.len() };
+        let wanted = Some([samples.clone(), columns.clone()]);
+        if self.loaded == wanted {
+            return;
         }
-    }
-
-    fn fold(&mut self, level: SimdLevel, problem: &Problem, plain: Parameters<F>, sample: usize) {
-        let count = problem.view.parameters();
-        let [weights, biases, shifts, gates] = self.tables.split().map(|at| &mut at[..count]);
-        let load = |table: &mut [F], modulation| match in_rows(modulation) {
-            Some(rows) => convert(level, rows.row(&problem.view, sample), table),
-            None => table.fill(F::default()),
+        self.loaded = wanted;
+        let all = columns.start..columns.start + samples.len() * columns.len();
+        let [weights, biases, shifts, gates] = self.tables.split().map(|at| &mut at[all.clone()]);
+        let load = |table: &mut [F], modulation| {
+            let Some(rows) = in_rows(modulation) else { return table.fill(F::default()) };
+            for (sample, table) in samples.clone().zip(table.chunks_mut(columns.len())) {
+                convert(level, rows.row(&problem.view, sample, columns.clone()), table);
+            }
         };
         load(weights, problem.scale);
         load(shifts, problem.shift);
         if in_rows(problem.gate).is_some() {
             load(gates, problem.gate);
         }
+        let (gammas, betas) = (&plain.weight[all.clone()], &plain.bias[all]);
         if has_late_shift(problem) {
-            weights.copy_from_slice(plain.weight);
-            return biases.copy_from_slice(plain.bias);
+            weights.copy_from_slice(gammas);
+            return biases.copy_from_slice(betas);
         }
-        let plain = plain.weight.iter().zip(plain.bias).zip(&*shifts);
-        let folded = weights.iter_mut().zip(biases).zip(plain);
+        let folded = weights.iter_mut().zip(biases).zip(gammas.iter().zip(betas).zip(&*shifts));
         vectorized!(level, {
             for ((weight, bias), ((&gamma, &beta), &shift)) in folded {
                 let factor = F::from(1u8) + *weight;
@@ -203,11 +203,11 @@ impl<F: Real> SampleParameters<F> {
         });
     }
 
-    /// The parameters of the sample that was loaded last.
+    /// The parameters of the unit that was loaded last.
     #[inline]
     pub fn or<'a>(&'a self, plain: Parameters<'a, F>) -> Parameters<'a, F> {
         let own = |_| Parameters { weight: self.tables.all(0), bias: self.tables.all(1), ..plain };
-        self.sample.map_or(plain, own)
+        self.loaded.as_ref().map_or(plain, own)
     }
 
     /// Its shift and its gate, where a kernel must apply them.

@@ -49,7 +49,7 @@ impl<'a, T> SharedSlice<'a, T> {
     ///
     /// No other part that overlaps `range` is in use.
     #[expect(clippy::mut_from_ref, reason = "the caller keeps the parts apart")]
-    unsafe fn part(&self, range: Range<usize>) -> &mut [T] {
+    pub unsafe fn part(&self, range: Range<usize>) -> &mut [T] {
         let len = range.len();
         // SAFETY: `memory` checks the bounds, and the caller has the range to itself.
         unsafe { std::slice::from_raw_parts_mut(self.memory(range).at(0, len), len) }
@@ -79,6 +79,9 @@ pub trait Pass<F>: Sync {
     /// Writes one of those parts from the unit's totals. A chunk's units come in order.
     fn record(part: usize, totals: &[Partial], records: &mut [Self::Record]);
 
+    /// Follows the last of those parts, on the same thread.
+    fn recorded(&self, _: &Unit) {}
+
     /// Loads the coefficients that follow from the totals.
     fn complete(&self, tables: &mut Tables<F>, unit: &Unit, totals: &[Partial]);
 
@@ -91,16 +94,15 @@ impl<F: Real> Runner<F> {
         &mut self,
         machine: Machine,
         schedule: &Schedule,
-        tasks: Range<usize>,
         sweeps: Sweeps,
         pass: &impl Pass<F>,
     ) {
         if self.shares_pieces {
-            return self.run_by_pieces(machine, schedule, tasks, sweeps, pass);
+            return self.run_by_pieces(machine, schedule, sweeps, pass);
         }
-        self.workers.share(machine.executor, tasks.len(), Order::Forward, &|worker, task| {
+        self.workers.share(machine.executor, schedule.tasks(), Order::Forward, &|worker, task| {
             schedule
-                .units(tasks.start + task)
+                .units(task)
                 .for_each(|unit| finish_unit(worker, schedule, &unit, sweeps, pass));
         });
     }
@@ -109,16 +111,15 @@ impl<F: Real> Runner<F> {
         &mut self,
         machine: Machine,
         schedule: &Schedule,
-        whole: Range<usize>,
         sweeps: Sweeps,
         pass: &P,
     ) {
-        let (pieces, tasks) = (schedule.pieces, whole.len() * schedule.pieces);
+        let (pieces, tasks) = (schedule.pieces, schedule.tasks() * schedule.pieces);
         let stride = schedule.view.axes.samples * schedule.view.axes.channels;
         let partials = SharedSlice::new(&mut self.partials);
         self.workers.share(machine.executor, tasks, Order::Forward, &|worker, task| {
             let index = task % pieces;
-            for unit in schedule.units(whole.start + task / pieces) {
+            for unit in schedule.units(task / pieces) {
                 if worker.loaded.replace(unit.statistics.start) != Some(unit.statistics.start) {
                     pass.begin(&mut worker.tables, &unit);
                 }
@@ -143,7 +144,7 @@ impl<F: Real> Runner<F> {
         }
 
         let (totals, later) = self.partials[..pieces * stride].split_at_mut(stride);
-        for unit in whole.clone().flat_map(|task| schedule.units(task)) {
+        for unit in (0..schedule.tasks()).flat_map(|task| schedule.units(task)) {
             let slots = pass.slots(&unit);
             for parts in later.chunks(stride) {
                 merge_all::<F, P>(&mut totals[slots.clone()], &parts[slots.clone()]);
@@ -157,7 +158,7 @@ impl<F: Real> Runner<F> {
         // The second sweep loads more, so its marks are distinct from the first's.
         let mark = |unit: &Unit| Some(!unit.statistics.start);
         self.workers.share(machine.executor, tasks, Order::Reverse, &|worker, task| {
-            for unit in schedule.units(whole.start + task / pieces) {
+            for unit in schedule.units(task / pieces) {
                 if std::mem::replace(&mut worker.loaded, mark(&unit)) != mark(&unit) {
                     pass.begin(&mut worker.tables, &unit);
                     pass.complete(&mut worker.tables, &unit, &totals[pass.slots(&unit)]);
@@ -219,6 +220,7 @@ fn record<F, P: Pass<F>>(pass: &P, unit: &Unit, totals: &[Partial]) {
         // SAFETY: one thread records all the units of a task, and no other task has this part.
         P::record(part, totals, unsafe { records.part(range) });
     }
+    pass.recorded(unit);
 }
 
 fn merge_all<F, P: Pass<F>>(totals: &mut [Partial], parts: &[Partial]) {

@@ -37,7 +37,7 @@ pub struct Scratch<F> {
     pub(super) parameters: ParameterStore<F>,
     /// The mask, a bit for each position.
     pub(super) positions: Vec<u8>,
-    /// The parameters' gradients, as `[chunk, sum, parameter]`, and room to gather them.
+    /// The parameters' gradients, as a [`Ledger`](super::ledger::Ledger) lays them out.
     pub(super) parameter_sums: Vec<f64>,
 }
 
@@ -114,7 +114,7 @@ impl<F: Real> Runner<F> {
             worker.tables.totals.reserve(entries)?;
             worker.tables.recent.reserve(columns)?;
             worker.tables.kept.reserve(if self.keeps_gradient { unit_elements } else { 0 })?;
-            worker.tables.sample.reserve(problem)?;
+            worker.tables.sample.reserve(problem, schedule)?;
             if needs.interleaved > 1 {
                 worker.tables.copies.reserve(needs.tensors, channels * columns * needs.size)?;
             }

@@ -1,6 +1,7 @@
 //! From statistics and parameters to the coefficients that the kernels read.
 
 use super::Normalizer;
+use super::parameters::has_rows;
 use super::scratch::Tables;
 use super::tiles::Tiler;
 use crate::cpu::schedule::Unit;
@@ -42,7 +43,9 @@ pub fn floor(problem: &Problem) -> f64 {
 impl<F: Real> Tiler<'_, F> {
     /// Loads a unit's parameters and, if its statistics are known before the pass, its coefficients.
     pub fn load_known(&self, tables: &mut Tables<F>, unit: &Unit, statistics: Normalizer) {
-        tables.sample.load(self.level, self.problem, self.parameters, unit.sample);
+        if has_rows(self.problem) {
+            tables.sample.load(self, unit);
+        }
         match statistics {
             Normalizer::Own => {}
             Normalizer::Moments(moments) => {

@@ -246,7 +246,7 @@ pub struct Sums<F> {
 /// A tile of `layers` by `rows` by `width` elements.
 ///
 /// Each layer has its own run of entries in a table that belongs to columns, but for the recent sums.
-/// The layers share a table that belongs to rows, except in the rows walk: there they take turns.
+/// The layers share a table that belongs to rows, except in the rows walk.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Job<F> {
     pub walk: Walk,
@@ -255,6 +255,8 @@ pub struct Job<F> {
     pub width: usize,
     /// The distance from one layer's entries to the next one's.
     pub layer_entries: usize,
+    /// In a table that belongs to rows, the distance from one layer to the next and from one row.
+    pub row_entries: [usize; 2],
     pub x: Grid,
     pub dy: Grid,
     pub residual: Grid,

@@ -214,7 +214,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         if const { !V::WALK.statistics_by_column() } {
             self.splat(self.row.statistics[which as usize])
         } else {
-            self.by_column::<V>(&self.job.coefficients.statistics[which as usize])
+            self.by_column(&self.job.coefficients.statistics[which as usize])
         }
     }
 
@@ -222,7 +222,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     #[inline(always)]
     pub fn parameter<V: Variant>(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
         if const { V::WALK.parameters_by_column() } {
-            self.by_column::<V>(table)
+            self.by_column(table)
         } else {
             self.by_row(table)
         }
@@ -236,7 +236,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         } else if const { V::ADDS && size_of::<T>() == 2 } && self.job.coefficients.are_stored {
             vectorized!(self.isa, self.load_from::<T, _>(table, (0, self.spacing[2])))
         } else {
-            self.by_column::<V>(table)
+            self.by_column(table)
         }
     }
 
@@ -246,7 +246,7 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
         if const { V::WALK.statistics_by_column() } {
             self.by_row(table)
         } else {
-            self.by_column::<V>(table)
+            self.by_column(table)
         }
     }
 
@@ -258,19 +258,9 @@ impl<'a, S: Isa, T: Storage, const N: usize> Place<'a, S, T, N> {
     }
 
     #[inline(always)]
-    fn by_column<V: Variant>(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
-        self.by_column_of(
-            table,
-            if const { !matches!(V::WALK, Walk::Planes) } { self.row.layer } else { 0 },
-        )
-    }
-
-    #[inline(always)]
-    fn by_column_of(&self, table: &Memory<T::Real>, layer: usize) -> Values<S, T, N> {
-        vectorized!(
-            self.isa,
-            self.load_from::<T::Real, _>(table, (layer * self.job.layer_entries, self.spacing[2]))
-        )
+    fn by_column(&self, table: &Memory<T::Real>) -> Values<S, T, N> {
+        let at = (self.row.layer * self.job.layer_entries, self.spacing[2]);
+        vectorized!(self.isa, self.load_from::<T::Real, _>(table, at))
     }
 
     /// Adds each term to one of its statistic's sums.

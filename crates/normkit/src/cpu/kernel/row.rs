@@ -23,8 +23,9 @@ impl<F: Real> Row<F> {
     /// The job is sound for the kernel, and has this row.
     #[inline(always)]
     pub unsafe fn read<K: Kernel, V: Variant>(job: &Job<F>, layer: usize, index: usize) -> Self {
-        let entry = if const { matches!(V::WALK, Walk::Rows) } {
-            index * job.layers + layer
+        // Measuring has no loops of its own for the rows walk.
+        let entry = if const { matches!(V::WALK, Walk::Rows) || !K::ACTIVATES } {
+            layer * job.row_entries[0] + index * job.row_entries[1]
         } else {
             index
         };

@@ -346,8 +346,9 @@ impl<K: Kernel, V: Variant, S: Isa, T: Storage, const N: usize> Walker<'_, K, V,
 
     #[inline(always)]
     fn sum_rows(&self) {
-        let (job, share) =
-            (self.job, if const { V::WALK.crosses() } { 0 } else { self.job.layers / N });
+        let job = self.job;
+        let are_apart = const { V::WALK.crosses() } || (!K::ACTIVATES && job.walk == Walk::Rows);
+        let share = if are_apart { 0 } else { job.layers / N };
         // Packs reach across `N` layers while there are enough, and then along the rows of the rest.
         for layer in (0..share).chain(share * N..self.job.layers) {
             for row in 0..job.rows {

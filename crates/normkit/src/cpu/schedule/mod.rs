@@ -35,8 +35,8 @@ pub struct Needs {
     pub has_signs: bool,
     /// Whether each sample has parameters of its own.
     pub modulated: bool,
-    /// Whether it also has parameter sums of its own.
-    pub sums_by_sample: bool,
+    /// If it also has parameter sums of its own, the totals a parameter that those are gathered into.
+    pub totals_by_sample: Option<usize>,
     /// Whether the second sweep would gain by getting `g` from the first.
     pub keeps_gradient: bool,
     /// Whether a core's second-level cache is likely to hold a megabyte.
@@ -63,7 +63,7 @@ pub struct Schedule<'a> {
     /// The same before the schedule was [fitted](Self::fit), for choices that can change a result.
     pub planned_channels: usize,
     /// The samples in each unit but the last. The channels of later ones continue the numbering of
-    /// the first and, unless the walk crosses, have copies of its parameters.
+    /// the first. They have copies of its parameters, unless a walk that crosses lets them share those.
     pub unit_samples: usize,
     /// Whether those samples are the layers of a tile, instead of one longer row.
     pub layers_samples: bool,
@@ -78,8 +78,9 @@ pub struct Schedule<'a> {
     pub chunks: usize,
     /// Equal runs of chunks whose sums are kept apart: the samples, or all as one.
     pub batches: usize,
-    /// The most batches whose sums are held at a time.
-    pub batches_at_once: usize,
+    /// Whether samples are too many for that. A chunk then has whole samples, and its task gathers
+    /// the sums of each before it starts the next.
+    pub gathers_in_tasks: bool,
     /// Whether each unit is followed in memory by the next, and the cache can hold both.
     pub chains_units: bool,
     /// As in [`Needs`].
@@ -137,13 +138,19 @@ impl<'a> Schedule<'a> {
         // Transposed copies take half of it.
         let share = if needs.interleaved > 1 { 128 } else { 64 };
         let budget = (view.elements() / share * size).max(256 * KIB);
-        let parameters = view.parameters() * if walk.crosses() { 1 } else { unit_samples };
+        let copies = if walk.crosses() && !needs.modulated { 1 } else { unit_samples };
+        let parameters = view.parameters() * copies;
         let chunk_bytes = parameters * parameter_sums * size_of::<f64>();
-        let batches = if needs.sums_by_sample { axes.samples } else { 1 };
         let best = chunks(&view, bands, chunk_bytes, budget);
-        let each = (best / batches).max(1);
-        let (chunks, batches_at_once) =
-            (batches * each, (best.max(budget / chunk_bytes.max(1)) / each).min(batches));
+        let gathers_in_tasks = needs.totals_by_sample.is_some() && best < axes.samples;
+        let (chunks, batches) = match needs.totals_by_sample {
+            Some(totals) if gathers_in_tasks => {
+                let bytes = chunk_bytes + totals * view.parameters() * size_of::<f64>();
+                (chunks(&view, axes.samples.div_ceil(unit_samples), bytes, budget), 1)
+            }
+            Some(_) => (best - best % axes.samples, axes.samples),
+            None => (best, 1),
+        };
 
         let elements = unit_channels * outer * axes.inner;
         let wanted = TASKS.div_ceil(chunks * blocks).max(elements * size / CACHED_BYTES * 2);
@@ -185,7 +192,7 @@ impl<'a> Schedule<'a> {
             splits_inner,
             chunks,
             batches,
-            batches_at_once,
+            gathers_in_tasks,
             chains_units,
             interleaved: needs.interleaved,
         }
@@ -224,7 +231,9 @@ impl<'a> Schedule<'a> {
         let (axes, group_size) = (self.view.axes, self.view.group_size());
         let (chunk, block) = (task / self.blocks, task % self.blocks);
         let (bands, chunks) = (self.bands / self.batches, self.chunks / self.batches);
-        even_part(bands, chunks, chunk % chunks).map(move |band| {
+        let step = if self.gathers_in_tasks && self.walk.crosses() { self.across } else { 1 };
+        let steps = even_part(bands / step, chunks, chunk % chunks);
+        (steps.start * step..steps.end * step).map(move |band| {
             let band = chunk / chunks * bands + band;
             let (sample, index) = if self.walk.crosses() {
                 (band / self.across * self.unit_samples, band % self.across)
@@ -258,11 +267,19 @@ impl<'a> Schedule<'a> {
     /// In a walk that crosses, the parameters that a piece covers.
     pub fn parameters_of(&self, unit: &Unit, piece: &Piece) -> Range<usize> {
         if self.walk == Walk::Rows {
-            let later_rows = self.view.parameters() - self.view.axes.inner;
+            let later_rows = self.parameters - self.view.axes.inner;
             return piece.inner.start..piece.inner.end + later_rows;
         }
         let first = unit.sample * self.view.parameters();
         piece.outer.start - first..piece.outer.end - first
+    }
+
+    /// A unit's samples, and the parameters that it uses in each.
+    pub fn samples_and_parameters(&self, unit: &Unit) -> [Range<usize>; 2] {
+        let samples = unit.channels.end.div_ceil(self.view.axes.channels);
+        let has_all = self.walk.crosses() || samples > 1;
+        let parameters = if has_all { 0..self.view.parameters() } else { unit.channels.clone() };
+        [unit.sample..unit.sample + samples, parameters]
     }
 
     /// The longest `inner` of any piece.

@@ -150,19 +150,22 @@ pub fn unit_samples(problem: &Problem, walk: Walk, needs: Needs) -> usize {
         return if needs.measures_gaps { 1 } else { samples };
     }
     let is_regular = view.offsets.is_none() && !axes.strided_groups && !problem.is_ragged();
-    if axes.samples == 1 || !is_regular || needs.modulated || walk == Walk::Rows {
+    // A row of positions has one weight in all layers.
+    let shares_weights = walk == Walk::Positions && needs.modulated;
+    if axes.samples == 1 || !is_regular || shares_weights || needs.interleaved > 1 {
         return 1;
     }
     let (outer, width) = (axes.total_outer / axes.samples, axes.channels * axes.inner);
     let fold = layer_fold(walk, width, outer, needs);
     let weight = if (fold * width).is_multiple_of(LANES) { 1 } else { 2 };
     let vectors = outer / fold * width.div_ceil(LANES);
-    let can_layer =
-        walk == Walk::Positions || (walk == Walk::Columns && weight * vectors <= LAYER_VECTORS);
+    let can_layer = walk.crosses() || (walk == Walk::Columns && weight * vectors <= LAYER_VECTORS);
     if !(can_layer || is_one_row(&view, walk, needs)) {
         return 1;
     }
-    (TABLE_LEN / 2 / axes.channels).min(JOINED_ELEMENTS / (outer * width)).clamp(1, axes.samples)
+    let copies = if walk == Walk::Rows { TABLE_LEN / view.parameters() } else { axes.samples };
+    let most = (TABLE_LEN / 2 / axes.channels).min(JOINED_ELEMENTS / (outer * width));
+    most.min(copies).clamp(1, axes.samples)
 }
 
 /// Whether neighbouring samples together are one longer row.

@@ -8,6 +8,7 @@ use std::any::Any;
 use std::cell::OnceCell;
 use std::marker::PhantomData;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::slice;
 
 pub use self::output::Output;
@@ -242,12 +243,13 @@ impl<'a> Input<'a> {
         Ok(all)
     }
 
-    /// One row of a tensor that has been checked against `view`, as a vector.
+    /// Some of one row of a tensor that has been checked against `view`, as a vector.
     #[inline]
-    pub(crate) fn row(&self, view: &View, row: usize) -> Self {
-        assert!(row < view.rows());
-        let start = self.start.wrapping_add(row * self.pitch(view) * self.dtype().size());
-        Self { start, len: view.row_len(), row_stride: None, row_len: None, ..*self }
+    pub(crate) fn row(&self, view: &View, row: usize, columns: Range<usize>) -> Self {
+        assert!(row < view.rows() && columns.end <= view.row_len());
+        let first = row * self.pitch(view) + columns.start;
+        let start = self.start.wrapping_add(first * self.dtype().size());
+        Self { start, len: columns.len(), row_stride: None, row_len: None, ..*self }
     }
 
     /// One value of a checked vector.

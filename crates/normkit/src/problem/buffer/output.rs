@@ -1,6 +1,7 @@
 //! Borrowed memory that a call writes.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::slice;
 
 use super::Input;
@@ -149,8 +150,9 @@ impl<'a> Output<'a> {
         })
     }
 
-    /// As [`Input::row`], for a row that nothing else has.
-    pub(crate) fn row(&self, view: &View, row: usize) -> Output<'_> {
-        Output::over(self.memory.row(view, row))
+    /// As [`Input::row`], for values that nothing else has.
+    #[inline]
+    pub(crate) fn row(&self, view: &View, row: usize, columns: Range<usize>) -> Output<'_> {
+        Output::over(self.memory.row(view, row, columns))
     }
 }
