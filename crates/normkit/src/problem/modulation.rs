@@ -1,7 +1,5 @@
 //! A scale, shift or gate, and which values of x share each of its rows.
 
-use std::ops::Range;
-
 use super::{DType, Input, Result, View};
 
 /// What one row of a [`Modulation`] stands for.
@@ -33,13 +31,6 @@ impl<'a> Modulation<'a> {
             Span::Sample => View::matrix(view.axes.samples, view.parameters()),
             Span::Element => *view,
         }
-    }
-
-    /// Some of the values for one sample of x, unless the span is [`Span::Element`].
-    #[inline]
-    pub(crate) fn row(&self, view: &View, sample: usize, columns: Range<usize>) -> Input<'a> {
-        let row = if self.span == Span::Shared { 0 } else { sample };
-        self.values.row(&self.view(view), row, columns)
     }
 
     /// Checks its own values, or their gradient, beside an x of this `view` and `dtype`.

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::bits::Signs;
 use super::gradients::{Gradients, Kept};
-use super::ledger::{Gatherer, Ledger, Stage, of_channels};
+use super::ledger::{Gatherer, Ledger, Part, Stage, of_channels};
 use super::operands::{Operand, Operands, crossing};
 use super::parameters::{differs_by_sample, has_rows};
 use super::pass::{Partial, Pass, SharedSlice, Sweeps};
@@ -61,7 +61,7 @@ impl Engine {
             if let Flow::Reported(sums) = flow {
                 sums.fill(0.0);
             }
-            gradients.write_zeros(self.level, problem);
+            gradients.write_zeros(problem);
             return Ok(());
         }
         let machine = Machine { level: self.level, executor: &*self.executor };
@@ -221,10 +221,9 @@ impl<F: Real> BackwardPass<'_, F> {
     fn gather_piece(&self, stage: Stage, unit: &Unit, piece: &Piece) {
         let schedule = self.tiler.schedule;
         if schedule.gathers_in_tasks && unit.channels.end >= schedule.view.axes.channels {
-            let [samples, own] = schedule.samples_and_parameters(unit);
             let columns = schedule.parameters_of(unit, piece);
-            let columns = columns.start..columns.end.min(own.end);
-            self.gatherer.gather(stage, unit.chunk, samples, columns);
+            let columns = columns.start..columns.end.min(schedule.parameters_in(unit).end);
+            self.gatherer.gather(stage, Part { chunk: unit.chunk, sample: unit.sample, columns });
         }
     }
 
@@ -349,8 +348,8 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
 
     fn recorded(&self, unit: &Unit) {
         if self.tiler.schedule.gathers_in_tasks && !self.crosses() {
-            let [samples, columns] = self.tiler.schedule.samples_and_parameters(unit);
-            self.gatherer.gather(Stage::Early, unit.chunk, samples, columns);
+            let (chunk, sample, columns) = (unit.chunk, unit.sample, unit.channels.clone());
+            self.gatherer.gather(Stage::Early, Part { chunk, sample, columns });
         }
     }
 

@@ -85,30 +85,14 @@ impl<'a> Gradients<'a> {
     }
 
     /// For an input with no elements.
-    pub(super) fn write_zeros(&mut self, level: SimdLevel, problem: &Problem) {
+    pub(super) fn write_zeros(&mut self, problem: &Problem) {
         let parameters = [&mut self.dweight, &mut self.dbias, &mut self.dslopes];
         parameters.into_iter().flatten().for_each(Output::clear);
-        for span in [Span::Shared, Span::Sample] {
-            let rows = if span == Span::Shared { 1 } else { problem.view.axes.samples };
-            for row in (0..rows).take_while(|_| problem.view.parameters() > 0) {
-                self.write_modulations(level, problem, span, row, [&[]; 3]);
-            }
-        }
-    }
-
-    /// Writes one row of the gradient of each modulation that has this span.
-    pub(super) fn write_modulations(
-        &self,
-        level: SimdLevel,
-        problem: &Problem,
-        span: Span,
-        row: usize,
-        sums: [&[f64]; 3],
-    ) {
-        let (view, gradients) = (&problem.view, self.of_modulations());
-        for ((gradient, of), sums) in gradients.into_iter().zip(modulations(problem)).zip(sums) {
-            if let Some((gradient, of)) = gradient.zip(of.filter(|of| of.span == span)) {
-                write(level, &mut gradient.row(&of.view(view), row, 0..view.parameters()), sums);
+        for (gradient, of) in self.of_modulations().into_iter().zip(modulations(problem)) {
+            let Some((gradient, of)) = gradient.zip(in_rows(of)) else { continue };
+            let rows = of.view(&problem.view);
+            if rows.elements() > 0 {
+                gradient.runs(rows, 0, 0..rows.elements()).for_each(|(mut run, _)| run.clear());
             }
         }
     }

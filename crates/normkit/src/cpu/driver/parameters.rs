@@ -152,8 +152,8 @@ impl Copier {
 pub struct SampleParameters<F> {
     /// The weight, the bias, the shift and the gate; empty if no modulation has rows.
     tables: Arrays<F, 4>,
-    /// The samples that they hold side by side, and the parameters of each.
-    loaded: Option<[Range<usize>; 2]>,
+    /// The first sample that they hold, and which of their entries are filled.
+    loaded: Option<(usize, Range<usize>)>,
 }
 
 impl<F: Real> SampleParameters<F> {
@@ -169,19 +169,16 @@ impl<F: Real> SampleParameters<F> {
     #[inline(never)]
     pub fn load(&mut self, tiler: &Tiler<F>, unit: &Unit) {
         let Tiler { level, problem, schedule, parameters: plain, .. } = *tiler;
-        let [samples, columns] = schedule.samples_and_parameters(unit);
-        let samples = if differs_by_sample(problem) { samples } else { 0..samples.len() };
-        let wanted = Some([samples.clone(), columns.clone()]);
-        if self.loaded == wanted {
+        let sample = if differs_by_sample(problem) { unit.sample } else { 0 };
+        let all = schedule.parameters_in(unit);
+        if self.loaded.replace((sample, all.clone())) == Some((sample, all.clone())) {
             return;
         }
-        self.loaded = wanted;
-        let all = columns.start..columns.start + samples.len() * columns.len();
         let [weights, biases, shifts, gates] = self.tables.split().map(|at| &mut at[all.clone()]);
         let load = |table: &mut [F], modulation| {
-            let Some(rows) = in_rows(modulation) else { return table.fill(F::default()) };
-            for (sample, table) in samples.clone().zip(table.chunks_mut(columns.len())) {
-                convert(level, rows.row(&problem.view, sample, columns.clone()), table);
+            let Some(of) = in_rows(modulation) else { return table.fill(F::default()) };
+            for (run, place) in of.values.runs(of.view(&problem.view), sample, all.clone()) {
+                convert(level, run, &mut table[place]);
             }
         };
         load(weights, problem.scale);

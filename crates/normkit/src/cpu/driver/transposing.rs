@@ -70,7 +70,8 @@ impl Copies {
         kernel: &dyn Fn(&Job<F>),
     ) {
         let Transposer { size, positions, .. } = transposer;
-        let (samples, channels) = (job.rows / positions, job.width);
+        let (samples, channels) = (job.layers * job.rows / positions, job.width);
+        let copy = Grid { layer_stride: job.rows * channels, row_stride: channels, ..Grid::ABSENT };
         assert_eq!([job.rows % positions, unit.statistics.start % positions], [0, 0]);
         let (all, mut used) = (Memory::to_write(self.memory.get(0usize)), 0);
         let mut redirect = |grid: &mut Grid| {
@@ -79,7 +80,7 @@ impl Copies {
             let span = (samples - 1) * pitch + channels * positions;
             let start = grid.memory.at::<u8>(first * size, span * size);
             let memory = all.part(used * self.spacing, self.spacing);
-            (*grid, used) = (Grid { memory, row_stride: channels, ..Grid::ABSENT }, used + 1);
+            (*grid, used) = (Grid { memory, ..copy }, used + 1);
             let block = Block { address: start.addr(), pitch, samples, channels };
             (block, [start, memory.at::<u8>(0, samples * positions * channels * size)])
         };

@@ -140,12 +140,12 @@ impl<'a> Schedule<'a> {
         let budget = (view.elements() / share * size).max(256 * KIB);
         let copies = if walk.crosses() && !needs.modulated { 1 } else { unit_samples };
         let parameters = view.parameters() * copies;
-        let chunk_bytes = parameters * parameter_sums * size_of::<f64>();
-        let best = chunks(&view, bands, chunk_bytes, budget);
+        let row_bytes = parameters * size_of::<f64>();
+        let best = chunks(&view, bands, parameter_sums * row_bytes, budget);
         let gathers_in_tasks = needs.totals_by_sample.is_some() && best < axes.samples;
         let (chunks, batches) = match needs.totals_by_sample {
             Some(totals) if gathers_in_tasks => {
-                let bytes = chunk_bytes + totals * view.parameters() * size_of::<f64>();
+                let bytes = (parameter_sums + totals) * row_bytes;
                 (chunks(&view, axes.samples.div_ceil(unit_samples), bytes, budget), 1)
             }
             Some(_) => (best - best % axes.samples, axes.samples),
@@ -274,12 +274,14 @@ impl<'a> Schedule<'a> {
         piece.outer.start - first..piece.outer.end - first
     }
 
-    /// A unit's samples, and the parameters that it uses in each.
-    pub fn samples_and_parameters(&self, unit: &Unit) -> [Range<usize>; 2] {
+    /// The parameters that a modulated unit uses, with the copies for its later samples.
+    pub fn parameters_in(&self, unit: &Unit) -> Range<usize> {
         let samples = unit.channels.end.div_ceil(self.view.axes.channels);
-        let has_all = self.walk.crosses() || samples > 1;
-        let parameters = if has_all { 0..self.view.parameters() } else { unit.channels.clone() };
-        [unit.sample..unit.sample + samples, parameters]
+        if self.walk.crosses() {
+            0..samples * self.view.parameters()
+        } else {
+            unit.channels.clone()
+        }
     }
 
     /// The longest `inner` of any piece.

@@ -152,7 +152,7 @@ pub fn unit_samples(problem: &Problem, walk: Walk, needs: Needs) -> usize {
     let is_regular = view.offsets.is_none() && !axes.strided_groups && !problem.is_ragged();
     // A row of positions has one weight in all layers.
     let shares_weights = walk == Walk::Positions && needs.modulated;
-    if axes.samples == 1 || !is_regular || shares_weights || needs.interleaved > 1 {
+    if axes.samples == 1 || !is_regular || shares_weights {
         return 1;
     }
     let (outer, width) = (axes.total_outer / axes.samples, axes.channels * axes.inner);

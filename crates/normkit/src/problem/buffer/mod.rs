@@ -9,7 +9,7 @@ use std::cell::OnceCell;
 use std::marker::PhantomData;
 use std::num::NonZeroUsize;
 use std::ops::Range;
-use std::slice;
+use std::{iter, slice};
 
 pub use self::output::Output;
 use super::element::{BLOCK, Sealed};
@@ -243,13 +243,29 @@ impl<'a> Input<'a> {
         Ok(all)
     }
 
-    /// Some of one row of a tensor that has been checked against `view`, as a vector.
+    /// The vectors that hold some `values` of a checked tensor, each with its place among them. They
+    /// are counted from row `first`, through the later rows. A single row repeats.
     #[inline]
-    pub(crate) fn row(&self, view: &View, row: usize, columns: Range<usize>) -> Self {
-        assert!(row < view.rows() && columns.end <= view.row_len());
-        let first = row * self.pitch(view) + columns.start;
-        let start = self.start.wrapping_add(first * self.dtype().size());
-        Self { start, len: columns.len(), row_stride: None, row_len: None, ..*self }
+    pub(crate) fn runs(
+        self,
+        view: View,
+        first: usize,
+        values: Range<usize>,
+    ) -> impl Iterator<Item = (Self, Range<usize>)> + use<'a> {
+        let (rows, row_len) = (view.rows(), view.row_len());
+        assert!(row_len > 0 && (rows == 1 || first * row_len + values.end <= rows * row_len));
+        let pitch = if rows == 1 { 0 } else { self.pitch(&view) };
+        let run_len = if pitch == row_len { values.end.max(1) } else { row_len };
+        let (mut row, mut column) = (first + values.start / run_len, values.start % run_len);
+        let mut done = 0;
+        iter::from_fn(move || {
+            let len = (run_len - column).min(values.len() - done);
+            let start = self.start.wrapping_add((row * pitch + column) * self.dtype().size());
+            let place = done..done + len;
+            (row, column, done) = (row + 1, 0, place.end);
+            (len > 0)
+                .then_some((Self { start, len, row_stride: None, row_len: None, ..self }, place))
+        })
     }
 
     /// One value of a checked vector.

@@ -150,9 +150,14 @@ impl<'a> Output<'a> {
         })
     }
 
-    /// As [`Input::row`], for values that nothing else has.
+    /// As [`Input::runs`], for values that nothing else has.
     #[inline]
-    pub(crate) fn row(&self, view: &View, row: usize, columns: Range<usize>) -> Output<'_> {
-        Output::over(self.memory.row(view, row, columns))
+    pub(crate) fn runs(
+        &self,
+        view: View,
+        first: usize,
+        values: Range<usize>,
+    ) -> impl Iterator<Item = (Output<'_>, Range<usize>)> {
+        self.memory.runs(view, first, values).map(|(run, place)| (Output::over(run), place))
     }
 }
