@@ -10,6 +10,11 @@ use crate::cpu::kernel::{Coefficients, Crossing, Grid, Job, Memory, Walk};
 use crate::cpu::schedule::{Piece, Unit};
 use crate::cpu::simd::Real;
 
+/// The most vectors in a row that gain by going down their columns.
+const NARROW_VECTORS: usize = 4;
+/// The most values in such a layer. That loop does not prefetch.
+const NARROW_ELEMENTS: usize = 16 * 1024;
+
 /// Where a tile lies in the view.
 struct Frame {
     /// Its first sample, outer index, channel and inner index.
@@ -78,6 +83,7 @@ impl<F: Real> Tiler<'_, F> {
             _ if sweep.joined > 1 => [outer, unit.statistics.len(), inner * sweep.joined],
             _ => [outer, channels, inner],
         };
+        job.is_narrow = walk.statistics_by_column() && self.is_narrow(outer, joined);
         let (row, layer) = match () {
             _ if by_groups => ([1, 0], [0, 1]),
             _ if layered => ([self.fold, 0], [axes.total_outer / axes.samples, 0]),
@@ -142,6 +148,15 @@ impl<F: Real> Tiler<'_, F> {
                 channels * next.channel_stride
             };
         }
+    }
+
+    /// [`Job::is_narrow`] for a tile of so many `rows`, of which `joined` make one.
+    #[inline]
+    fn is_narrow(&self, rows: usize, joined: usize) -> bool {
+        let (axes, planned) = (&self.schedule.view.axes, self.schedule.planned_channels);
+        let width = axes.inner * if self.schedule.layers_samples { axes.channels } else { planned };
+        joined * width * size_of::<F>() <= NARROW_VECTORS * self.level.vector_bytes()
+            && rows * width <= NARROW_ELEMENTS
     }
 
     /// The scratch holds one unit, without gaps.

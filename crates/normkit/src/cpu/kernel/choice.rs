@@ -58,9 +58,13 @@ impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
         let is_wide = Pack::<S, T::Real, 1>::LANES >= 16;
         let longest = if is_wide || job.stream { MIDDLING_ROW } else { SHORT_ROW };
         let is_packed = !K::REDUCES && job.width.is_multiple_of(Pack::<S, T::Real, 1>::LANES * 4);
-        let short = job.width <= longest
-            && !(is_packed && is_wide)
-            && (!job.stream || job.stream_is_aligned);
+        let short = if WALK == Walk::Columns as u8 {
+            job.is_narrow && !job.stream
+        } else {
+            job.width <= longest
+                && !(is_packed && is_wide)
+                && (!job.stream || job.stream_is_aligned)
+        };
         macro_rules! run_if {
             ($compiled:expr, $applies:expr, $variant:ident, $pack:literal) => {
                 if const { $compiled } && $applies {
@@ -78,9 +82,9 @@ impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
                 );
             )*};
         }
-        specialize!(!Walk::ALL[WALK as usize].statistics_by_column(), pack: 1 => IDENTITY);
-        specialize!(!K::REDUCES && WALK == Walk::Positions as u8, pack: 1 => IDENTITY);
+        specialize!(!(K::REDUCES && WALK == Walk::Positions as u8), pack: 1 => IDENTITY);
         specialize!(true, pack: 4 => IDENTITY);
+        specialize!(K::ACTIVATES && WALK == Walk::Columns as u8, pack: 1 => RELU);
         specialize!(K::ACTIVATES && WALK == Walk::Planes as u8, pack: 1 => RELU, RESIDUAL_RELU, OTHER_RELU, SILU);
         specialize!(K::ACTIVATES && !Walk::ALL[WALK as usize].crosses(), pack: 4 => RELU, RESIDUAL_RELU, OTHER_RELU, SILU);
         // Video autoencoders follow RMS norm with SiLU, and their second backward sweep is given `g`.
@@ -92,7 +96,7 @@ impl<K: Kernel, T: Storage> ChooseLoop<'_, K, T> {
                 && K::ACTIVATES
                 && K::SPECIALIZED
                 && S::TUNED
-                && !Walk::ALL[WALK as usize].statistics_by_column(),
+                && WALK != Walk::Positions as u8,
             short && job.width <= SHORT_ROW && variant::general(&job) == LINEAR,
             LINEAR,
             1

@@ -257,6 +257,9 @@ pub struct Job<F> {
     pub layer_entries: usize,
     /// In a table that belongs to rows, the distance from one layer to the next and from one row.
     pub row_entries: [usize; 2],
+    /// Whether a walk by column may go down its rows. That changes the order of its sums, so it does
+    /// not follow from `width`, which may depend on the threads.
+    pub is_narrow: bool,
     pub x: Grid,
     pub dy: Grid,
     pub residual: Grid,
