@@ -92,7 +92,7 @@ def _measure(
     torch.manual_seed(0)
     x = torch.randn(batch, *network.sample, device=options.device)
     model = network.build().to(options.device).train(mode == "training")
-    if layout == "last":
+    if layout == "last" and x.dim() > 3:
         order = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
         x = x.contiguous(memory_format=order)
         for parameter in model.parameters():

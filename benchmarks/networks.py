@@ -74,6 +74,20 @@ class UNet3d(nn.Module):
         return self.head(x)
 
 
+class Decoder(nn.Module):
+    """Four layers of a language model from transformers, on embedded tokens."""
+
+    WIDTH = 256
+
+    def __init__(self, name: str, **sizes: int) -> None:
+        super().__init__()
+        sizes |= {"hidden_size": self.WIDTH, "num_hidden_layers": 4, "num_attention_heads": 4}
+        self.model = make(f"transformers.{name}Model", make(f"transformers.{name}Config", **sizes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(inputs_embeds=x).last_hidden_state
+
+
 _IMAGE = (3, 224, 224)
 
 NETWORKS = {
@@ -98,6 +112,15 @@ WITH_WRITTEN_NORMS = {
 
 # Their norms are so small that Python's share decides.
 SMALL = {
-    f"small {name}": Network(partial(_timm, name), _IMAGE, 1)
-    for name in ("mobilenetv3_small_100", "regnety_002", "vit_tiny_patch16_224")
+    **{
+        f"small {name}": Network(partial(_timm, name), _IMAGE, 1)
+        for name in ("mobilenetv3_small_100", "regnety_002", "vit_tiny_patch16_224")
+    },
+    **{
+        f"small {name} on {tokens}": Network(
+            partial(Decoder, name, **sizes), (tokens, Decoder.WIDTH), 1
+        )
+        for name, sizes in (("GPT2", {}), ("Llama", {"intermediate_size": 688}))
+        for tokens in (1, 32)
+    },
 }
