@@ -26,4 +26,3 @@ pub use saved::Saved;
 pub use spec::{Kind, Spec};
 
 pub(crate) use operand::{Pass, Role};
-pub(crate) use run::Spare;

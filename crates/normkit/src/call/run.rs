@@ -3,26 +3,14 @@
 use std::mem;
 
 use super::saved::Record;
-use super::summaries::{self, Counted};
+use super::summaries::{self, Counter};
 use super::{Checked, Collective, Kind, Operand, Operands, Saved, Source, Update};
 use crate::cpu::{
-    BackwardTensors, Engine, Flow, ForwardTensors, Gradients, Normalizer, Signs, vectorized,
+    BackwardTensors, Engine, Flow, ForwardTensors, Gradients, Measured, Normalizer, Signs,
+    vectorized,
 };
 use crate::math::{Moments, Momentum, Running, Summary};
-use crate::problem::{DType, Result, ensure, try_resize};
-
-/// An engine's room for the statistics that a call needs and its caller does not keep.
-#[derive(Default)]
-pub(crate) struct Spare {
-    moments: Vec<Moments>,
-    batch: Vec<Moments>,
-}
-
-impl Spare {
-    pub fn bytes(&self) -> usize {
-        (self.moments.capacity() + self.batch.capacity()) * size_of::<Moments>()
-    }
-}
+use crate::problem::{DType, Output, Result, ensure, try_resize};
 
 /// The passes on the CPU. A bad call returns an error and changes nothing.
 impl Operands<'_> {
@@ -103,7 +91,7 @@ impl<'a> Checked<'a> {
         ensure!(found == expected, "moments", "{expected} values", "{found}");
         let (x, y, residual, signs, branch, total) = (self.x(), None, None, None, None, None);
         let tensors = ForwardTensors { x, y, residual, signs, branch, total };
-        engine.forward(&self.problem, tensors, Normalizer::Own, Some(moments))
+        engine.forward(&self.problem, tensors, Normalizer::Own, Some(Measured::Into(moments)))
     }
 
     fn normalizer<'b>(&self, moments: &'b [Moments]) -> Normalizer<'b> {
@@ -119,7 +107,7 @@ impl<'a> Checked<'a> {
         &self,
         engine: &mut Engine,
         normalizer: Normalizer,
-        measured: Option<&mut [Moments]>,
+        measured: Option<Measured>,
         signs: Option<&mut Signs>,
     ) -> Result<()> {
         let (y, total) = (self.output(Operand::Y), self.output(Operand::Total));
@@ -180,7 +168,7 @@ impl<'a> Checked<'a> {
     fn forward_with(
         &self,
         engine: &mut Engine,
-        spare: &mut Spare,
+        spare: &mut Vec<Moments>,
         measured: Option<&[Moments]>,
         mut increment: Option<&mut Summary>,
         saved: Option<&mut Saved>,
@@ -196,7 +184,7 @@ impl<'a> Checked<'a> {
                 (*record, *device) = (None, None);
                 (moments, Some(signs), Some(record))
             }
-            None => (&mut spare.moments, None, None),
+            None => (spare, None, None),
         };
         try_resize(moments, count)?;
         let running = self.get(Operand::RunningMean).zip(self.get(Operand::RunningVar));
@@ -212,19 +200,15 @@ impl<'a> Checked<'a> {
         let counts = matches!(self.update(), Update::Summary(_))
             || self.get(Operand::Increment).is_some()
             || increment.is_some();
-        try_resize(&mut spare.batch, if counts { count } else { 0 })?;
         increment.iter_mut().try_for_each(|increment| increment.resize(count))?;
         if self.source == Source::Own {
-            self.apply(engine, Normalizer::Own, Some(moments), signs)?;
+            self.apply(engine, Normalizer::Own, Some(Measured::Into(moments)), signs)?;
+        } else if counts {
+            self.apply_and_count(engine, moments, increment, signs)?;
         } else {
-            let batch = counts.then_some(&mut spare.batch[..]);
-            self.apply(engine, self.normalizer(moments), batch, signs)?;
+            self.apply(engine, self.normalizer(moments), None, signs)?;
         }
-
         self.track(engine, moments);
-        if counts {
-            self.deliver(engine, &spare.batch, moments, increment);
-        }
         if let Some(record) = record {
             *record = Some(Record::of(self));
         }
@@ -257,33 +241,34 @@ impl<'a> Checked<'a> {
         }
     }
 
-    /// Writes DataNorm's increment for this `batch` where it is wanted, and absorbs it if the pass does.
-    fn deliver(
+    /// Also writes DataNorm's increment where it is wanted, and absorbs it if the pass does.
+    fn apply_and_count(
         &self,
         engine: &mut Engine,
-        batch: &[Moments],
         old: &[Moments],
         increment: Option<&mut Summary>,
-    ) {
-        let counted =
-            Counted { counting: self.spec().kind.counting(), eps: self.spec().eps, batch, old };
-        if let Some(Summary { batch_size, batch_sum, batch_square_sum }) = increment {
-            counted.write(engine, [batch_size, batch_sum, batch_square_sum], None);
-        }
-        if let Some(mut rows) = self.output(Operand::Increment) {
-            rows.clear();
-            let mut parts = rows.as_sums().chunks_mut(batch.len().max(1));
-            counted.write(engine, [(); 3].map(|()| parts.next().unwrap_or_default()), None);
-        }
-        if let (Update::Summary(decay), [Some(mut size), Some(mut sum), Some(mut squares)]) =
-            (self.update(), Operand::SUMMARY.map(|part| self.output(part)))
-        {
-            counted.write(
-                engine,
-                [&mut size, &mut sum, &mut squares].map(|part| part.as_sums()),
-                Some(decay),
-            );
-        }
+        signs: Option<&mut Signs>,
+    ) -> Result<()> {
+        let own = increment.map(|Summary { batch_size, batch_sum, batch_square_sum }| {
+            ([batch_size, batch_sum, batch_square_sum].map(Output::from), None)
+        });
+        let mut matrix = self.output(Operand::Increment);
+        let rows = matrix.as_mut().map(|matrix| {
+            matrix.clear();
+            let mut rows = matrix.as_sums().chunks_mut(old.len().max(1));
+            ([(); 3].map(|()| Output::from(rows.next().unwrap_or_default())), None)
+        });
+        let summary = match (self.update(), Operand::SUMMARY.map(|part| self.output(part))) {
+            (Update::Summary(decay), [Some(size), Some(sum), Some(squares)]) => {
+                Some(([size, sum, squares], Some(decay)))
+            }
+            _ => None,
+        };
+        let (level, spec, targets) = (engine.level(), self.spec(), [own, rows, summary]);
+        let counter =
+            Counter { level, counting: spec.kind.counting(), eps: spec.eps, old, targets };
+        let count = |columns, batch: &_| counter.count(columns, batch);
+        self.apply(engine, self.normalizer(old), Some(Measured::To(&count)), signs)
     }
 
     #[inline]

@@ -1,10 +1,11 @@
 //! The work on DataNorm's summary, shared out by columns. Beside a few rows, it is most of a call.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::cpu::{Engine, MOST_PARTS, SimdLevel, vectorized};
 use crate::math::{Counting, Moments, Summary, check_decay};
-use crate::problem::Result;
+use crate::problem::{Output, Result, View};
 
 /// The fewest columns worth a task of their own.
 const PART_COLUMNS: usize = 4096;
@@ -53,30 +54,35 @@ impl<S: AsRef<[f64]> + AsMut<[f64]>> Summary<S> {
     }
 }
 
-/// A batch's moments, and those of the summary that it was normalised by.
-pub struct Counted<'a> {
+/// Turns a batch's moments into increments as the engine finds them, while they are in cache.
+pub struct Counter<'a> {
+    pub level: SimdLevel,
     pub counting: Counting,
     pub eps: f64,
-    pub batch: &'a [Moments],
+    /// Those of the summary that the batch is normalised by.
     pub old: &'a [Moments],
+    /// Three rows that get the increment or, given a decay, a summary that absorbs it.
+    pub targets: [Option<([Output<'a>; 3], Option<f64>)>; 3],
 }
 
-impl Counted<'_> {
-    /// Writes the increment to three rows or, given a decay, has the summary in them absorb it.
-    pub fn write(&self, engine: &mut Engine, rows: [&mut [f64]; 3], decay: Option<f64>) {
-        let (level, len) = (engine.level(), part_len(self.batch.len()));
-        let [sizes, sums, squares] = rows.map(|row| row.chunks_mut(len));
-        let parts =
-            sizes.zip(sums).zip(squares).zip(self.batch.chunks(len).zip(self.old.chunks(len)));
-        engine.for_each(parts, |(((batch_size, batch_sum), batch_square_sum), (batch, old))| {
+impl Counter<'_> {
+    /// For `columns` that no other thread has.
+    pub fn count(&self, columns: Range<usize>, batch: &[[f64; 4]]) {
+        let (row, old) = (View::matrix(1, self.old.len()), &self.old[columns.clone()]);
+        for (rows, decay) in self.targets.iter().flatten() {
+            let mut parts = rows
+                .each_ref()
+                .map(|all| all.runs(row, 0, columns.clone()).next().expect("a row has no gaps").0);
+            let [batch_size, batch_sum, batch_square_sum] = parts.each_mut().map(Output::as_sums);
             let mut summary = Summary { batch_size, batch_sum, batch_square_sum };
-            vectorized!(level, {
+            vectorized!(self.level, {
+                let batch = batch.iter().map(|&moments| Moments::from_array(moments));
                 let increments = self.counting.increments(batch, old, self.eps);
-                match decay {
+                match *decay {
                     Some(decay) => summary.absorb_columns(increments, decay),
                     None => summary.set(increments),
                 }
             });
-        });
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::driver::Scratch;
 use super::{Executor, Serial, SimdLevel};
-use crate::call::Spare;
+use crate::math::Moments;
 use crate::problem::{Error, Result};
 
 /// Runs norms on the CPU. Keep one for each calling thread: it holds the scratch memory, so a call
@@ -23,7 +23,8 @@ pub struct Engine {
     pub(super) executor: Arc<dyn Executor>,
     pub(super) single: Scratch<f32>,
     pub(super) double: Scratch<f64>,
-    pub(crate) spare: Spare,
+    /// Room for the statistics that a call needs and its caller does not keep.
+    pub(crate) spare: Vec<Moments>,
 }
 
 impl Engine {
@@ -42,7 +43,7 @@ impl Engine {
             executor,
             single: Scratch::default(),
             double: Scratch::default(),
-            spare: Spare::default(),
+            spare: Vec::new(),
         }
     }
 
@@ -72,7 +73,7 @@ impl Engine {
 
     /// The scratch memory held. A [clone](Clone) has the same settings and starts with none.
     pub fn scratch_bytes(&self) -> usize {
-        self.single.bytes() + self.double.bytes() + self.spare.bytes()
+        self.single.bytes() + self.double.bytes() + self.spare.capacity() * size_of::<Moments>()
     }
 
     /// Shares out parts of some work that needs no scratch memory.

@@ -20,6 +20,8 @@ pub use parallel::{Executor, Serial};
 pub use short::Short;
 pub use simd::SimdLevel;
 
-pub(crate) use driver::{BackwardTensors, Flow, ForwardTensors, Gradients, Normalizer, Signs};
+pub(crate) use driver::{
+    BackwardTensors, Flow, ForwardTensors, Gradients, Measured, Normalizer, Signs,
+};
 pub(crate) use parallel::MOST_PARTS;
 pub(crate) use simd::{Real, vectorized};

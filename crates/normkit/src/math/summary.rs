@@ -74,12 +74,12 @@ impl Counting {
     #[inline(always)]
     pub(crate) fn increments(
         self,
-        batch: &[Moments],
+        batch: impl Iterator<Item = Moments>,
         old: &[Moments],
         eps: f64,
     ) -> impl Iterator<Item = [f64; 3]> {
         let (by_rows, by_slots) = (matches!(self, Self::Rows), matches!(self, Self::Slots));
-        batch.iter().zip(old).map(
+        batch.zip(old).map(
             #[inline(always)]
             move |(batch, old)| {
                 // With any branch, the loop would be scalar or would gather each field.

@@ -346,7 +346,7 @@ impl<F: Real> Pass<F> for BackwardPass<'_, F> {
         sums.iter_mut().zip(row_of(totals, which)).for_each(|(sum, total)| *sum += total);
     }
 
-    fn recorded(&self, unit: &Unit) {
+    fn recorded(&self, unit: &Unit, _: &[Partial]) {
         if self.tiler.schedule.gathers_in_tasks && !self.crosses() {
             let (chunk, sample, columns) = (unit.chunk, unit.sample, unit.channels.clone());
             self.gatherer.gather(Stage::Early, Part { chunk, sample, columns });

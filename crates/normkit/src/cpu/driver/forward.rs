@@ -40,6 +40,15 @@ pub(crate) struct ForwardTensors<'a> {
     pub total: Option<&'a Output<'a>>,
 }
 
+/// Where the input's moments go.
+pub(crate) enum Measured<'a> {
+    Into(&'a mut [Moments]),
+    To(Taker<'a>),
+}
+
+/// Gets each run of statistics once, on any thread, with their moments as arrays.
+type Taker<'a> = &'a (dyn Fn(Range<usize>, &[Partial]) + Sync);
+
 impl Engine {
     /// Writes `y` if there is one, and the input's moments to `measured` if that is given.
     pub(crate) fn forward(
@@ -47,10 +56,15 @@ impl Engine {
         problem: &Problem,
         tensors: ForwardTensors,
         normalizer: Normalizer,
-        measured: Option<&mut [Moments]>,
+        measured: Option<Measured>,
     ) -> Result<()> {
         if problem.view.elements() == 0 {
-            measured.unwrap_or_default().fill(Moments::default());
+            match measured {
+                Some(Measured::Into(moments)) => moments.fill(Moments::default()),
+                Some(Measured::To(take)) => (0..problem.view.statistics())
+                    .for_each(|at| take(at..at + 1, &[Moments::default().to_array()])),
+                None => {}
+            }
             return Ok(());
         }
         let machine = Machine { level: self.level, executor: &*self.executor };
@@ -68,7 +82,7 @@ impl<F: Real> Scratch<F> {
         problem: &Problem,
         tensors: ForwardTensors,
         normalizer: Normalizer,
-        measured: Option<&mut [Moments]>,
+        measured: Option<Measured>,
     ) -> Result<()> {
         let recast = Recast::of(problem);
         let (problem, stored, interleaved) = Recast::or(&recast, problem);
@@ -128,13 +142,17 @@ impl<F: Real> Scratch<F> {
             keeping: Keeping::No,
             stores: Stores::of_pass(view, needs, measured.is_some()),
         };
-        let (keeps_moments, measured) = (measured.is_some(), measured.unwrap_or_default());
-        let measured = SharedSlice::new(measured);
+        let (keeps_moments, measured, taker) = match measured {
+            Some(Measured::Into(moments)) => (true, SharedSlice::new(moments), None),
+            Some(Measured::To(take)) => (false, SharedSlice::new(&mut []), Some(take)),
+            None => (false, SharedSlice::new(&mut []), None),
+        };
         // A total that is written last can bypass the cache, but a half type must be rounded twice.
         let adds_last =
             sweeps == Sweeps::Apply || (tiler.stores == Stores::Streamed && dtype == F::DTYPE);
         let adds = tensors.branch.is_some();
-        let pass = ForwardPass { tiler, normalizer, adds, adds_last, keeps_moments, measured };
+        let pass =
+            ForwardPass { tiler, normalizer, adds, adds_last, keeps_moments, measured, taker };
         self.runner.run(machine, schedule, sweeps, &pass);
         Ok(())
     }
@@ -160,6 +178,7 @@ struct ForwardPass<'a, F> {
     adds_last: bool,
     keeps_moments: bool,
     measured: SharedSlice<'a, Moments>,
+    taker: Option<Taker<'a>>,
 }
 
 impl<F: Real> ForwardPass<'_, F> {
@@ -282,6 +301,12 @@ impl<F: Real> Pass<F> for ForwardPass<'_, F> {
             .iter_mut()
             .zip(totals)
             .for_each(|(slot, &total)| *slot = Moments::from_array(total));
+    }
+
+    fn recorded(&self, unit: &Unit, totals: &[Partial]) {
+        if let Some(take) = self.taker {
+            take(unit.statistics.clone(), totals);
+        }
     }
 
     fn complete(&self, tables: &mut Tables<F>, unit: &Unit, totals: &[Partial]) {

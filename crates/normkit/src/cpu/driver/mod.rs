@@ -24,7 +24,7 @@ mod transposing;
 
 pub(crate) use backward::{BackwardTensors, Flow};
 pub(crate) use bits::Signs;
-pub(crate) use forward::ForwardTensors;
+pub(crate) use forward::{ForwardTensors, Measured};
 pub(crate) use gradients::Gradients;
 pub(super) use scratch::Scratch;
 pub(super) use stores::Stores;

@@ -80,7 +80,7 @@ pub trait Pass<F>: Sync {
     fn record(part: usize, totals: &[Partial], records: &mut [Self::Record]);
 
     /// Follows the last of those parts, on the same thread.
-    fn recorded(&self, _: &Unit) {}
+    fn recorded(&self, unit: &Unit, totals: &[Partial]);
 
     /// Loads the coefficients that follow from the totals.
     fn complete(&self, tables: &mut Tables<F>, unit: &Unit, totals: &[Partial]);
@@ -220,7 +220,7 @@ fn record<F, P: Pass<F>>(pass: &P, unit: &Unit, totals: &[Partial]) {
         // SAFETY: one thread records all the units of a task, and no other task has this part.
         P::record(part, totals, unsafe { records.part(range) });
     }
-    pass.recorded(unit);
+    pass.recorded(unit, totals);
 }
 
 fn merge_all<F, P: Pass<F>>(totals: &mut [Partial], parts: &[Partial]) {
