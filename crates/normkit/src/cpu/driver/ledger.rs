@@ -54,7 +54,12 @@ impl Ledger {
     }
 
     pub fn len(&self) -> usize {
-        self.totals(self.chunks - 1, self.kept.totals(), &(0..0)).start
+        let sets = if self.gathers_in_tasks { self.chunks } else { 1 };
+        self.sums_len() + sets * self.kept.totals() * self.row_len
+    }
+
+    fn sums_len(&self) -> usize {
+        self.chunks * self.kept.all() * self.row_len
     }
 
     #[inline]
@@ -78,7 +83,7 @@ impl Ledger {
         all: &'s mut [f64],
     ) -> &'s mut [f64] {
         let (&Tiler { level, problem, schedule, .. }, Self { kept, row_len, .. }) = (tiler, *self);
-        let (count, sums_len) = (problem.view.parameters(), self.totals(0, 0, &(0..0)).start);
+        let (count, sums_len) = (problem.view.parameters(), self.sums_len());
         if !self.gathers_in_tasks {
             let batches = all[..sums_len].chunks_mut(sums_len / schedule.batches);
             vectorized!(level, batches.for_each(|batch| add_repeats(batch, kept.all() * row_len)));
@@ -86,11 +91,13 @@ impl Ledger {
         if !kept.gathers {
             return without_copies(&mut all[..kept.early * row_len], row_len, count);
         }
-        let gatherer = Gatherer { ledger: *self, tiler, gradients, all: SharedSlice::new(all) };
-        for sample in (0..schedule.batches).filter(|_| !self.gathers_in_tasks) {
-            let chunk = sample * self.chunks / schedule.batches;
-            for stage in [Stage::Early, Stage::Late] {
-                gatherer.gather(stage, Part { chunk, sample, columns: 0..row_len });
+        if !self.gathers_in_tasks {
+            let gatherer = Gatherer { ledger: *self, tiler, gradients, all: SharedSlice::new(all) };
+            for sample in 0..schedule.batches {
+                let chunk = sample * self.chunks / schedule.batches;
+                for stage in [Stage::Early, Stage::Late] {
+                    gatherer.gather(stage, Part { chunk, sample, columns: 0..row_len });
+                }
             }
         }
         let (totals, len) = (&mut all[sums_len..], kept.totals() * row_len);
@@ -147,8 +154,11 @@ impl<F: Real> Gatherer<'_, F> {
     pub fn gather(&self, stage: Stage, Part { chunk, sample, columns }: Part) {
         let Kept { early, late, .. } = self.ledger.kept;
         let rows = if stage == Stage::Early { 0..early } else { early..early + late };
+        if rows.is_empty() {
+            return;
+        }
         let mut spare = [0.0; BLOCK];
-        for start in columns.clone().step_by(BLOCK).filter(|_| !rows.is_empty()) {
+        for start in columns.clone().step_by(BLOCK) {
             let at = Part { chunk, sample, columns: start..columns.end.min(start + BLOCK) };
             // SAFETY: the caller's promise, and each row is taken once.
             let row = |row| unsafe { self.all.part(self.ledger.sums(chunk, row, &at.columns)) };
